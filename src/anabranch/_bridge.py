@@ -1,0 +1,203 @@
+"""The bridge between blocking code and the async core, in both directions."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from anabranch.errors import UsageError
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 2.0
+
+
+class _Lane:
+    """Ties a blocking function to the loop that started it, so that it can be cancelled."""
+
+    __slots__ = ("cancelled", "loop", "tasks")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.cancelled = False
+        self.tasks: set[asyncio.Task[Any]] = set()
+
+
+_lane: ContextVar[_Lane | None] = ContextVar("anabranch_lane", default=None)
+inside_workflow: ContextVar[bool] = ContextVar("anabranch_inside_workflow", default=False)
+
+_lock = threading.Lock()
+_background: asyncio.AbstractEventLoop | None = None
+_idle: list[SimpleQueue[Callable[[], None]]] = []
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """The loop that serves blocking callers. It starts on first use."""
+    global _background
+    with _lock:
+        if _background is None:
+            _background = asyncio.new_event_loop()
+            threading.Thread(target=_background.run_forever, name="anabranch", daemon=True).start()
+        return _background
+
+
+@atexit.register
+def _close_background() -> None:
+    # Connection pools and child processes close with the loop's async generators.
+    if _background is not None:
+        with suppress(TimeoutError):
+            closing = _background.shutdown_asyncgens()
+            asyncio.run_coroutine_threadsafe(closing, _background).result(10)
+
+
+def _forget_threads() -> None:
+    global _background, _lock
+    _background, _lock = None, threading.Lock()
+    _idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
+
+
+def check_may_block(instead: str) -> None:
+    """Refuses a blocking call on the loop that would have to serve it."""
+    loop = asyncio._get_running_loop()
+    if loop is not None and (inside_workflow.get() or loop is _background):
+        raise UsageError(
+            f"A blocking call in async code would stop every other branch. "
+            f"Use `await {instead}(...)`, or make the function a plain `def`."
+        )
+
+
+class _Call(Generic[T]):
+    """One coroutine, run on a loop for a thread that waits."""
+
+    def __init__(self, work: Coroutine[Any, Any, T], lane: _Lane) -> None:
+        self.work, self.lane = work, lane
+        self.task: asyncio.Task[None] | None = None
+        self.error: BaseException | None = asyncio.CancelledError()
+        self.value: T
+        self.done = threading.Lock()
+        self.done.acquire()
+
+    def start(self) -> None:
+        self.task = self.lane.loop.create_task(self._run())
+        self.lane.tasks.add(self.task)
+        self.task.add_done_callback(self._finish)
+        if self.lane.cancelled:
+            self.task.cancel()
+
+    async def _run(self) -> None:
+        try:
+            self.value, self.error = await self.work, None
+        except BaseException as error:  # even SystemExit: it belongs to the waiting thread
+            self.error = error
+
+    def _finish(self, task: asyncio.Task[None]) -> None:
+        self.work.close()
+        self.lane.tasks.discard(task)
+        self.done.release()
+
+    def cancel(self) -> None:
+        if self.task:
+            self.task.cancel()
+
+
+def wait(work: Coroutine[Any, Any, T], instead: str = "acall") -> T:
+    """Runs a coroutine for a blocking caller. `instead` names the async form, for the error."""
+    try:
+        check_may_block(instead)
+    except UsageError:
+        work.close()
+        raise
+    lane = _lane.get()
+    if lane is None or lane.loop is asyncio._get_running_loop():
+        lane = _Lane(background_loop())
+    call = _Call(work, lane)
+    if lane.cancelled or lane.loop.is_closed():
+        work.close()
+        raise asyncio.CancelledError
+    lane.loop.call_soon_threadsafe(call.start)
+    try:
+        call.done.acquire()
+    except BaseException:
+        # Ctrl-C: let the work record that it was interrupted. A second Ctrl-C leaves at once.
+        lane.loop.call_soon_threadsafe(call.cancel)
+        call.done.acquire(timeout=30)
+        raise
+    if call.error is not None:
+        try:
+            raise call.error
+        finally:
+            call.error = None
+    return call.value
+
+
+def _serve(jobs: SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        try:
+            jobs.get(timeout=_IDLE_SECONDS)()
+        except Empty:
+            with _lock:
+                if jobs in _idle:
+                    _idle.remove(jobs)
+                    return
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Runs blocking code on a thread, with the caller's context variables.
+
+    There is no bounded pool, which nested work could exhaust. Cancelling stops whatever the code
+    is waiting for through `wait` and refuses its later calls; the thread itself is left to end.
+    """
+    loop = asyncio.get_running_loop()
+    lane, context = _Lane(loop), copy_context()
+    # A future cannot carry every exception, StopIteration for one, so it carries a pair.
+    future: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+    def deliver(outcome: tuple[Any, BaseException | None]) -> None:
+        if not future.done():
+            future.set_result(outcome)
+
+    def job() -> None:
+        outcome: tuple[Any, BaseException | None]
+        try:
+            context.run(_lane.set, lane)
+            outcome = context.run(function), None
+        except BaseException as error:
+            outcome = None, error
+        with _lock:
+            _idle.append(jobs)
+        with suppress(RuntimeError):  # the loop has closed, so nobody waits
+            loop.call_soon_threadsafe(deliver, outcome)
+
+    with _lock:
+        fresh = not _idle
+        jobs = SimpleQueue[Callable[[], None]]() if fresh else _idle.pop()
+    jobs.put(job)
+    if fresh:
+        thread = threading.Thread(target=_serve, args=(jobs,), name="anabranch-call", daemon=True)
+        Context().run(thread.start)
+    try:
+        value, error = await future
+    except asyncio.CancelledError:
+        lane.cancelled = True
+        await stop(lane.tasks)
+        raise
+    if error is not None:
+        raise error
+    return value  # type: ignore[no-any-return]
+
+
+async def stop(tasks: set[asyncio.Task[Any]]) -> None:
+    """Cancels tasks and waits until they have ended."""
+    if running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running)

@@ -1,0 +1,101 @@
+"""The one encoding of everything that is stored: a kind, links to other objects, a payload.
+
+An object's id is the digest of its encoding. So a store can verify, collect and pack objects
+without knowing what they mean.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from hashlib import sha256
+from typing import Any, TypeAlias
+
+from anabranch.errors import StoreError
+
+TAG = "s2-"
+"""Names the algorithm: SHA-256, cut to 160 bits."""
+_SIZE = 20
+_HEAD = 4
+
+BLOB, TREE, CHUNK, NODE, RECORD = b"b", b"t", b"c", b"n", b"r"
+
+Json: TypeAlias = Any
+Read: TypeAlias = Callable[[Sequence[str]], Mapping[str, bytes]]
+"""Gives the encodings of all the named objects, or raises."""
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def digest(data: bytes) -> str:
+    return TAG + sha256(data).hexdigest()[: 2 * _SIZE]
+
+
+def raw_id(id: str) -> bytes:
+    return bytes.fromhex(id[len(TAG) :])
+
+
+def encode(kind: bytes, links: Sequence[str], payload: bytes) -> bytes:
+    return b"".join((kind, len(links).to_bytes(_HEAD - 1), *map(raw_id, links), payload))
+
+
+def decode(data: bytes) -> tuple[bytes, list[str], bytes]:
+    """The kind, links and payload of an encoded object."""
+    end = _HEAD + _SIZE * int.from_bytes(data[1:_HEAD])
+    if end > len(data):
+        raise StoreError("A stored object is damaged. `anabranch verify` lists the damage.")
+    links = [TAG + data[at : at + _SIZE].hex() for at in range(_HEAD, end, _SIZE)]
+    return data[:1], links, data[end:]
+
+
+def canonical(text: str) -> str:
+    """Text that UTF-8 can hold: surrogate pairs are joined and lone ones become U+FFFD."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Stored:
+    """An immutable value that can be written to a store, after the objects that it links to."""
+
+    __slots__ = ("_home", "id")
+
+    id: str
+    _home: object
+    """The store last known to hold this object, or None. A hint: `gc` may have removed it."""
+
+    def _encode(self) -> bytes:
+        raise NotImplementedError
+
+    def _links(self) -> Iterable[Stored]:
+        return ()
+
+
+class Blob(Stored):
+    """The bytes of a file or attachment. One that came from a store is read when asked for."""
+
+    __slots__ = ("_source", "size")
+
+    _source: bytes | Read
+    size: int
+
+    def __init__(self, data: bytes) -> None:
+        self._source, self.size, self._home = data, len(data), None
+        self.id = digest(encode(BLOB, (), data))
+
+    @classmethod
+    def stored(cls, id: str, size: int, read: Read, home: object) -> Blob:
+        blob = cls.__new__(cls)
+        blob.id, blob.size, blob._source, blob._home = id, size, read, home
+        return blob
+
+    def read(self) -> bytes:
+        if isinstance(self._source, bytes):
+            return self._source
+        return self._source([self.id])[self.id][_HEAD:]
+
+    def _encode(self) -> bytes:
+        return encode(BLOB, (), self.read())
+
+    def __reduce__(self) -> tuple[type[Blob], tuple[bytes]]:
+        return Blob, (self.read(),)

@@ -1,0 +1,39 @@
+"""Finding a back end by name, and importing what an extra installs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from anabranch.errors import MissingExtra, UsageError
+
+
+@contextmanager
+def extra(name: str, feature: str) -> Iterator[None]:
+    """Wraps the imports of an optional dependency, so that its absence names the extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f'{feature} needs the "{name}" extra ({error.name} is not installed). '
+            f'Install it: pip install "anabranch[{name}]"'
+        ) from None
+
+
+def find(group: str, name: str, builtin: Mapping[str, str]) -> Any:
+    """The factory called `name`: one of ours, as "module:attribute", or else an entry point.
+
+    `group` is "models", "sandboxes", "memory" or "stores".
+    """
+    if name in builtin:
+        module, _, attribute = builtin[name].partition(":")
+        return getattr(import_module(module), attribute)
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=f"anabranch.{group}")
+    if name in installed.names:
+        return installed[name].load()
+    known = ", ".join(sorted({*builtin, *installed.names}))
+    raise UsageError(f"{name!r} is not among the known {group} back ends. Use one of: {known}.")

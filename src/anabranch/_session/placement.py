@@ -1,0 +1,131 @@
+"""Where a Session's commands run. This is only the description; `sandboxes` acts on it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from anabranch._objects import Json
+from anabranch._secrets import Secret
+from anabranch.errors import UsageError
+
+_given: dict[str, Secret] = {}
+"""Literal secrets by the token that stands for them in a Session, which may be stored."""
+
+
+class Sandbox:
+    """A placement with settings: `Sandbox("local", network=True, env={"TOKEN": secret})`.
+
+    Args:
+        spec: `local`, `local:unconfined`, `opensandbox:IMAGE`, or a plugin's name.
+        network: Whether commands may use the network. If so, they are not repeatable.
+        env: Variables for commands. A plain string is recorded; an `ab.Secret` is not.
+        read_only: Further folders of this machine that commands may read.
+        **options: Limits and settings of the back end: JSON values or `ab.Secret`s.
+    """
+
+    __slots__ = ("_described", "env", "network", "options", "read_only", "spec")
+
+    def __init__(
+        self,
+        spec: str = "local",
+        *,
+        network: bool = False,
+        env: Mapping[str, str | Secret] | None = None,
+        read_only: Sequence[str | os.PathLike[str]] = (),
+        **options: object,
+    ) -> None:
+        if not isinstance(spec, str) or not spec:
+            raise UsageError(f'A sandbox is a name such as "local" or an ab.Sandbox, not {spec!r}.')
+        if isinstance(read_only, str | os.PathLike):
+            raise UsageError(f"read_only is a list of folders. Write read_only=[{read_only!r}].")
+        self.spec, self.network = spec, bool(network)
+        self.env: Mapping[str, str | Secret] = dict(env or {})
+        self.read_only = tuple(os.path.abspath(os.path.expanduser(path)) for path in read_only)
+        self.options: Mapping[str, object] = options
+        if not all(isinstance(value, str | Secret) for value in self.env.values()):
+            raise UsageError("Each value of a sandbox's env is a string or an ab.Secret.")
+        settings = {"network": self.network, "env": self.env, "read_only": self.read_only}
+        settings = {name: value for name, value in settings.items() if value} | options
+        try:
+            plain = msgspec.json.encode(settings, enc_hook=_describe, order="sorted")
+        except TypeError as error:
+            raise UsageError(f"A sandbox's settings must be JSON or ab.Secret: {error}") from None
+        self._described: Json = [spec, plain.decode()] if settings else spec
+
+    @classmethod
+    def _of(cls, value: str | Sandbox | None) -> Sandbox:
+        if value is None:
+            return LOCAL
+        return value if isinstance(value, Sandbox) else cls(value)
+
+    @classmethod
+    def _restore(cls, described: Json) -> Sandbox:
+        if isinstance(described, str):
+            return cls(described)
+        sandbox = cls(described[0], **_revive(msgspec.json.decode(described[1])))
+        sandbox._described = described
+        return sandbox
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sandbox._restore, (self._described,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sandbox) and self._described == other._described
+
+    def __hash__(self) -> int:
+        return hash(self.spec)
+
+    def __repr__(self) -> str:
+        settings = "" if isinstance(self._described, str) else f", **{self._described[1]}"
+        return f"Sandbox({self.spec!r}{settings})"
+
+
+class _Lost(Secret):
+    """A literal secret of a stored Session that this process has not been given."""
+
+    __slots__ = ("_token",)
+
+    def __init__(self, token: str) -> None:
+        self._token, self.variable = token, None
+
+    def reveal(self) -> str:
+        if self._token in _given:
+            return _given[self._token].reveal()
+        raise UsageError(
+            "This Session's sandbox needs a secret, and secrets are never stored. Build the same "
+            'ab.Sandbox in this process first, or use ab.Secret.env("NAME").'
+        )
+
+
+def _describe(value: object) -> Json:
+    if not isinstance(value, Secret):
+        raise TypeError(f"{type(value).__name__} is neither")
+    if value.variable:
+        return {"$env": value.variable}
+    if isinstance(value, _Lost):
+        return {"$secret": value._token}
+    from hashlib import pbkdf2_hmac
+
+    # Slow and short, so that the token tells secrets apart without helping to guess one.
+    token = pbkdf2_hmac("sha256", os.fsencode(value.reveal()), b"anabranch", 20_000, 6).hex()
+    _given[token] = value
+    return {"$secret": token}
+
+
+def _revive(value: Json) -> Any:
+    if isinstance(value, list):
+        return [_revive(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$env" in value:
+        return Secret.env(value["$env"])
+    if "$secret" in value:
+        return _Lost(value["$secret"])
+    return {name: _revive(item) for name, item in value.items()}
+
+
+LOCAL = Sandbox()

@@ -1,0 +1,43 @@
+"""What model calls spent."""
+
+from __future__ import annotations
+
+import msgspec
+
+
+class Usage(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Requests, tokens and cost in US dollars. `cost` is None where a price is unknown.
+
+    `input_tokens` includes `cached_tokens`, and `output_tokens` includes reasoning.
+    """
+
+    requests: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = 0.0
+
+    @property
+    def tokens(self) -> int:
+        """Input and output together."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.output_tokens + other.output_tokens,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+        )
+
+    def __str__(self) -> str:
+        cached = f" ({self.cached_tokens:,} cached)" if self.cached_tokens else ""
+        cost = "cost unknown" if self.cost is None else f"${self.cost:,.4f}"
+        return (
+            f"{self.requests:,} request{'s' * (self.requests != 1)}, "
+            f"{self.input_tokens:,} tokens in{cached}, {self.output_tokens:,} out, {cost}"
+        )
+
+
+NOTHING = Usage()

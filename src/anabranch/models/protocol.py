@@ -1,0 +1,63 @@
+"""What passes between an agent and a model back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
+
+import msgspec
+
+from anabranch._session.message import Message, Reasoning, ToolCall
+from anabranch._session.usage import Usage
+
+
+class ToolSpec(msgspec.Struct, frozen=True):
+    """A tool as a model sees it. `parameters` is the JSON Schema of an object."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Request(msgspec.Struct, frozen=True):
+    """One model call. `messages` is never empty and never ends on an assistant turn."""
+
+    instructions: str
+    messages: Sequence[Message]
+    tools: tuple[ToolSpec, ...] = ()
+    output: dict[str, Any] | None = None
+    """The JSON Schema of an object that the final answer's text must match. The instructions
+    already state it and the caller validates it, so enforcing it is a best effort."""
+    shared: int = 0
+    """How many leading messages came before the latest fork: where a cache mark pays."""
+    shared_key: str = ""
+    """A digest of the instructions, the tools and those shared messages."""
+    cache_key: str = ""
+    """The same for all requests with these instructions, tools and first message."""
+
+
+class Reply(msgspec.Struct, frozen=True):
+    """A complete reply. A truncated, refused or failed one is raised as a `ModelError`.
+
+    Such an error may have a `usage` attribute, for what the failed call still cost.
+    """
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: Reasoning | None = None
+    usage: Usage = Usage(requests=1, cost=None)
+    model: str = ""
+    """The model that answered, if it is not the one asked: a fallback."""
+
+
+Emit: TypeAlias = Callable[[Literal["text", "reasoning", "retry"], str], None]
+"""Receives pieces of a reply as they arrive, on the caller's loop. After "retry", whose text is
+the cause, the pieces so far are void."""
+
+
+class Backend(Protocol):
+    """A way to reach one model."""
+
+    async def complete(self, request: Request, emit: Emit | None) -> Reply:
+        """Answers the request. `emit` is None when nobody is listening."""
+        ...

@@ -1,0 +1,113 @@
+"""What a store back end provides: objects, journals, runs and their ownership.
+
+All data is in the encoding of `anabranch._objects`, so a back end can follow links without knowing
+what they mean. Methods block and may be called from any thread. Failures are `StoreError`s.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypeAlias
+
+import msgspec
+
+from anabranch._session.usage import NOTHING, Usage
+from anabranch.errors import StoreError
+
+Status: TypeAlias = Literal["running", "paused", "done", "failed", "cancelled", "interrupted"]
+
+
+class MissingObjects(StoreError):
+    """A batch links to objects that neither it nor the store holds. Nothing was written."""
+
+
+class Lease(msgspec.Struct, frozen=True):
+    """The right to write a run's journal. `part` is "" for the run, or the scope of a branch."""
+
+    run: str
+    part: str
+    epoch: int
+
+
+class Row(msgspec.Struct, frozen=True):
+    """One entry of a run's journal. `key` is 32 hex digits, unique in the run."""
+
+    key: str
+    scope: str
+    data: bytes
+    seq: int = 0
+    """Set by the store. It grows in the order in which the run's rows become visible."""
+
+
+class RunRow(msgspec.Struct, frozen=True):
+    """A run, without its journal."""
+
+    id: str
+    status: Status
+    """A run that was left "running" by an owner that is gone reads as "interrupted"."""
+    data: bytes
+    created: float
+    updated: float
+    usage: Usage
+    """The sum of the `usage` of all its batches."""
+    cancel: bool
+    """Whether somebody has asked for it to stop."""
+
+
+class Batch(msgspec.Struct):
+    """One transaction: all of it is written, or none."""
+
+    objects: dict[str, bytes] = {}
+    """By id. Those that the store already holds are skipped."""
+    run: str | None = None
+    lease: Lease | None = None
+    """If given and no longer the newest for its run and part, the write raises `RunBusy`."""
+    rows: list[Row] = []
+    """The first writer of a key wins; later rows with that key are skipped."""
+    state: tuple[Status, bytes] | None = None
+    """The run's new status and data. This creates the run if there is none; without it, a batch
+    for an unknown run raises `NotFound`."""
+    usage: Usage = NOTHING
+    cancel: bool | None = None
+    pin: str | None = None
+    """An object to keep through `gc`: a saved Session."""
+    sync: bool = False
+    """Whether the write must outlast a power cut, and not only the process."""
+
+
+class Store(Protocol):
+    """Holds objects closed under their links: whatever is stored can be read whole."""
+
+    url: str
+    """Reopens this store from any folder. It holds no password."""
+
+    def read(self, ids: Sequence[str]) -> dict[str, bytes]:
+        """The objects that it holds, of those named. A damaged one raises."""
+        ...
+
+    def write(self, batch: Batch) -> set[str]:
+        """Commits a batch, and returns the keys of the rows that were skipped.
+
+        Raises `MissingObjects` unless every link of its objects, rows, state and pin resolves.
+        """
+        ...
+
+    def rows(self, run: str, *, after: int = 0, scope: str = "") -> list[Row]:
+        """The journal in order: rows past `after` whose scope starts with `scope`."""
+        ...
+
+    def run(self, id: str) -> RunRow | None: ...
+
+    def runs(self) -> list[RunRow]:
+        """Every run, newest first."""
+        ...
+
+    def acquire(self, run: str, part: str = "", *, steal: bool = False) -> Lease:
+        """Takes ownership, also of a run that does not exist yet, and fences earlier leases.
+
+        Raises `RunBusy` while another lease is live, even in this process, unless `steal`.
+        A lease dies with its process, at once.
+        """
+        ...
+
+    def release(self, lease: Lease) -> None: ...

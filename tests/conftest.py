@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+# No test may reach a real provider with the developer's own keys.
+for name in list(os.environ):
+    if name.endswith(("_API_KEY", "_BASE_URL")) or name == "ANABRANCH_MODEL":
+        del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def default_store(tmp_path_factory, monkeypatch):
+    """Each test has a default store of its own."""
+    path = tmp_path_factory.mktemp("default") / "store"
+    monkeypatch.setenv("ANABRANCH_STORE", str(path))
+    return path

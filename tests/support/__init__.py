@@ -1,0 +1,31 @@
+"""Servers, mocks and helpers that tests share."""
+
+import os
+import socket
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+TOOLS = Path(os.environ.get("ANABRANCH_DEV_TOOLS", Path.home() / ".cache/anabranch-dev"))
+
+
+def need(present, name):
+    """Skips a test whose service is not installed, or fails it in CI."""
+    if not present:
+        message = f"{name} is not installed. Run: bash .ci/install.d/{name}.sh"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+
+
+def public_data(name):
+    """A file of the public data sets, which are not part of the project."""
+    path = Path(os.environ.get("ANABRANCH_TEST_DATA", "/nonexistent")) / name
+    if not path.exists():
+        pytest.skip(f"Set ANABRANCH_TEST_DATA to a folder that holds {name}.")
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
