@@ -9,6 +9,7 @@ import msgspec
 
 from anabranch._session.message import Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
+from anabranch.errors import ModelError
 
 
 class ToolSpec(msgspec.Struct, frozen=True):
@@ -55,8 +56,22 @@ Emit: TypeAlias = Callable[[Literal["text", "reasoning", "retry"], str], None]
 the cause, the pieces so far are void."""
 
 
+class Transient(ModelError):
+    """Raised by a back end for a fault that another try may not meet.
+
+    `retry_after` is the server's hint, in seconds. A `status` of 429 or 529 also lowers the
+    number of calls that the endpoint is sent at once.
+    """
+
+    def __init__(
+        self, message: str, *, status: int | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, retry_after
+
+
 class Backend(Protocol):
-    """A way to reach one model."""
+    """A way to reach one model. It makes one try; `Model` adds retries, limits and prices."""
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
         """Answers the request. `emit` is None when nobody is listening."""
