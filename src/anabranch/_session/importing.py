@@ -1,0 +1,164 @@
+"""Chunks from message lists in OpenAI's or Anthropic's style."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from anabranch._objects import canonical
+from anabranch._session.attachment import MAX_BYTES, File
+from anabranch._session.chunk import PLAIN, Chunk, Detail
+from anabranch._session.message import ToolCall
+from anabranch.errors import UsageError
+
+_TEXT = ("text", "input_text", "output_text", "refusal")
+_REASONING = ("thinking", "redacted_thinking")
+
+
+def read_messages(messages: Iterable[Mapping[str, object]]) -> list[Chunk]:
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        raise UsageError(
+            f"from_messages takes a list of messages, not {type(messages).__name__}. "
+            "Parse JSON first, and pass the list itself."
+        )
+    reader = _Reader()
+    for number, message in enumerate(messages):
+        try:
+            reader.read(_mapping(message))
+        except KeyError as error:
+            raise UsageError(f"Message {number} cannot be read: {error} is missing.") from None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(f"Message {number} cannot be read: {error}") from None
+    reader.flush()
+    return reader.chunks
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    if hasattr(value, "model_dump"):  # an object of an official SDK
+        value = value.model_dump(exclude_none=True)
+    if not isinstance(value, Mapping):
+        raise TypeError(f"expected an object, found {type(value).__name__}.")
+    return value
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"expected text, found {type(value).__name__}.")
+    return canonical(value)
+
+
+def _parts(content: Any) -> Iterator[Mapping[str, Any]]:
+    if content is None:
+        return
+    for part in content if isinstance(content, list | tuple) else [content]:
+        yield {"type": "text", "text": part} if isinstance(part, str) else _mapping(part)
+
+
+def _attachment(data: str, media_type: str | None, name: Any) -> File:
+    if data.startswith("data:"):
+        header, _, data = data.partition(",")
+        media_type = header[5:].split(";")[0]
+    elif media_type is None and "://" in data[:16]:
+        raise ValueError("an attachment is a URL, and nothing is fetched. Inline it as base64.")
+    if len(data) > MAX_BYTES * 3 // 2:
+        raise ValueError(f"an attachment is over the limit of {MAX_BYTES >> 20} MB.")
+    content = base64.b64decode("".join(data.split()), validate=True)
+    return File(content, media_type=media_type, name=name and _string(name))
+
+
+def _content(parts: Iterable[Mapping[str, Any]]) -> tuple[str, tuple[File, ...]]:
+    texts, files = [], []
+    for part in parts:
+        kind = part["type"]
+        if kind in _TEXT:
+            texts.append(_string(part["refusal" if kind == "refusal" else "text"]))
+        elif kind == "image_url":
+            url = part["image_url"]
+            url = url if isinstance(url, str) else _mapping(url)["url"]
+            files.append(_attachment(_string(url), None, None))
+        elif kind == "file":
+            file = _mapping(part["file"])
+            files.append(_attachment(_string(file["file_data"]), None, file.get("filename")))
+        elif kind in ("image", "document"):
+            source = _mapping(part["source"])
+            if source["type"] == "text":
+                texts.append(_string(source["data"]))
+            else:
+                data = _string(source.get("url") or source["data"])
+                media_type = source.get("media_type") and _string(source["media_type"])
+                files.append(_attachment(data, media_type, part.get("title")))
+        elif kind not in _REASONING:  # which is valid only where it was made
+            raise ValueError(f"content of type {kind!r:.40} is not supported. Convert it to text.")
+    return "\n\n".join(texts), tuple(files)
+
+
+def _call(name: Any, arguments: Any) -> ToolCall:
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments or {}, ensure_ascii=False)
+    return ToolCall(_string(name), _string(arguments))
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.chunks: list[Chunk] = []
+        self._caller = ""
+        self._open: dict[int, tuple[Any, ToolCall]] = {}
+        self._results: dict[int, Chunk] = {}
+
+    def flush(self) -> None:
+        """Ends a round of tool results, putting them in the order of their calls."""
+        self.chunks += [self._results[index] for index in sorted(self._results)]
+        self._open, self._results = {}, {}
+
+    def read(self, message: Mapping[str, Any]) -> None:
+        role, content = message["role"], message.get("content")
+        name = _string(message.get("name") or "")
+        if role == "assistant":
+            self._assistant(message, name or "assistant")
+        elif role in ("tool", "function"):
+            self._result(message.get("tool_call_id"), content, False)
+        elif role in ("user", "system", "developer"):
+            rest, parts = [], list(_parts(message["content"]))
+            for part in parts:
+                if part["type"] == "tool_result":
+                    failed = bool(part.get("is_error"))
+                    self._result(part["tool_use_id"], part.get("content"), failed)
+                else:
+                    rest.append(part)
+            if rest or not parts:
+                self.flush()
+                text, files = _content(rest)
+                kind = "message" if role == "user" else "system"
+                self.chunks.append(Chunk(kind, name or role, text, PLAIN, files))  # type: ignore[arg-type]
+        else:
+            raise ValueError(f"the role {role!r:.40} is not user, assistant, system or tool.")
+
+    def _assistant(self, message: Mapping[str, Any], author: str) -> None:
+        self.flush()
+        parts = list(_parts(message.get("content") or message.get("refusal")))
+        calls = [(p["id"], _call(p["name"], p["input"])) for p in parts if p["type"] == "tool_use"]
+        listed = message.get("tool_calls") or []
+        if legacy := message.get("function_call"):
+            listed = [{"function": legacy}]
+        for call in map(_mapping, listed):
+            function = _mapping(call["function"])
+            calls.append((call.get("id"), _call(function["name"], function.get("arguments"))))
+        text, files = _content(part for part in parts if part["type"] != "tool_use")
+        detail = Detail(calls=tuple(call for _, call in calls), imported=True)
+        self.chunks.append(Chunk("tool_call" if calls else "answer", author, text, detail, files))
+        self._caller, self._open = author, dict(enumerate(calls))
+
+    def _result(self, id: Any, content: Any, failed: bool) -> None:
+        text, files = _content(_parts(content))
+        index = next((index for index, call in self._open.items() if call[0] == id), None)
+        if index is None:  # its call was trimmed away, so it stays as text
+            detail = Detail(tool="unknown", failed=failed)
+            place = len(self._open) + len(self._results)
+            place = max([place, *self._open, *self._results]) + 1
+            self._results[place] = Chunk("tool_result", "assistant", text, detail, files)
+            return
+        tool = self._open.pop(index)[1].name
+        detail = Detail(tool=tool, index=index, failed=failed, imported=True)
+        self._results[index] = Chunk("tool_result", self._caller, text, detail, files)

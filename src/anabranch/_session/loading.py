@@ -1,0 +1,53 @@
+"""Sessions from their encoded objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from anabranch import _objects
+from anabranch._objects import Read, Stored
+from anabranch._session.session import Session
+from anabranch._session.step import Encoded, read_steps
+from anabranch.errors import NotFound
+
+
+def load_graph(ids: Iterable[str], read: Read, home: object) -> dict[str, Session]:
+    """The named Sessions and all their ancestors, by id. Files are read when they are used."""
+    encoded: dict[str, Encoded] = {}
+    wanted = set(ids)
+    while wanted:
+        for id, data in read(list(wanted)).items():
+            if data[:1] != _objects.NODE:
+                raise NotFound(f"{id} is the id of a chunk or a file, not of a Session.")
+            encoded[id] = Encoded(data)
+        wanted = {
+            parent for id in wanted for parent in encoded[id].parents if parent not in encoded
+        }
+    steps = read_steps(encoded, read, home)
+    loaded: dict[str, Session] = {}
+    stack = list(encoded)
+    while stack:
+        id = stack[-1]
+        if unbuilt := [parent for parent in encoded[id].parents if parent not in loaded]:
+            stack += unbuilt
+        elif stack.pop() not in loaded:
+            parents = tuple([loaded[parent] for parent in encoded[id].parents])
+            loaded[id] = Session.__new__(Session)._join(parents, steps[id], id)
+            loaded[id]._home = home
+    return loaded
+
+
+def flatten(session: Session) -> dict[str, bytes]:
+    """Everything that a Session holds, by id."""
+    objects: dict[str, bytes] = {}
+    stack: list[Stored] = [session]
+    while stack:
+        item = stack.pop()
+        if item.id not in objects:
+            objects[item.id] = item._encode()
+            stack.extend(item._links())
+    return objects
+
+
+def unflatten(id: str, objects: dict[str, bytes]) -> Session:
+    return load_graph([id], lambda ids: {id: objects[id] for id in ids}, None)[id]

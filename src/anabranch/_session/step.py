@@ -1,0 +1,82 @@
+"""What one node adds to its parents, and how a node is encoded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from anabranch import _objects
+from anabranch._files.tree import Tree
+from anabranch._objects import Json, Read
+from anabranch._session.chunk import Chunk
+from anabranch._session.placement import Sandbox
+from anabranch._session.usage import Usage
+
+
+class Step(msgspec.Struct, frozen=True):
+    """A node without its parents, so that a recorded result can follow another history.
+
+    `tree`, `branch` and `sandbox` are None where the first parent's hold.
+    """
+
+    op: str
+    chunks: tuple[Chunk, ...] = ()
+    tree: Tree | None = None
+    receipt: str = ""
+    """Minted when an effect runs live and kept on replay: two equal samples are two nodes."""
+    usage: Usage | None = None
+    meta: dict[str, Any] | None = None
+    branch: str | None = None
+    sandbox: Sandbox | None = None
+    base: Tree | None = None
+    """In a root, the folder's content when it was imported, which `export` compares with."""
+
+
+_Payload = tuple[str, int, int, bool, str, Usage | None, dict[str, Any] | None, str | None, Json]
+_decode = msgspec.msgpack.Decoder(_Payload).decode
+
+
+def encode_node(parents: Sequence[str], step: Step) -> bytes:
+    links = [*parents, *[chunk.id for chunk in step.chunks]]
+    links += [tree.id for tree in (step.tree, step.base) if tree is not None]
+    counts = len(parents), len(step.chunks), step.tree is not None
+    sandbox = step.sandbox and step.sandbox._described
+    fields = (step.op, *counts, step.receipt, step.usage, step.meta, step.branch, sandbox)
+    return _objects.encode(_objects.NODE, links, msgspec.msgpack.encode(fields))
+
+
+class Encoded:
+    """A stored node, parsed far enough to know what else must be read."""
+
+    __slots__ = ("_fields", "_trees", "chunks", "parents")
+
+    def __init__(self, data: bytes) -> None:
+        _, links, payload = _objects.decode(data)
+        self._fields = _decode(payload)
+        parents, chunks = self._fields[1:3]
+        self.parents, self.chunks = links[:parents], links[parents : parents + chunks]
+        self._trees = links[parents + chunks :]
+
+    def step(self, chunks: dict[str, Chunk], read: Read, home: object) -> Step:
+        op, _, _, has_tree, receipt, usage, meta, branch, sandbox = self._fields
+        trees = [Tree.stored(id, read, home) for id in self._trees]
+        return Step(
+            op,
+            tuple([chunks[id] for id in self.chunks]),
+            trees.pop(0) if has_tree else None,
+            receipt,
+            usage,
+            meta,
+            branch,
+            None if sandbox is None else Sandbox._restore(sandbox),
+            trees[0] if trees else None,
+        )
+
+
+def read_steps(nodes: dict[str, Encoded], read: Read, home: object) -> dict[str, Step]:
+    """The steps of these nodes, with all their chunks fetched at once."""
+    ids = list({id for node in nodes.values() for id in node.chunks})
+    chunks = {id: Chunk._load(id, data, read, home) for id, data in read(ids).items()}
+    return {id: node.step(chunks, read, home) for id, node in nodes.items()}

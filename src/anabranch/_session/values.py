@@ -1,0 +1,122 @@
+"""Users' typed values, to and from the JSON that is recorded."""
+
+from __future__ import annotations
+
+import json
+import math
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from anabranch._objects import canonical
+from anabranch._secrets import scrub
+from anabranch.errors import UsageError
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter, ValidationError
+
+_SCALARS = (str, int, bool, type(None))
+
+
+class Invalid(UsageError):
+    """A value does not fit its type."""
+
+
+class Codec:
+    """Converts the values of one type."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self.name = annotation.__name__ if type(annotation) is type else str(annotation)
+
+    @staticmethod
+    def of(annotation: Any) -> Codec:
+        try:
+            return _cached(annotation, repr(annotation))
+        except TypeError:  # an annotation with unhashable metadata
+            return Codec(annotation)
+
+    @cached_property
+    def adapter(self) -> TypeAdapter[Any]:
+        from pydantic import PydanticUserError, TypeAdapter
+
+        try:
+            return TypeAdapter(self.annotation)
+        except PydanticUserError as error:
+            raise UsageError(
+                f"{self.name} cannot be recorded as JSON. Use plain data, a dataclass or a "
+                f"Pydantic model. ({str(error).splitlines()[0]})"
+            ) from None
+
+    def load(self, text: str) -> Any:
+        if self.annotation is Any:
+            return json.loads(text)
+        if self.annotation is str and text.startswith('"'):
+            return msgspec.json.decode(text)
+        from pydantic import ValidationError
+
+        try:
+            return self.adapter.validate_json(text)
+        except ValidationError as error:
+            raise Invalid(f"That is not a valid {self.name}: {problems(error)}") from None
+
+    def holds(self, text: str, value: object) -> bool:
+        """Whether loading this JSON gives the value back, with the same types throughout."""
+        try:
+            return same(self.load(text), value)
+        except (UsageError, RecursionError):
+            return False
+
+
+@lru_cache(maxsize=512)
+def _cached(annotation: Any, spelling: str) -> Codec:
+    # The spelling is in the key since `A | B == B | A`, and order shows in a schema.
+    return Codec(annotation)
+
+
+def dump(value: object) -> str:
+    """Any value as JSON, scrubbed of secrets. What has no JSON form becomes its `str`."""
+    if isinstance(value, str):
+        return msgspec.json.encode(scrub(canonical(str.__str__(value)))).decode()
+    if type(value) in _SCALARS:
+        return msgspec.json.encode(value).decode()
+    from pydantic_core import to_json, to_jsonable_python
+
+    try:
+        return scrub(to_json(value, by_alias=True, fallback=str).decode())
+    except ValueError:  # lone surrogates, bytes that are not UTF-8, or a cycle
+        try:
+            plain = to_jsonable_python(value, by_alias=True, fallback=str, bytes_mode="base64")
+        except ValueError:
+            plain = repr(value)
+        return scrub(canonical(json.dumps(plain, ensure_ascii=False)))
+
+
+def same(loaded: Any, value: Any) -> bool:
+    """Equality that also tells a tuple from a list and an enum from its value."""
+    if type(loaded) is not type(value):
+        return type(loaded) is float and type(value) is int and loaded == value
+    if isinstance(value, str):
+        return bool(loaded == value or loaded == scrub(canonical(value)))
+    if isinstance(value, float):
+        return bool(loaded == value or (math.isnan(loaded) and math.isnan(value)))
+    if isinstance(value, dict):
+        return same(list(loaded.items()), list(value.items()))
+    if isinstance(value, list | tuple):
+        return len(loaded) == len(value) and all(map(same, loaded, value))
+    if hasattr(value, "__dataclass_fields__"):
+        names = value.__dataclass_fields__
+        return all(same(getattr(loaded, n, None), getattr(value, n, None)) for n in names)
+    if hasattr(value, "__pydantic_fields__"):
+        return same(dict(loaded), dict(value))
+    return bool(loaded == value)
+
+
+def problems(error: ValidationError) -> str:
+    """A validation error in one line that a model can act on."""
+    found = [
+        f"{'.'.join(map(str, item['loc']))}: {item['msg']}".removeprefix(": ")
+        for item in error.errors(include_url=False, include_input=False)[:10]
+    ]
+    return "; ".join(found)
