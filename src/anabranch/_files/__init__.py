@@ -1,0 +1,1 @@
+"""Trees of files: import, diff, merge and export."""

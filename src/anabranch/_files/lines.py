@@ -1,0 +1,186 @@
+"""The difference between two lists of lines, for patches, merges and blame.
+
+It is Myers's algorithm, with ties broken and changes placed as git does, since whether two edits
+merge depends on exactly where each is said to be.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from io import BytesIO
+from itertools import compress, count
+from operator import ne
+from typing import NamedTuple
+
+_MAX_COST = 256
+"""Edits to search before settling for a good split in place of the best one."""
+_MAX_STEPS = 3_000_000
+"""After this much search, whatever is left counts as replaced. The result is still correct."""
+
+
+class Hunk(NamedTuple):
+    """`old[start:end]` became `new[new_start:new_end]`."""
+
+    start: int
+    end: int
+    new_start: int
+    new_end: int
+
+
+def split(data: bytes) -> list[bytes]:
+    """Lines with their endings. Only LF ends one, as for git and most tools."""
+    return BytesIO(data).readlines()
+
+
+def diff(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
+    shorter = min(len(old), len(new))
+    head = next(compress(count(), map(ne, old, new)), shorter)
+    tail = next(compress(count(), map(ne, reversed(old), reversed(new))), shorter)
+    tail = min(tail, shorter - head)
+    # Each has a last flag that stays 0, and serves as the one before the first too.
+    gone, come = bytearray(len(old) + 1), bytearray(len(new) + 1)
+    left = _candidates(old, new, head, tail, gone)
+    right = _candidates(new, old, head, tail, come)
+    lost, gained = _search([old[i] for i in left], [new[i] for i in right])
+    for i in lost:
+        gone[left[i]] = 1
+    for i in gained:
+        come[right[i]] = 1
+    _slide(old, gone, come)
+    _slide(new, come, gone)
+
+    hunks = []
+    i = j = 0
+    while True:
+        skips = [at - here for at, here in ((gone.find(1, i), i), (come.find(1, j), j)) if at >= 0]
+        if not skips:
+            return hunks
+        start, new_start = i + min(skips), j + min(skips)
+        i, j = gone.find(0, start), come.find(0, new_start)
+        hunks.append(Hunk(start, i, new_start, j))
+
+
+def _candidates(
+    lines: Sequence[bytes], others: Sequence[bytes], head: int, tail: int, changed: bytearray
+) -> list[int]:
+    """Marks the lines that cannot match as changed, and gives the indexes of the rest."""
+    middle = range(head, len(lines) - tail)
+    matches = dict.fromkeys(lines[head : middle.stop], 0)
+    for line in filter(matches.__contains__, others):
+        matches[line] += 1
+    common = min(1 << (len(lines).bit_length() + 1) // 2, 1024)
+    counts = [matches[lines[i]] for i in middle]
+
+    def swamped(at: int) -> bool:
+        # A blank line or a brace amid new text would only cut one change into several.
+        unmatched, frequent = 0, 2
+        for run in (counts[max(at - 100, 0) : at][::-1], counts[at + 1 : at + 101]):
+            before = unmatched
+            for number in run:
+                if 0 < number < common:
+                    break
+                unmatched += number == 0
+                frequent += number != 0
+            if unmatched == before:
+                return False
+        return 3 * frequent < unmatched
+
+    kept = []
+    any_unmatched = 0 in counts
+    for at, number in enumerate(counts):
+        if number == 0 or (number >= common and any_unmatched and swamped(at)):
+            changed[head + at] = 1
+        else:
+            kept.append(head + at)
+    return kept
+
+
+def _search(a: list[bytes], b: list[bytes]) -> tuple[list[int], list[int]]:
+    """The indexes to delete from `a` and to insert from `b`."""
+    lost: list[int] = []
+    gained: list[int] = []
+    boxes = [(0, len(a), 0, len(b))]
+    steps = 0
+    while boxes:
+        x0, x1, y0, y1 = boxes.pop()
+        while x0 < x1 and y0 < y1 and a[x0] == b[y0]:
+            x0, y0 = x0 + 1, y0 + 1
+        while x0 < x1 and y0 < y1 and a[x1 - 1] == b[y1 - 1]:
+            x1, y1 = x1 - 1, y1 - 1
+        if x0 == x1 or y0 == y1 or steps > _MAX_STEPS:
+            lost += range(x0, x1)
+            gained += range(y0, y1)
+        else:
+            x, y, cost = _middle(a, b, x0, x1, y0, y1)
+            steps += cost * cost
+            boxes += (x, x1, y, y1), (x0, x, y0, y)
+    return lost, gained
+
+
+def _middle(
+    a: list[bytes], b: list[bytes], x0: int, x1: int, y0: int, y1: int
+) -> tuple[int, int, int]:
+    """A point halfway along a shortest edit script, and the cost of reaching it."""
+    # The furthest x reached on each diagonal x - y, from the start and from the end.
+    ahead, behind = {x0 - y0: x0}, {x1 - y1: x1}
+    odd = (x0 - y0 - x1 + y1) % 2
+
+    def diagonals(centre: int, cost: int) -> range:
+        top = centre + cost
+        if top > x1 - y0:
+            top = x1 - y0 - (top - x1 + y0) % 2
+        return range(top, max(centre - cost, x0 - y1) - 1, -2)
+
+    for cost in range(1, _MAX_COST + 1):
+        for k in diagonals(x0 - y0, cost):
+            x = max(ahead.get(k - 1, -2) + 1, ahead.get(k + 1, -1))
+            while x < x1 and x - k < y1 and a[x] == b[x - k]:
+                x += 1
+            ahead[k] = x
+            if odd and k in behind and behind[k] <= x:
+                return x, x - k, cost
+        for k in diagonals(x1 - y1, cost):
+            x = min(behind.get(k - 1, x1 + 1), behind.get(k + 1, x1 + 2) - 1)
+            while x > x0 and x - k > y0 and a[x - 1] == b[x - k - 1]:
+                x -= 1
+            behind[k] = x
+            if not odd and k in ahead and x <= ahead[k]:
+                return x, x - k, cost
+    x, y = max(((x, x - k) for k, x in ahead.items() if x <= x1 and x - k <= y1), key=sum)
+    return x, y, _MAX_COST
+
+
+def _slide(lines: Sequence[bytes], changed: bytearray, other: bytearray) -> None:
+    """Moves each run of changes as far down as it goes, or to face a change in the other file."""
+    end = other_end = 0
+    while (start := changed.find(1, end)) >= 0:
+        other_end = _skip(other, other_end, start - end)
+        end = changed.find(0, start)
+        size = -1
+        while size != end - start:
+            size = end - start
+            while start and lines[start - 1] == lines[end - 1]:
+                start, end, other_end = _up(changed, start, end, other, other_end)
+            facing = end if other[other_end - 1] else None
+            while end < len(lines) and lines[start] == lines[end]:
+                changed[start], changed[end] = 0, 1
+                start, end = start + 1, changed.find(0, end)
+                other_end = other.find(0, other_end + 1)
+                facing = end if other[other_end - 1] else facing
+        while facing is not None and end > facing:
+            start, end, other_end = _up(changed, start, end, other, other_end)
+
+
+def _up(
+    changed: bytearray, start: int, end: int, other: bytearray, other_end: int
+) -> tuple[int, int, int]:
+    changed[start - 1], changed[end - 1] = 1, 0
+    return changed.rfind(0, 0, start) + 1, end - 1, other.rfind(0, 0, other_end)
+
+
+def _skip(changed: bytearray, at: int, unchanged: int) -> int:
+    """The position after so many unchanged lines, and after any changes that follow them."""
+    while unchanged:
+        stop = at + unchanged
+        at, unchanged = stop, changed.count(1, at, stop)
+    return changed.find(0, at)

@@ -1,0 +1,122 @@
+"""The merge of trees. It never fails: what it cannot combine becomes a conflict in the result."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from anabranch._files import limits
+from anabranch._files.entry import Conflict, Entry, Kind, Mode, Side, is_binary
+from anabranch._files.merge_lines import merge_lines
+from anabranch._files.tree import Tree
+from anabranch._objects import Blob
+
+
+def merge_trees(base: Tree, ours: Tree, theirs: Tree, labels: tuple[str, str]) -> Tree:
+    return merge_many(base, [(labels[0], ours), (labels[1], theirs)])
+
+
+def merge_many(base: Tree, branches: Sequence[tuple[str, Tree]]) -> Tree:
+    """Combines what each labelled tree changed since `base`."""
+    changed: dict[Tree, str] = {}
+    for label, tree in branches:
+        if tree != base:
+            # A label goes on a marker's line and into a stored tree.
+            changed.setdefault(tree, "".join(c if c.isprintable() else " " for c in label[:100]))
+    if len(changed) < 2:
+        return next(iter(changed), base)
+
+    sides: dict[str, list[Side]] = {}
+    for tree, label in changed.items():
+        for path, _, new in tree.changes(base):
+            sides.setdefault(path, []).append(Side(label, new))
+    entries = {path: merge_entry(base.get(path), found) for path, found in sides.items()}
+    _move_aside(base, entries, sides)
+    return base.replace(entries)
+
+
+def merge_entry(base: Entry | None, changes: Sequence[Side]) -> Entry | None:
+    """Combines the changes to one path."""
+    distinct: dict[Entry | None, Side] = {}
+    for side in changes:
+        distinct.setdefault(side.entry, side)
+    if len(distinct) == 1:
+        return changes[0].entry
+
+    sides = tuple(dict.fromkeys(_flatten(list(distinct.values()))))
+    files = [(label, entry) for label, entry in distinct.values() if entry]
+    merged, kind, width = _merge_files(base, files)
+    if None in distinct:
+        kind = "delete"
+    for _, entry in files:
+        # Merging again does not settle a side's own conflict, though the lines may combine.
+        if old := entry.conflict:
+            marked = old.marked(merged.blob.read())
+            if marked or not old.width or old.kind != "text":
+                kind = kind or old.kind
+                width = width or old.width * marked
+    return Entry(merged.blob, merged.mode, Conflict(kind, sides, width)) if kind else merged
+
+
+def _merge_files(
+    base: Entry | None, files: list[tuple[str, Entry]]
+) -> tuple[Entry, Kind | None, int]:
+    first = files[0][1]
+    modes = {entry.mode for _, entry in files}
+    if len(files) == 1:
+        return first.plain, None, 0
+    if "link" in modes:
+        return first.plain, "binary", 0
+    mode: Mode = "exec" if "exec" in modes else "file"
+    if base and len(modes) > 1 and base.mode == "exec":
+        mode = "file"
+
+    versions: dict[str, tuple[str, Blob]] = {}
+    for label, entry in files:
+        if not base or entry.blob.id != base.blob.id:
+            versions.setdefault(entry.blob.id, (label, entry.blob))
+    if len(versions) < 2:
+        return Entry(next((blob for _, blob in versions.values()), first.blob), mode), None, 0
+
+    old = base.blob.read() if base and base.mode != "link" else b""
+    texts = [(label, blob.read()) for label, blob in versions.values()]
+    if is_binary(old) or any(is_binary(data) for _, data in texts):
+        return first.plain, "binary", 0
+    data, width = merge_lines(old, texts)
+    return Entry(Blob(data), mode), "text" if width else None, width
+
+
+def _flatten(sides: list[Side]) -> Iterator[Side]:
+    """A side that is itself in conflict brings its own sides along."""
+    for label, entry in sides:
+        if entry and entry.conflict:
+            yield from entry.conflict.sides
+            if any(side.entry == entry.plain for side in entry.conflict.sides):
+                continue
+        yield Side(label, entry and entry.plain)
+
+
+def _move_aside(base: Tree, entries: dict[str, Entry | None], sides: dict[str, list[Side]]) -> None:
+    """Where a file and a folder want one name, the folder keeps it, as in git."""
+    folders: dict[str, str] = {}
+    for path, entry in entries.items():
+        folder = path if entry else ""
+        while (folder := folder.rpartition("/")[0]) and folder not in folders:
+            folders[folder] = next(side.label for side in sides[path] if side.entry)
+    for path, rival in folders.items():
+        if not (file := entries.get(path)):
+            continue
+        label = next(side.label for side in sides[path] if side.entry)
+        suffix = re.sub(r"[^A-Za-z0-9_.-]+", "-", label)[:40]
+        parent, slash, name = path.rpartition("/")
+        while len(limits.raw(name)) > limits.MAX_NAME_BYTES - 50:
+            name = name[:-1]
+        aside = stem = f"{parent}{slash}{name}~{suffix}"
+        number = 1
+        while aside in entries or aside in folders or base.get(aside) or base.folder(aside):
+            number += 1
+            aside = f"{stem}-{number}"
+        own = (side for side in _flatten([Side(label, file)]) if side.entry)
+        width = file.conflict.width if file.conflict else 0
+        conflict = Conflict("folder", (*own, Side(rival, None)), width)
+        entries[path], entries[aside] = None, Entry(file.blob, file.mode, conflict)

@@ -1,0 +1,121 @@
+"""The difference between two trees, as a patch in git's format."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from base64 import b85encode
+from collections.abc import Iterator
+from hashlib import sha1
+
+from anabranch._files.entry import Entry, is_binary
+from anabranch._files.limits import raw
+from anabranch._files.lines import Hunk, diff, split
+from anabranch._files.tree import Tree
+
+_MODES = {"file": "100644", "exec": "100755", "link": "120000"}
+_CONTEXT = 3
+_LENGTHS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+
+
+def patch(old: Tree, new: Tree) -> str:
+    out: list[str] = []
+    for path, before, after in sorted(new.changes(old), key=lambda change: raw(change[0])):
+        if before and after and (before.mode == "link") != (after.mode == "link"):
+            # Git has no form for a change of type.
+            out += *_file(path, before, None), *_file(path, None, after)
+        elif (before and before.plain) != (after and after.plain):
+            out += _file(path, before, after)
+    return "".join(out)
+
+
+def quote(path: str) -> str:
+    """A path as git shows it: in quotes, with escapes, if it could otherwise be misread."""
+    if path.isprintable() and not re.search(r'["\\]| $', path):
+        return path
+    escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in raw(path))
+    return f'"{"".join(escaped)}"'
+
+
+def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]:
+    a, b = quote(f"a/{path}"), quote(f"b/{path}")
+    yield f"diff --git {a} {b}\n"
+    if before and after:
+        if before.mode != after.mode:
+            yield f"old mode {_MODES[before.mode]}\nnew mode {_MODES[after.mode]}\n"
+    elif before:
+        yield f"deleted file mode {_MODES[before.mode]}\n"
+    elif after:
+        yield f"new file mode {_MODES[after.mode]}\n"
+    old, new = (entry.blob.read() if entry else b"" for entry in (before, after))
+    if old == new:
+        return
+    same_mode = f" {_MODES[after.mode]}" if before and after and before.mode == after.mode else ""
+    if not (_is_text(old) and _is_text(new)):
+        yield f"index {_git_id(before)}..{_git_id(after)}{same_mode}\nGIT binary patch\n"
+        yield from (*_literal(new), *_literal(old))
+        return
+    if after and after.mode == "link" and same_mode:
+        yield f"index {_git_id(before)}..{_git_id(after)}{same_mode}\n"
+    tab = "\t" if " " in path else ""
+    yield f"--- {a + tab if before else '/dev/null'}\n+++ {b + tab if after else '/dev/null'}\n"
+    yield from _hunks(split(old), split(new))
+
+
+def _is_text(data: bytes) -> bool:
+    # A patch is a str, so a file in another encoding can only travel intact as binary.
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return not is_binary(data)
+
+
+def _git_id(entry: Entry | None) -> str:
+    if entry is None:
+        return "0" * 40
+    data = entry.blob.read()
+    return sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
+
+
+def _literal(data: bytes) -> Iterator[str]:
+    yield f"literal {len(data)}\n"
+    packed = zlib.compress(data)
+    for at in range(0, len(packed), len(_LENGTHS)):
+        piece = packed[at : at + len(_LENGTHS)]
+        yield f"{_LENGTHS[len(piece) - 1]}{b85encode(piece, pad=True).decode()}\n"
+    yield "\n"
+
+
+def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[str]:
+    groups: list[list[Hunk]] = []
+    for hunk in diff(old, new):
+        if groups and hunk.start - groups[-1][-1].end <= 2 * _CONTEXT:
+            groups[-1].append(hunk)
+        else:
+            groups.append([hunk])
+    for group in groups:
+        first, last = group[0], group[-1]
+        lead, trail = min(_CONTEXT, first.start), min(_CONTEXT, len(old) - last.end)
+        at = first.start - lead
+        yield (
+            f"@@ -{_span(at, last.end + trail)} "
+            f"+{_span(first.new_start - lead, last.new_end + trail)} @@\n"
+        )
+        for hunk in group:
+            yield from _signed(" ", old[at : hunk.start])
+            yield from _signed("-", old[hunk.start : hunk.end])
+            yield from _signed("+", new[hunk.new_start : hunk.new_end])
+            at = hunk.end
+        yield from _signed(" ", old[at : at + trail])
+
+
+def _span(start: int, end: int) -> str:
+    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
+
+
+def _signed(sign: str, lines: list[bytes]) -> Iterator[str]:
+    for line in lines:
+        yield sign + line.decode()
+        if not line.endswith(b"\n"):
+            yield "\n\\ No newline at end of file\n"

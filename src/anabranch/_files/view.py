@@ -1,0 +1,69 @@
+"""A Session's files, as users see them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+
+from anabranch._files.export import History, export
+from anabranch._files.tree import EMPTY, Tree
+from anabranch.errors import NotFound, UsageError
+
+
+class _NoSuchFile(NotFound, KeyError):
+    __str__ = NotFound.__str__
+
+
+class Files(Mapping[str, bytes]):
+    """A read-only mapping of path to bytes. The bytes of a symlink are its target."""
+
+    __slots__ = ("_base", "_history", "_tree")
+
+    def __init__(self, tree: Tree, base: Tree = EMPTY, history: History = tuple) -> None:
+        self._tree, self._base, self._history = tree, base, history
+
+    def diff(self, old: Files) -> str:
+        """The changes since `old`, as a patch that `git apply` takes."""
+        from anabranch._files.patch import patch
+
+        if not isinstance(old, Files):
+            raise UsageError(
+                f"diff takes another Session's files, not a {type(old).__name__}: "
+                "new.files.diff(old.files)."
+            )
+        return patch(old._tree, self._tree)
+
+    def export(self, folder: str | os.PathLike[str]) -> list[str]:
+        """Writes to `folder` what changed since the import, and gives the paths that it touched.
+
+        A missing or empty folder gets every file. Edits made in the folder meanwhile are merged.
+
+        Raises:
+            ConflictError: The Session has conflicts, or edits in the folder clash with its
+                changes. Nothing was written.
+        """
+        return export(self._tree, self._base, self._history, folder)
+
+    def __getitem__(self, path: str | PurePath) -> bytes:
+        if path in self and (entry := self._tree.get(str(path))):
+            return entry.blob.read()
+        raise _NoSuchFile(f"The Session has no file {path!r}. list(session.files) names them all.")
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str | PurePath) and self._tree.get(str(path)) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return (path for path, _ in self._tree.items())
+
+    def __len__(self) -> int:
+        return self._tree.count
+
+    def __eq__(self, other: object) -> bool:
+        return self._tree == other._tree if isinstance(other, Files) else super().__eq__(other)
+
+    def __reduce__(self) -> tuple[type[Files], tuple[Tree, Tree]]:
+        return Files, (self._tree, self._base)
+
+    def __repr__(self) -> str:
+        return f"<Files: {len(self):,}>"
