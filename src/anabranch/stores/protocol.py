@@ -61,7 +61,7 @@ class Batch(msgspec.Struct):
     """By id. Those that the store already holds are skipped."""
     run: str | None = None
     lease: Lease | None = None
-    """If given and no longer the newest for its run and part, the write raises `RunBusy`."""
+    """If it was released, or a newer one has its run and part, the write raises `RunBusy`."""
     rows: list[Row] = []
     """The first writer of a key wins; later rows with that key are skipped."""
     state: tuple[Status, bytes] | None = None
@@ -73,6 +73,15 @@ class Batch(msgspec.Struct):
     """An object to keep through `gc`: a saved Session."""
     sync: bool = False
     """Whether the write must outlast a power cut, and not only the process."""
+    times: tuple[float, float] | None = None
+    """The run's `created` and `updated`, where it comes from another store."""
+
+
+class Collected(msgspec.Struct, frozen=True):
+    """What `gc` removed: how many objects, and the bytes that they took as stored."""
+
+    objects: int
+    bytes: int
 
 
 class Store(Protocol):
@@ -110,4 +119,24 @@ class Store(Protocol):
         """
         ...
 
-    def release(self, lease: Lease) -> None: ...
+    def release(self, lease: Lease) -> None:
+        """Ends a lease. One that has already ended, or was stolen, is left alone."""
+        ...
+
+    def remove(self, id: str) -> bool:
+        """Forgets a run and its journal, or else a pin. False if neither has this id.
+
+        Raises `RunBusy` while any lease on the run is live. Objects stay until `collect`.
+        """
+        ...
+
+    def collect(self) -> Collected:
+        """Deletes the objects that no row, state or pin leads to. Writers may go on meanwhile.
+
+        Raises, and deletes nothing, where damage hides what is in use.
+        """
+        ...
+
+    def verify(self) -> list[str]:
+        """Reads everything, and describes each damaged or missing thing in a line."""
+        ...

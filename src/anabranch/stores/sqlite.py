@@ -1,0 +1,313 @@
+"""The default store: a folder with one SQLite file, which many processes can share."""
+
+from __future__ import annotations
+
+import os
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from sqlite3 import Connection as Db
+from typing import Any
+
+import msgspec
+
+from anabranch._session.usage import NOTHING, Usage
+from anabranch.errors import StoreError
+from anabranch.stores import _format, _locks
+from anabranch.stores._connection import Connection
+from anabranch.stores._format import Damaged, Prepared
+from anabranch.stores._upkeep import Marks, audit
+from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow
+
+_AT_ONCE = 128
+"""Each step of a statement gives up the GIL, so one statement takes many rows."""
+
+
+class _Tally(msgspec.Struct, array_like=True):
+    """The part of a run that every write changes."""
+
+    created: float
+    updated: float
+    usage: Usage = NOTHING
+    cancel: bool = False
+    rows: int = 0
+
+    def seal(self) -> bytes:
+        data = msgspec.msgpack.encode(self)
+        return zlib.crc32(data).to_bytes(4) + data
+
+
+_decode_tally = msgspec.msgpack.Decoder(_Tally).decode
+
+
+def _open_tally(run: str, sealed: bytes) -> _Tally:
+    if not isinstance(sealed, bytes) or zlib.crc32(sealed[4:]).to_bytes(4) != sealed[:4]:
+        raise Damaged(f"the totals of run {run!r} have changed")
+    return _decode_tally(sealed[4:])
+
+
+def _among(db: Db, sql: str, keys: Sequence[bytes], *first: object) -> list[Any]:
+    """Runs a statement that ends in IN, over any number of keys."""
+    found = []
+    for at in range(0, len(keys), _AT_ONCE):
+        part = keys[at : at + _AT_ONCE]
+        found += db.execute(f"{sql} ({'?,' * (len(part) - 1)}?)", (*first, *part)).fetchall()
+    return found
+
+
+def _insert(db: Db, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
+    at = 0
+    while at < len(rows):
+        # Few distinct lengths, so that the statements stay compiled.
+        left = min(len(rows) - at, _AT_ONCE)
+        count = left if left <= 8 else 1 << left.bit_length() - 1
+        marks = f"({'?,' * (len(rows[0]) - 1)}?)"
+        db.execute(f"{sql} VALUES {','.join([marks] * count)}", [*chain(*rows[at : at + count])])
+        at += count
+
+
+class SqliteStore:
+    """A store in a folder on a local disk."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.url = os.path.realpath(folder)
+        self._locks = os.path.join(self.url, "anabranch.lock")
+        self._reader = Connection(self.url, create=False)
+        self._writer = Connection(self.url, create=True)
+        self._carer = Connection(self.url, create=False)
+
+    def __repr__(self) -> str:
+        return f"SqliteStore({self.url!r})"
+
+    def read(self, ids: Sequence[str]) -> dict[str, bytes]:
+        keys = _format.raw_ids(ids)
+        sql = "SELECT id, head, body FROM objects WHERE id IN"
+        found = {}
+        for key, head, body in self._reader.use(lambda db: _among(db, sql, keys)):
+            id = _format.name(key)
+            found[id] = _format.open_object(id, head, body)
+        return found
+
+    def write(self, batch: Batch) -> set[str]:
+        prepared = Prepared(batch)
+
+        def work(db: Db) -> set[str]:
+            if not batch.sync:
+                return self._write(db, batch, prepared)
+            db.execute("PRAGMA synchronous=FULL")
+            try:
+                return self._write(db, batch, prepared)
+            finally:
+                db.rollback()
+                db.execute("PRAGMA synchronous=NORMAL")
+
+        return self._writer.use(work)
+
+    def _write(self, db: Db, batch: Batch, prepared: Prepared) -> set[str]:
+        db.execute("BEGIN IMMEDIATE")
+        if batch.lease and self._epoch(db, batch.lease.run, batch.lease.part) != batch.lease.epoch:
+            raise _format.fenced(batch.lease)
+        skipped = set() if batch.run is None else self._write_run(db, batch.run, batch, prepared)
+        counts = _among(db, "SELECT count(*) FROM objects WHERE id IN", prepared.needs)
+        if sum(count for (count,) in counts) < len(prepared.needs):
+            held = _among(db, "SELECT id FROM objects WHERE id IN", prepared.needs)
+            raise _format.missing(min(set(prepared.needs).difference(*held)))
+        _insert(db, "INSERT OR IGNORE INTO objects (id, head, body)", prepared.objects)
+        if prepared.pin:
+            db.execute("INSERT OR IGNORE INTO pins VALUES (?)", (prepared.pin,))
+        if batch.sync:
+            # A transaction that changes no page syncs nothing, not even the writes before it.
+            db.execute(f"PRAGMA user_version={_format.VERSION}")
+        db.commit()
+        return skipped
+
+    def _write_run(self, db: Db, run: str, batch: Batch, prepared: Prepared) -> set[str]:
+        now = time.time()
+        if found := db.execute("SELECT n, tally FROM runs WHERE id = ?", (run,)).fetchone():
+            number, tally = found[0], _open_tally(run, found[1])
+        elif prepared.state:
+            number, tally = db.execute("INSERT INTO runs (id) VALUES (?)", (run,)).lastrowid, None
+        else:
+            raise _format.unknown_run(run, self.url)
+        tally = tally or _Tally(now, now)
+        sql = "SELECT key FROM journal WHERE run = ? AND key IN"
+        taken = {key for (key,) in _among(db, sql, list(prepared.rows), number)}
+        fresh = [(key, *row) for key, row in prepared.rows.items() if key not in taken]
+        rows = [(number, seq, *row) for seq, row in enumerate(fresh, tally.rows + 1)]
+        _insert(db, "INSERT INTO journal", rows)
+        tally.rows += len(rows)
+        tally.usage += batch.usage
+        tally.created, tally.updated = batch.times or (tally.created, now)
+        if batch.cancel is not None:
+            tally.cancel = batch.cancel
+        columns = "tally = ?, status = ?, state = ?" if prepared.state else "tally = ?"
+        values = (tally.seal(), *(prepared.state or ()), number)
+        db.execute(f"UPDATE runs SET {columns} WHERE n = ?", values)
+        return {key.hex() for key in taken}
+
+    def rows(self, run: str, *, after: int = 0, scope: str = "") -> list[Row]:
+        if not _format.storable(run):
+            return []
+        sql = (
+            "SELECT seq, key, scope, data FROM journal WHERE seq > ?2"
+            " AND run = (SELECT n FROM runs WHERE id = ?1)"
+            " AND (length(?3) = 0 OR substr(scope, 1, length(?3)) = ?3) ORDER BY seq"
+        )
+        values = (run, after, _format.scope_bytes(scope))
+        found = self._reader.use(lambda db: db.execute(sql, values).fetchall())
+        return _format.open_rows(run, found, None if scope else after)
+
+    def run(self, id: str) -> RunRow | None:
+        return self._reader.use(lambda db: self._run(db, id)) if _format.storable(id) else None
+
+    def _run(self, db: Db, id: str) -> RunRow | None:
+        sql = "SELECT status, state, tally FROM runs WHERE id = ?"
+        found = db.execute(sql, (id,)).fetchone()
+        orphan = False
+        while found and found[0] == "running" and not orphan and not self._live(db, id):
+            # Its owner may have finished it and left since it was read.
+            before, found = found, db.execute(sql, (id,)).fetchone()
+            orphan = found == before
+        if not found:
+            return None
+        data, tally = _format.open_state(id, *found[:2]), _open_tally(id, found[2])
+        status = "interrupted" if orphan else found[0]
+        return RunRow(id, status, data, tally.created, tally.updated, tally.usage, tally.cancel)
+
+    def runs(self) -> list[RunRow]:
+        def work(db: Db) -> list[RunRow | None]:
+            ids = db.execute("SELECT id FROM runs ORDER BY n DESC").fetchall()
+            return [self._run(db, id) for (id,) in ids]
+
+        return sorted(filter(None, self._reader.use(work)), key=lambda run: -run.created)
+
+    def _epoch(self, db: Db, run: str, part: str) -> int:
+        sql = "SELECT epoch FROM leases WHERE run = ? AND part = ?"
+        found = db.execute(sql, (run, _format.scope_bytes(part))).fetchone()
+        return found[0] if found else 0
+
+    def _live(self, db: Db, run: str) -> bool:
+        epochs = db.execute("SELECT epoch FROM leases WHERE run = ?", (run,)).fetchall()
+        return any(_locks.alive(self._locks, epoch) for (epoch,) in epochs)
+
+    def acquire(self, run: str, part: str = "", *, steal: bool = False) -> Lease:
+        _format.check_run(run)
+
+        def work(db: Db) -> Lease:
+            db.execute("BEGIN IMMEDIATE")
+            last = self._epoch(db, run, part)
+            if last and not steal and _locks.alive(self._locks, last):
+                raise _format.busy(run)
+            # From the clock, so that a store made again in this folder repeats no epoch.
+            epoch = _locks.hold(self._locks, max(last + 1, time.time_ns()))
+            try:
+                values = (run, _format.scope_bytes(part), epoch)
+                db.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?)", values)
+                db.commit()
+            except BaseException:
+                _locks.drop(epoch)
+                raise
+            return Lease(run, part, epoch)
+
+        return self._writer.use(work)
+
+    def release(self, lease: Lease) -> None:
+        sql = "DELETE FROM leases WHERE run = ? AND part = ? AND epoch = ?"
+        values = (lease.run, _format.scope_bytes(lease.part), lease.epoch)
+        try:
+            # Dropping the lock is what frees the run, also on a full disk.
+            if os.path.exists(self._locks):
+                with suppress(StoreError):
+                    self._writer.use(lambda db: db.execute(sql, values).close())
+        finally:
+            _locks.drop(lease.epoch)
+
+    def remove(self, id: str) -> bool:
+        def work(db: Db) -> bool:
+            db.execute("BEGIN IMMEDIATE")
+            if self._live(db, id):
+                raise _format.busy(id)
+            db.execute("DELETE FROM journal WHERE run = (SELECT n FROM runs WHERE id = ?)", (id,))
+            db.execute("DELETE FROM leases WHERE run = ?", (id,))
+            removed = db.execute("DELETE FROM runs WHERE id = ?", (id,)).rowcount
+            if not removed:
+                for key in _format.raw_ids([id]):
+                    removed = db.execute("DELETE FROM pins WHERE id = ?", (key,)).rowcount
+            db.commit()
+            return bool(removed)
+
+        return _format.storable(id) and self._carer.use(work)
+
+    def collect(self) -> Collected:
+        def work(db: Db) -> Collected:
+            marks, garbage, size = Marks(), [], 0
+            db.execute("BEGIN")
+            suspects = marks.update(_Tables(db))
+            db.rollback()
+            if suspects:
+                db.execute("BEGIN IMMEDIATE")
+                garbage = marks.update(_Tables(db))
+                sql = "SELECT sum(length(head) + length(body)) FROM objects WHERE id IN"
+                size = sum(part or 0 for (part,) in _among(db, sql, garbage))
+                count = db.total_changes
+                _among(db, "DELETE FROM objects WHERE id IN", garbage)
+                count = db.total_changes - count
+                db.commit()
+            _shrink(db)
+            return Collected(count if suspects else 0, size)
+
+        return self._carer.use(work)
+
+    def verify(self) -> list[str]:
+        problems: list[str] = []
+
+        def work(db: Db) -> None:
+            db.execute("BEGIN")
+            for (line,) in db.execute("PRAGMA integrity_check").fetchall():
+                if line != "ok":
+                    problems.append("SQLite finds: " + " ".join(line.split()))
+            audit(_Tables(db), problems.append)
+
+        try:
+            self._carer.use(work)
+        except Damaged as damage:
+            problems.append(damage.what)
+        return problems
+
+
+def _shrink(db: Db) -> None:
+    """Gives free pages back to the disk, in steps between which others can write."""
+    for _ in range(0, db.execute("PRAGMA freelist_count").fetchone()[0], 2048):
+        db.executescript("PRAGMA incremental_vacuum(2048)")
+    (patience,) = db.execute("PRAGMA busy_timeout").fetchone()
+    # Writers wait while this waits for readers. If it gives up, a later checkpoint does the job.
+    db.execute("PRAGMA busy_timeout=200")
+    try:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    finally:
+        db.execute(f"PRAGMA busy_timeout={patience}")
+
+
+class _Tables:
+    def __init__(self, db: Db) -> None:
+        self._query = db.execute
+
+    def runs(self) -> Iterator[tuple[int, str, str, bytes, int]]:
+        sql = "SELECT n, id, status, state, tally FROM runs"
+        for number, id, status, state, tally in self._query(sql).fetchall():
+            yield number, id, status, state, _open_tally(id, tally).rows
+
+    def rows(self, run: int, after: int) -> Iterable[tuple[int, bytes, bytes, bytes]]:
+        sql = "SELECT seq, key, scope, data FROM journal WHERE run = ? AND seq > ? ORDER BY seq"
+        return self._query(sql, (run, after)).fetchall()
+
+    def pins(self) -> list[bytes]:
+        return [key for (key,) in self._query("SELECT id FROM pins")]
+
+    def heads(self, after: int) -> Iterable[tuple[int, bytes, bytes]]:
+        return self._query("SELECT n, id, head FROM objects WHERE n > ?", (after,))
+
+    def objects(self) -> Iterable[tuple[bytes, bytes, bytes]]:
+        return self._query("SELECT id, head, body FROM objects")

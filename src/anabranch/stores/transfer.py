@@ -1,0 +1,89 @@
+"""Moving values into a store and out of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from anabranch._objects import Read, Stored
+from anabranch.errors import StoreError
+from anabranch.stores.protocol import Batch, MissingObjects, Store
+
+_BATCH_BYTES = 16 << 20
+_BATCH_OBJECTS = 10_000
+
+
+def commit(store: Store, batch: Batch, roots: Iterable[Stored]) -> set[str]:
+    """Writes a batch with all that `roots` lead to, and returns the keys of its skipped rows."""
+    roots = list(roots)
+    written: list[Stored] = []
+
+    def encodings(retry: bool) -> Iterator[tuple[str, bytes]]:
+        written.clear()
+        for value in _walk(roots, None if retry else store):
+            written.append(value)
+            yield value.id, value._encode()
+
+    skipped = send(store, batch, encodings)
+    for value in written:
+        value._home = store
+    return skipped
+
+
+def send(
+    store: Store, batch: Batch, encodings: Callable[[bool], Iterable[tuple[str, bytes]]]
+) -> set[str]:
+    """Writes objects, each after its links, in parts of bounded size. The batch goes with the last.
+
+    `encodings` is told whether this is a retry, when it must assume that the store holds nothing.
+    """
+    for retry in (False, True):
+        try:
+            return _send_in_parts(store, batch, encodings(retry))
+        except MissingObjects:
+            continue
+    # Nothing holds the early parts until the last is written, and `gc` keeps taking them.
+    return store.write(replace(batch, objects=dict(encodings(True)) | batch.objects))
+
+
+def _send_in_parts(store: Store, batch: Batch, encodings: Iterable[tuple[str, bytes]]) -> set[str]:
+    objects: dict[str, bytes] = {}
+    size = 0
+    for id, data in encodings:
+        if objects and (size + len(data) > _BATCH_BYTES or len(objects) >= _BATCH_OBJECTS):
+            store.write(Batch(objects))
+            objects, size = {}, 0
+        objects[id] = data
+        size += len(data)
+    return store.write(replace(batch, objects=objects | batch.objects))
+
+
+def _walk(roots: Sequence[Stored], home: Store | None) -> Iterator[Stored]:
+    """What the roots lead to, links first, short of whatever `home` is believed to hold."""
+    seen: set[str] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            yield value
+        elif value.id not in seen and (home is None or value._home is not home):
+            seen.add(value.id)
+            stack.append((value, True))
+            stack.extend([(link, False) for link in value._links()])
+
+
+def reader(store: Store) -> Read:
+    """Reads objects that must be there."""
+
+    def read(ids: Sequence[str]) -> dict[str, bytes]:
+        found = store.read(ids)
+        for id in ids:
+            if id not in found:
+                raise StoreError(
+                    f"The store {store.url} does not hold {id}. Either its run was removed and "
+                    "`gc` took it, or the store is damaged: `anabranch verify` tells which."
+                )
+        return found
+
+    return read
