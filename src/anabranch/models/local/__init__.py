@@ -1,0 +1,5 @@
+"""The embedded chat model: SmolLM2 on onnxruntime, with no server and no key."""
+
+from anabranch.models.local._backend import LocalBackend
+
+__all__ = ["LocalBackend"]

@@ -1,0 +1,119 @@
+"""Writes many replies at once on one network, computing each shared prefix once."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anabranch.errors import ModelError
+from anabranch.models.local._draft import Draft
+from anabranch.models.local._network import ROWS, Network
+from anabranch.models.local._vocabulary import Vocabulary
+
+_CHUNK = 64  # prompt tokens read between two looks at cancellation
+_KEPT_BYTES = 512 << 20  # of finished conversations, for later requests that begin alike
+_BATCH_BYTES = 2 << 30  # long conversations take turns rather than fill the memory
+
+
+class Engine:
+    """There is no worker thread: whichever caller holds the lock advances every reply."""
+
+    def __init__(self, folder: Path, threads: int | None) -> None:
+        self.network = Network(folder, threads)
+        self.vocabulary = Vocabulary(folder / "tokenizer.json", self.network.vocabulary)
+        self._lock = threading.Lock()
+        self._waiting: deque[Draft] = deque()
+        self._active: list[Draft] = []  # in the order of the cache's rows
+        self._kept: deque[tuple[list[int], NDArray[np.float32]]] = deque()
+        self._closed = False
+        atexit.register(self._close)
+
+    def write(self, draft: Draft) -> None:
+        """Blocks until the draft has ended."""
+        self._waiting.append(draft)
+        while not draft.ended and not self._closed:
+            with self._lock:
+                try:
+                    if not draft.ended and not self._closed:
+                        self._step()
+                except Exception as error:  # onnxruntime's errors have no common base
+                    for lost in self._active:
+                        lost.fail(ModelError(f"The embedded model failed: {error}"))
+                    self._active.clear()
+
+    def _close(self) -> None:
+        # A daemon thread that is inside onnxruntime when Python exits aborts the process.
+        self._closed = True
+        with self._lock:
+            pass
+
+    def _step(self) -> None:
+        self._retire()
+        # One at a time, after the others' prompts are read, so that the newcomer can copy them.
+        while self._waiting and not self._reading() and self._has_room(self._waiting[0]):
+            if not (draft := self._waiting.popleft()).ended:
+                self._admit(draft)
+        if draft_in_prompt := self._reading():
+            self._read(draft_in_prompt)
+        elif active := self._active:
+            tokens = [draft.tokens[-1:] for draft in active]
+            logits = self.network.feed(0, tokens, [draft.fed for draft in active])
+            for draft, row in zip(active, logits, strict=True):
+                draft.fed += 1
+                draft.advance(row)
+        self._retire()
+
+    def _reading(self) -> Draft | None:
+        """A draft with a prompt, or text forced by its grammar, still to be read."""
+        return next((draft for draft in self._active if draft.fed < len(draft.tokens) - 1), None)
+
+    def _read(self, draft: Draft) -> None:
+        chunk = draft.tokens[draft.fed : -1][:_CHUNK]
+        self.network.feed(self._active.index(draft), [chunk], [draft.fed])
+        draft.fed += len(chunk)
+
+    def _has_room(self, draft: Draft) -> bool:
+        layers, rows, heads, positions, width = self.network.cache.shape
+        rows, positions = max(rows, len(self._active) + 1), max(positions, len(draft.tokens))
+        fits = 4 * layers * rows * heads * positions * width <= _BATCH_BYTES
+        return not self._active or (len(self._active) < ROWS and fits)
+
+    def _admit(self, draft: Draft) -> None:
+        row = len(self._active)
+        self._active.append(draft)
+        self.network.reserve(row + 1, len(draft.tokens))
+        cache = self.network.cache
+        known = [(other.tokens[: other.fed], cache[:, i]) for i, other in enumerate(self._active)]
+        wanted = draft.tokens[:-1]  # the last token is always fed, for its logits
+        tokens, states = max([*known, *self._kept], key=lambda pair: _shared(pair[0], wanted))
+        draft.fed = draft.cached = count = _shared(tokens, wanted)
+        cache[:, row, :, :count] = states[:, :, :count]
+
+    def _retire(self) -> None:
+        cache = self.network.cache
+        for row in reversed(range(len(self._active))):
+            if (draft := self._active[row]).ended:
+                self._keep(draft.tokens[: draft.fed], cache[:, row, :, : draft.fed].copy())
+                # A batch is a run of neighbouring rows, so the last one fills the gap.
+                if (last := self._active.pop()) is not draft:
+                    self._active[row] = last
+                    cache[:, row, :, : last.fed] = cache[:, len(self._active), :, : last.fed]
+        if not self._active:
+            self.network.release()
+
+    def _keep(self, tokens: list[int], states: NDArray[np.float32]) -> None:
+        self._kept = deque(pair for pair in self._kept if pair[0] != tokens[: len(pair[0])])
+        self._kept.append((tokens, states))
+        while len(self._kept) > 1 and sum(pair[1].nbytes for pair in self._kept) > _KEPT_BYTES:
+            self._kept.popleft()
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """The length of the common prefix."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
