@@ -73,7 +73,7 @@ def clean_path(path: str | os.PathLike[str]) -> str:
 def check_size(path: str, size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise UsageError(
-            f"{path!r} has {size:,} bytes, and a file may have {MAX_FILE_BYTES >> 20} MiB. {_ADVICE}"
+            f"{path!r} has {size:,} bytes; the limit is {MAX_FILE_BYTES >> 20} MiB. {_ADVICE}"
         )
 
 

@@ -6,7 +6,7 @@ merge depends on exactly where each is said to be.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from io import BytesIO
 from itertools import compress, count
 from operator import ne
@@ -32,7 +32,7 @@ def split(data: bytes) -> list[bytes]:
     return BytesIO(data).readlines()
 
 
-def diff(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
+def diff(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Hunk]:
     shorter = min(len(old), len(new))
     head = next(compress(count(), map(ne, old, new)), shorter)
     tail = next(compress(count(), map(ne, reversed(old), reversed(new))), shorter)
@@ -61,7 +61,7 @@ def diff(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
 
 
 def _candidates(
-    lines: Sequence[bytes], others: Sequence[bytes], head: int, tail: int, changed: bytearray
+    lines: Sequence[Hashable], others: Sequence[Hashable], head: int, tail: int, changed: bytearray
 ) -> list[int]:
     """Marks the lines that cannot match as changed, and gives the indexes of the rest."""
     middle = range(head, len(lines) - tail)
@@ -95,7 +95,7 @@ def _candidates(
     return kept
 
 
-def _search(a: list[bytes], b: list[bytes]) -> tuple[list[int], list[int]]:
+def _search(a: list[Hashable], b: list[Hashable]) -> tuple[list[int], list[int]]:
     """The indexes to delete from `a` and to insert from `b`."""
     lost: list[int] = []
     gained: list[int] = []
@@ -118,7 +118,7 @@ def _search(a: list[bytes], b: list[bytes]) -> tuple[list[int], list[int]]:
 
 
 def _middle(
-    a: list[bytes], b: list[bytes], x0: int, x1: int, y0: int, y1: int
+    a: list[Hashable], b: list[Hashable], x0: int, x1: int, y0: int, y1: int
 ) -> tuple[int, int, int]:
     """A point halfway along a shortest edit script, and the cost of reaching it."""
     # The furthest x reached on each diagonal x - y, from the start and from the end.
@@ -150,7 +150,7 @@ def _middle(
     return x, y, _MAX_COST
 
 
-def _slide(lines: Sequence[bytes], changed: bytearray, other: bytearray) -> None:
+def _slide(lines: Sequence[Hashable], changed: bytearray, other: bytearray) -> None:
     """Moves each run of changes as far down as it goes, or to face a change in the other file."""
     end = other_end = 0
     while (start := changed.find(1, end)) >= 0:

@@ -45,6 +45,8 @@ def merge_entry(base: Entry | None, changes: Sequence[Side]) -> Entry | None:
 
     sides = tuple(dict.fromkeys(_flatten(list(distinct.values()))))
     files = [(label, entry) for label, entry in distinct.values() if entry]
+    if base and base.conflict and base.conflict.kind == "binary":
+        base = None  # Its blob is just one side, and to keep that side is a change too.
     merged, kind, width = _merge_files(base, files)
     if None in distinct:
         kind = "delete"
@@ -52,7 +54,7 @@ def merge_entry(base: Entry | None, changes: Sequence[Side]) -> Entry | None:
         # Merging again does not settle a side's own conflict, though the lines may combine.
         if old := entry.conflict:
             marked = old.marked(merged.blob.read())
-            if marked or not old.width or old.kind != "text":
+            if marked or old.kind != "text":
                 kind = kind or old.kind
                 width = width or old.width * marked
     return Entry(merged.blob, merged.mode, Conflict(kind, sides, width)) if kind else merged

@@ -1,0 +1,147 @@
+"""Who wrote each line of a file: found by following the line back until a step made it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, TypeAlias
+
+from anabranch._files import text
+from anabranch._files.entry import Entry
+from anabranch._files.limits import clean_path
+from anabranch._files.lines import diff
+from anabranch.errors import NotFound
+
+if TYPE_CHECKING:
+    from anabranch._session.session import Session
+
+_Wanted: TypeAlias = list[tuple[int, int]]
+"""Lines still to explain: the index in the version at hand, and the index in the final file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """One line of a file, and where it came from."""
+
+    text: str
+    """Without its line ending. A binary file has one line, which gives its size."""
+    author: str
+    """The agent or workflow; `user` for imported and written files; `merge` for markers."""
+    tool: str | None
+    branch: str
+    node: str
+    """The id of the Session that first had the line."""
+    arguments: str | None = None
+    """The tool call's arguments as JSON, such as a shell's command."""
+
+
+def blame(session: Session, path: str) -> list[Line]:
+    path = clean_path(path)
+    entry = session._tree.get(path)
+    if entry is None:
+        raise NotFound(f"The Session has no file {path!r}. list(session.files) names them all.")
+    read = lru_cache(maxsize=8)(_lines)
+    final = read(entry)
+    lines: dict[int, Line] = {}
+    waiting: dict[tuple[str, str], _Wanted] = {}
+    queue: list[tuple[int, str, str, Session]] = []
+
+    def send(node: Session, path: str, wanted: _Wanted) -> None:
+        if wanted and (node.id, path) not in waiting:
+            heapq.heappush(queue, (-node._generation, node.id, path, node))
+        if wanted:
+            waiting.setdefault((node.id, path), []).extend(wanted)
+
+    send(session, path, [(index, index) for index in range(len(final))])
+    while queue:
+        _, id, path, node = heapq.heappop(queue)
+        wanted = waiting.pop((id, path))
+        entry = node._tree.get(path)
+        assert entry is not None
+        while len(node._parents) == 1 and _same(node, node._parents[0], path, entry):
+            node = node._parents[0]
+            if (node.id, path) in waiting:
+                break
+        if node.id != id:
+            send(node, path, wanted)
+            continue
+
+        sources = list(_sources(node, path, entry))
+        for parent, old_path, old in sources:
+            if wanted:
+                origins = _origins(read(old), read(entry))
+                send(parent, old_path, [(origins[i], at) for i, at in wanted if i in origins])
+                wanted = [(i, at) for i, at in wanted if i not in origins]
+        # A merge writes nothing but markers. Any other line is a parent's, though it moved.
+        for parent, old_path, old in sources if node._made.op == "merge" else ():
+            if wanted:
+                new, places = read(entry), {line: i for i, line in enumerate(read(old))}
+                moved = [(places[new[i]], at) for i, at in wanted if new[i] in places]
+                send(parent, old_path, moved)
+                wanted = [(i, at) for i, at in wanted if new[i] not in places]
+        if wanted:
+            author, tool, arguments = _maker(node)
+            for _, at in wanted:
+                shown = text.shown(final[at]).removesuffix("\r")
+                lines[at] = Line(shown, author, tool, node._branch, node.id, arguments)
+    return [lines[at] for at in range(len(final))]
+
+
+def _lines(entry: Entry) -> list[str]:
+    decoded = text.decode(entry.blob.read())
+    if decoded is None:
+        return [f"(binary, {entry.blob.size:,} bytes, {entry.blob.id})"]
+    return text.lines_of(decoded.content)
+
+
+def _same(node: Session, parent: Session, path: str, entry: Entry) -> bool:
+    if parent._tree is node._tree:
+        return True
+    old = parent._tree.get(path)
+    return old is not None and old.blob.id == entry.blob.id
+
+
+def _sources(node: Session, path: str, entry: Entry) -> Iterator[tuple[Session, str, Entry]]:
+    """The parents' versions of a file, the likeliest source first. A move is followed."""
+    versions: dict[str, tuple[Session, str, Entry]] = {}
+    for parent in sorted(node._parents, key=lambda parent: parent._tree != node._tree):
+        if old := parent._tree.get(path):
+            versions.setdefault(old.blob.id, (parent, path, old))
+    for parent in () if versions else node._parents:
+        for old_path, old, new in node._tree.changes(parent._tree):
+            if old and not new and old.blob.id == entry.blob.id:
+                versions.setdefault(old.blob.id, (parent, old_path, old))
+    if entry.blob.id in versions:
+        yield versions[entry.blob.id]
+    else:
+        yield from versions.values()
+
+
+def _origins(old: list[str], new: list[str]) -> dict[int, int]:
+    """The old index of each line that was kept, by its new one."""
+    origins: dict[int, int] = {}
+    at = new_at = 0
+    for start, end, new_start, new_end in [*diff(old, new), (len(old), 0, len(new), 0)]:
+        origins.update(zip(range(new_at, new_start), range(at, start), strict=True))
+        at, new_at = end, new_end
+    return origins
+
+
+def _maker(node: Session) -> tuple[str, str | None, str | None]:
+    """The author, tool and arguments of the step that made a node."""
+    step = node._made
+    if step.op == "merge":
+        return "merge", None, None
+    if not node._parents or not step.chunks:
+        return "user", None, None
+    chunk = step.chunks[-1]
+    detail = chunk._detail
+    calls = detail.calls
+    if detail.index is not None:
+        turn = node
+        while turn._parents and not any(c.kind == "tool_call" for c in turn._made.chunks):
+            turn = turn._parents[0]
+        calls = tuple(call for c in turn._made.chunks for call in c._detail.calls)[detail.index :]
+    return chunk.author, detail.tool or None, calls[0].arguments if calls else None

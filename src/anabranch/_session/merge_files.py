@@ -1,0 +1,103 @@
+"""The files of a merge: finding what the branches started from, and combining their changes."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, TypeAlias
+
+from anabranch._files.merge import merge_many
+from anabranch._files.tree import EMPTY, Tree
+from anabranch._session import graph
+
+if TYPE_CHECKING:
+    from anabranch._session.session import Session
+
+_Nodes: TypeAlias = "tuple[Session, ...]"
+
+
+def merge_files(receiver: Session, branches: Sequence[Session]) -> Tree:
+    # Branches that merged each other have several bases, and the merge of those serves as their
+    # base. A long debate nests that deeply, hence the stack.
+    tips = (receiver, *branches)
+    merged: dict[_Nodes, Tree] = {}
+    bases: dict[_Nodes, list[_Nodes]] = {}
+    stack = [tips]
+    while stack:
+        nodes = stack[-1]
+        if nodes in merged:
+            stack.pop()
+        elif all(node._tree == nodes[0]._tree for node in nodes):
+            merged[nodes] = nodes[0]._tree
+        elif nodes not in bases:
+            bases[nodes] = _bases(nodes)
+            stack += filter(None, dict.fromkeys(bases[nodes]))
+        else:
+            merged[nodes] = _fold(nodes, [merged.get(found) for found in bases[nodes]])
+    return merged[tips]
+
+
+def _fold(nodes: _Nodes, bases: list[Tree | None]) -> Tree:
+    first, *others = nodes
+    behind: set[Tree] = set()
+    if None in bases:
+        behind = {node._tree for node in graph.ancestors([first])}
+    known = [base or _common_start(first, behind, n) for base, n in zip(bases, others, strict=True)]
+    tree = first._tree
+    rows = zip(known, graph.labels(first, others), others, strict=True)
+    # Siblings go in together, so a file that they all changed is read and compared only once each.
+    for base, group in groupby(rows, key=lambda row: row[0]):
+        siblings = [(label, node._tree) for _, label, node in group]
+        tree = merge_many(base, [(first._branch, tree), *siblings])
+    return tree
+
+
+def _common_start(first: Session, behind: set[Tree], other: Session) -> Tree:
+    """The base of unrelated Sessions: the files that one began with, if the other had them too.
+
+    That is so after `detach`, and when two roots import one folder.
+    """
+    if (start := other._root.tree) and start in behind:
+        return start
+    start = first._root.tree
+    if start and any(node._tree == start for node in graph.ancestors([other])):
+        return start
+    return EMPTY
+
+
+def _bases(tips: _Nodes) -> list[_Nodes]:
+    """For each tip but the first, the latest ancestors that it shares with the tips before it.
+
+    One walk serves them all, newest first, with a bit for each tip. It stops at shared history.
+    """
+    reached: dict[str, int] = {}
+    settled: dict[str, int] = {}
+    queue: list[tuple[int, str, Session]] = []
+    searching: set[str] = set()
+
+    def paint(node: Session, by: int, done: int) -> None:
+        if node.id not in reached:
+            heapq.heappush(queue, (-node._generation, node.id, node))
+        reached[node.id] = reached.get(node.id, 0) | by
+        settled[node.id] = settled.get(node.id, 0) | done
+        if (reached[node.id] & ~settled[node.id]) > 1:
+            searching.add(node.id)
+        else:
+            searching.discard(node.id)
+
+    for index, tip in enumerate(tips):
+        paint(tip, 1 << index, 0)
+    found: list[list[Session]] = [[] for _ in tips]
+    while searching:
+        _, id, node = heapq.heappop(queue)
+        searching.discard(id)
+        shared = reached[id] & (reached[id] - 1)
+        fresh = shared & ~settled[id]
+        while fresh:
+            index = fresh.bit_length() - 1
+            found[index].append(node)
+            fresh ^= 1 << index
+        for parent in node._parents:
+            paint(parent, reached[id], shared)
+    return [tuple(nodes) for nodes in found[1:]]
