@@ -1,0 +1,126 @@
+"""One command from start to end: lend a box, bring it to the tree, run, see what changed."""
+
+from __future__ import annotations
+
+import errno
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from anabranch import _bridge
+from anabranch._files import limits
+from anabranch._files.entry import Entry
+from anabranch._files.tree import Tree
+from anabranch._objects import Blob, canonical
+from anabranch._secrets import Secret, scrub, scrub_bytes
+from anabranch._session.placement import Sandbox
+from anabranch.errors import SandboxError, ToolError
+from anabranch.sandboxes._options import Limits, check_variable, parse, repeatable
+from anabranch.sandboxes._output import Capture, CommandResult
+from anabranch.sandboxes._pool import Slot, pool_for
+from anabranch.sandboxes.protocol import Chain, Command, Lost
+
+MAX_COMMAND_BYTES = 100_000
+_TIMED_OUT = 124
+_ATTEMPTS = 3
+
+
+@dataclass
+class Execution:
+    """A command and, once it has run, its effects. They are here even if it was cancelled."""
+
+    text: str
+    stdin: bytes
+    timeout: float
+    max_output: int
+    env: dict[str, str]
+    sandbox: Sandbox
+    origin: str | None
+    confinement: str = ""
+
+    @classmethod
+    def of(
+        cls, text: str, stdin: object, timeout: object, sandbox: Sandbox, origin: str | None
+    ) -> Execution:
+        if not isinstance(text, str) or "\0" in text:
+            raise ToolError("A command is text without NUL characters.")
+        if len((text := canonical(text)).encode()) > MAX_COMMAND_BYTES:
+            raise ToolError(
+                f"A command may have {MAX_COMMAND_BYTES:,} bytes. Write it to a file and run that."
+            )
+        if not (timeout is None or (isinstance(timeout, int | float) and timeout > 0)):
+            raise ToolError(f"A timeout is a positive number of seconds, not {timeout!r}.")
+        data = canonical(stdin).encode() if isinstance(stdin, str) else stdin or b""
+        if not isinstance(data, bytes):
+            raise ToolError(f"stdin is text or bytes, not {type(stdin).__name__}.")
+        given = {k: v for k, v in sandbox.options.items() if k in Limits.__struct_fields__}
+        allowed = parse(Limits, given, sandbox.spec)
+        env = {k: v.reveal() if isinstance(v, Secret) else v for k, v in sandbox.env.items()}
+        for name, value in env.items():
+            check_variable(name, value)
+        seconds = min(timeout or math.inf, allowed.timeout)
+        return cls(text, data, seconds, allowed.max_output, env, sandbox, origin)
+
+    async def run(
+        self, tree: Tree, chain: Chain, keep: Callable[[dict[str, Entry | None]], None]
+    ) -> CommandResult:
+        """Hands the changed files to `keep`, also when cancelled."""
+        edits: dict[str, Entry | None] = {}
+        # On a thread: the first use imports an SDK or tries out a mechanism.
+        pool = await _bridge.in_thread(lambda: pool_for(self.sandbox))
+        try:
+            return await pool.use(chain, lambda slot: self._in(slot, tree, chain, edits))
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise ToolError("A path in the workspace is too long for the sandbox.") from None
+            raise SandboxError(scrub(f"The sandbox's files cannot be used: {error}")) from error
+        finally:
+            keep(edits)
+
+    def _in(
+        self, slot: Slot, tree: Tree, chain: Chain, edits: dict[str, Entry | None]
+    ) -> CommandResult:
+        notes: list[str] = []
+        starts = 0
+        for attempt in range(1, _ATTEMPTS + 1):
+            out, err = Capture(self.max_output), Capture(self.max_output)
+            where = self.sandbox, self.origin, out, err, slot.stop
+            command = Command(self.text, self.stdin, self.env, self.timeout, *where)
+            had_scratch, started = slot.chain is chain, False
+            try:
+                mirror = slot.enter(chain, self.sandbox)
+                mirror.bring_to(tree)
+                self.confinement = slot.backend.confinement(self.sandbox)
+                started, starts = True, starts + 1
+                code = None if slot.stop.is_set() else mirror.box.execute(command)
+                changed, refused = mirror.snapshot()
+                break
+            except Lost as error:
+                slot.close()
+                if started and (starts > 1 or slot.stop.is_set() or not repeatable(self.sandbox)):
+                    raise ToolError(
+                        scrub(f"The sandbox died while the command ran ({error}). ")
+                        + "The files are as they were before it; its other effects are unknown."
+                    ) from None
+                if attempt == _ATTEMPTS:
+                    raise SandboxError(scrub(f"No sandbox stayed alive: {error}")) from None
+                if had_scratch:
+                    notes.append("The sandbox was replaced: installs and ignored files are gone.")
+        edits.update(_scrubbed(changed, tree))
+        stderr = err.text()
+        for note in (*notes, *refused[:5]):
+            stderr += "\n" * (stderr[-1:] not in "\n") + f"[{canonical(scrub(note))}]\n"
+        return CommandResult(_TIMED_OUT if code is None else code, out.text(), stderr, code is None)
+
+
+def _scrubbed(edits: dict[str, Entry | None], tree: Tree) -> dict[str, Entry | None]:
+    clean: dict[str, Entry | None] = {}
+    for path, entry in edits.items():
+        if entry is not None:
+            data = entry.blob.read()
+            if (hidden := scrub_bytes(data)) != data:
+                entry = Entry(Blob(hidden), entry.mode)
+            if tree.get(path) is None:
+                path = limits.unraw(scrub_bytes(limits.raw(path)))
+        clean[path] = entry
+    return clean

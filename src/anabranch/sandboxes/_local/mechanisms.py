@@ -1,0 +1,216 @@
+"""The three ways to start a command: under bubblewrap, under Landlock, or unconfined."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from io import FileIO
+from typing import NamedTuple
+
+from anabranch.errors import SandboxError
+from anabranch.sandboxes._local import disk, seccomp
+from anabranch.sandboxes._local.environment import system
+from anabranch.sandboxes._local.process import spawn, supervise
+from anabranch.sandboxes.protocol import ROOT, Command
+
+_LAUNCHER = os.path.join(os.path.dirname(__file__), "launcher.py")
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+
+
+class Places(NamedTuple):
+    """The folders of a chain of commands."""
+
+    workspace: str
+    tmp: str
+    home: str
+    links: str
+    """Ours, and read-only."""
+
+
+class Launch(NamedTuple):
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    places: Places
+    readable: Sequence[str]
+    """Further paths of this machine, besides the system's."""
+
+
+def _pipe(stack: ExitStack) -> tuple[FileIO, FileIO]:
+    reading, writing = os.pipe()
+    return stack.enter_context(FileIO(reading)), stack.enter_context(FileIO(writing, "w"))
+
+
+class Unconfined:
+    name = "unconfined"
+
+    def problem(self) -> str | None:
+        """Why this mechanism does not work here, if it does not."""
+        return None
+
+    def view(self, places: Places) -> Places:
+        """The folders as a command sees them."""
+        return places
+
+    def _rules(self, launch: Launch, network: bool) -> object:
+        return None
+
+    def run(self, launch: Launch, command: Command) -> int | None:
+        places, faults = launch.places, bytearray()
+        # Outputs are recorded, so they must not depend on which folder was lent.
+        labels = dict(zip(places, (".", "$TMPDIR", "~", "/sandbox/links"), strict=True))
+        rules = self._rules(launch, command.sandbox.network)
+        # As bytes: with no environment, the launcher may not share our idea of the encoding.
+        env = {os.fsencode(name): os.fsencode(value) for name, value in launch.env.items()}
+        plan = [*map(os.fsencode, launch.argv)], env, os.fsencode(places.workspace), rules
+        with ExitStack() as stack:
+            (heard, orders), (ended, told) = _pipe(stack), _pipe(stack)
+            with heard, told:
+                theirs = heard.fileno(), told.fileno()
+                process = spawn([sys.executable, "-I", "-S", _LAUNCHER, *map(str, theirs)], theirs)
+
+            def send(data: bytes) -> None:
+                with suppress(BrokenPipeError):
+                    while data:
+                        data = data[orders.write(data) :]
+
+            encoded = marshal.dumps(plan)  # type: ignore[arg-type]
+            send(len(encoded).to_bytes(4) + encoded)
+            code = supervise(
+                process, ended.fileno(), command, lambda: send(b"!"), labels, faults.extend
+            )
+        if faults:
+            raise SandboxError(f"A command could not be started ({self.name}): {faults.decode()}")
+        return code if code is None or code >= 0 else 128 - code
+
+
+class Landlock(Unconfined):
+    name = "landlock"
+
+    @staticmethod
+    @cache
+    def _version() -> int:
+        from anabranch.sandboxes._local.launcher import landlock_version
+
+        return landlock_version()
+
+    def problem(self) -> str | None:
+        if self._version() < 3:  # Earlier ones let any file be truncated.
+            return "it needs Linux 6.2 or later, with Landlock switched on"
+        return None if seccomp.program((), ipc=False) else "it needs x86-64 or 64-bit Arm"
+
+    def _rules(self, launch: Launch, network: bool) -> object:
+        families = [seccomp.INET, seccomp.INET6, seccomp.NETLINK] if network else []
+        if self._version() >= 9:  # From here on Landlock tells our sockets from the machine's.
+            families.append(seccomp.UNIX)
+        *writable, links = launch.places
+        readable = [*system(), "/proc", "/sys/devices/system/cpu", links, *launch.readable]
+        paths = ([*map(os.fsencode, some)] for some in (readable, [*writable, *_DEVICES]))
+        return *paths, seccomp.program(families, ipc=False)
+
+
+class Bubblewrap:
+    name = "bubblewrap"
+
+    @staticmethod
+    @cache
+    def _probe() -> tuple[str, ...] | str:
+        """The command line that every command starts with, or why there is none."""
+        if not (program := shutil.which("bwrap")):
+            return "it is not installed"
+        start = [program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL"]
+        start += ["--die-with-parent", "--new-session", "--hostname", "sandbox"]
+        # With our shell as process 1, bubblewrap ends only after every process inside has.
+        start += ["--as-pid-1", "--proc", "/proc", "--dev", "/dev"]
+        start += ["--ro-bind", "/proc/sys", "/proc/sys"]
+        for path in system():
+            merged = os.path.islink(path) and os.path.realpath(path) in system()
+            start += ["--symlink", os.readlink(path)] if merged else ["--ro-bind-try", path]
+            start.append(path)
+        for optional in (["--disable-userns"], []):  # It came with version 0.8.
+            try:
+                trial = [*start, *optional, "/bin/sh", "-c", ":"]
+                ran = subprocess.run(trial, env={}, input=b"", capture_output=True, timeout=30)
+            except (OSError, subprocess.TimeoutExpired) as error:
+                return str(error)
+            if ran.returncode == 0:
+                return (*start, *optional)
+        return ran.stderr.decode(errors="replace").strip()
+
+    def problem(self) -> str | None:
+        return found if isinstance(found := self._probe(), str) else None
+
+    def view(self, places: Places) -> Places:
+        return Places(ROOT, "/tmp", "/sandbox/home", "/sandbox/links")
+
+    def _arguments(self, launch: Launch, network: bool) -> Iterator[str]:
+        mounts = dict(zip(self.view(launch.places), launch.places, strict=True))
+        for inside, real in mounts.items():
+            yield from ("--ro-bind" if real == launch.places.links else "--bind", real, inside)
+        shown: list[str] = []
+        for path in sorted(launch.readable):
+            if not any(disk.within(path, other) for other in (*system(), *shown)):
+                shown.append(path)
+                yield from ("--ro-bind-try", path, path)
+                for inside, real in mounts.items():
+                    if disk.within(path, inside):
+                        _make_mount_point(real, os.path.relpath(path, inside), os.path.isdir(path))
+        for name, value in launch.env.items():
+            yield from ("--setenv", name, value)
+        yield from ("--chdir", ROOT, "--remount-ro", "/", *(["--share-net"] if network else []))
+
+    def run(self, launch: Launch, command: Command) -> int | None:
+        status = bytearray()
+        everyday = seccomp.UNIX, seccomp.INET, seccomp.INET6, seccomp.NETLINK
+        # Through a descriptor, because anybody can read a command line, and this holds secrets.
+        hidden = self._arguments(launch, command.sandbox.network)
+        given = {
+            "--args": b"".join(os.fsencode(argument) + b"\0" for argument in hidden),
+            "--seccomp": seccomp.program(everyday, ipc=True),
+        }
+        with ExitStack() as stack:
+            ended, told = _pipe(stack)
+            descriptors = {"--json-status-fd": told.fileno()}
+            for flag, data in given.items():
+                if data:
+                    file = stack.enter_context(open(os.memfd_create(flag), "w+b"))
+                    file.write(data)
+                    file.seek(0)
+                    descriptors[flag] = file.fileno()
+            flags = [str(part) for pair in descriptors.items() for part in pair]
+            with told:
+                argv = [*self._probe(), *flags, "--", *launch.argv]
+                process = spawn(argv, [*descriptors.values()])
+
+            def kill() -> None:
+                if not status:
+                    status.extend(ended.read(4096))
+                while status and b"\n" not in status and (more := ended.read(4096)):
+                    status.extend(more)
+                first = re.search(rb'"child-pid": *(\d+)', status)
+                if first and b'"exit-code"' not in status:
+                    with suppress(ProcessLookupError):
+                        os.kill(int(first[1]), signal.SIGKILL)
+
+            code = supervise(process, ended.fileno(), command, kill, {}, status.extend)
+        if code is not None and b'"exit-code"' not in status:
+            raise SandboxError(f"bubblewrap could not start a command (exit code {code}).")
+        return code
+
+
+def _make_mount_point(base: str, path: str, is_folder: bool) -> None:
+    """bubblewrap would make it too, but through any link that an earlier command left there."""
+    disk.make_folders(base, path if is_folder else os.path.dirname(path))
+    if not is_folder:
+        disk.remove(f"{base}/{path}")
+        os.close(os.open(f"{base}/{path}", os.O_CREAT | os.O_EXCL, 0o644))
+
+
+Mechanism = Bubblewrap | Landlock | Unconfined

@@ -1,0 +1,104 @@
+"""Feeding and draining a child process until it ends, or has to."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from anabranch.sandboxes.protocol import Command
+
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 10.0
+
+
+class Relabelled:
+    """Passes a stream on with some texts replaced, even where one spans two pieces."""
+
+    def __init__(self, write: Callable[[bytes], None], labels: Mapping[str, str]) -> None:
+        self._write = write
+        self._labels = {os.fsencode(old): new.encode() for old, new in labels.items()}
+        self._longest = max(map(len, self._labels), default=0)
+        self._held = b""
+
+    def write(self, data: bytes) -> None:
+        """An empty piece ends the stream."""
+        text = self._held + data
+        for old, new in self._labels.items():
+            text = text.replace(old, new)
+        cut = max(len(text) - self._longest, 0) if data else len(text)
+        self._write(text[:cut])
+        self._held = text[cut:]
+
+
+def spawn(argv: Sequence[str], descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
+    # An empty environment, since a command can read that of the process that starts it.
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        argv,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        bufsize=0,
+        cwd="/",
+        env={},
+        pass_fds=descriptors,
+        start_new_session=True,
+        umask=0o022,
+    )
+
+
+def supervise(
+    process: subprocess.Popen[bytes],
+    ended: int,
+    command: Command,
+    kill: Callable[[], object],
+    labels: Mapping[str, str],
+    report: Callable[[bytes], object],
+) -> int | None:
+    """The exit code, or None if `kill` was needed.
+
+    `ended` is a pipe that closes when the process ends; what it carries goes to `report`.
+    """
+    assert process.stdin and process.stdout and process.stderr
+    deadline, killed, running = time.monotonic() + command.timeout, False, True
+    unsent = memoryview(command.stdin)
+    streams = {
+        process.stdout: Relabelled(command.stdout.write, labels),
+        process.stderr: Relabelled(command.stderr.write, labels),
+    }
+    with process, selectors.PollSelector() as selector:
+        os.set_blocking(process.stdin.fileno(), False)
+        selector.register(process.stdin, selectors.EVENT_WRITE)
+        selector.register(ended, selectors.EVENT_READ, report)
+        for pipe, stream in streams.items():
+            selector.register(pipe, selectors.EVENT_READ, stream.write)
+        while (ready := selector.select(_POLL_SECONDS if running else 0)) or running:
+            for key, _ in ready:
+                if key.fileobj is process.stdin:
+                    try:
+                        unsent = unsent[os.write(key.fd, unsent[:65_536]) :]
+                    except BrokenPipeError:
+                        unsent = unsent[:0]
+                    if not unsent:
+                        selector.unregister(process.stdin)
+                        process.stdin.close()
+                elif data := os.read(key.fd, 65_536):
+                    key.data(data)
+                else:
+                    selector.unregister(key.fileobj)
+                    running = running and key.fd != ended
+            if running and not ready:  # A fork of this process may hold the pipe open.
+                running = process.poll() is None
+            late = time.monotonic() > deadline
+            if late and (killed or not running):
+                process.kill()
+                break
+            if running and not killed and (late or command.stop.is_set()):
+                killed, deadline = True, time.monotonic() + _GRACE_SECONDS
+                kill()
+    for stream in streams.values():
+        stream.write(b"")
+    return None if killed else process.returncode

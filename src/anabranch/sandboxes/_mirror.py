@@ -1,0 +1,154 @@
+"""Keeps a box and a tree in step, moving only what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from stat import S_IFLNK, S_IFREG, S_ISDIR, S_ISLNK, S_ISREG, S_IXUSR
+
+from anabranch._files import limits, walk
+from anabranch._files.entry import Entry, Mode
+from anabranch._files.tree import EMPTY, Tree
+from anabranch._objects import Blob
+from anabranch.sandboxes.protocol import Box, Chain, File, Stat
+
+_MODES: dict[Mode, int] = {"file": S_IFREG | 0o644, "exec": S_IFREG | 0o755, "link": S_IFLNK}
+_MAX_PATH_BYTES = 3000
+_MAX_RULES_BYTES = 1 << 20
+
+
+class Mirror:
+    """A box, and what is known of its workspace."""
+
+    def __init__(self, box: Box) -> None:
+        self.box = box
+        self._tree = EMPTY
+        self._known: dict[str, dict[str, Stat]] = {}
+        """The state of each tracked file, by folder."""
+        self._untracked: list[str] = []
+        self._touched: set[str] = set()
+        """Files that the chain's commands changed in any way, if only their mode or time."""
+        self._stale: set[str] = set()
+        self._rules: dict[str, tuple[Stat, bytes]] = {}
+
+    def switch(self, chain: Chain) -> None:
+        bare = {folder for folder in self._known if self._tree.folder(folder) is None}
+        scratch = [path for path in (*self._untracked, *bare) if _split(path)[0] not in bare]
+        self.box.switch(chain, scratch)
+        self._stale |= self._touched
+        self._untracked, self._touched = [], set()
+        self._known = {f: files for f, files in self._known.items() if f not in bare}
+
+    def bring_to(self, tree: Tree) -> None:
+        wanted = {path: new for path, _, new in tree.changes(self._tree)}
+        wanted |= {path: entry for path in self._stale if (entry := tree.get(path))}
+        if wanted:
+            remove = [path for path, entry in wanted.items() if entry is None]
+            write = (File(p, _MODES[e.mode], e.blob.read()) for p, e in wanted.items() if e)
+            for path in remove:
+                folder, name = _split(path)
+                del self._known[folder][name]
+            for path, state in self.box.put(remove, write).items():
+                folder, name = _split(path)
+                self._known.setdefault(folder, {})[name] = state
+        self._tree, self._stale = tree, set()
+
+    def snapshot(self) -> tuple[dict[str, Entry | None], list[str]]:
+        """What the last command changed, and why any file that it wrote could not be kept."""
+        before, notes = self._known, list[str]()
+        self._known, self._untracked = {}, []
+        changed = dict(self._scan(before, notes))
+        self._refuse_excess(changed, notes)
+        edits: dict[str, Entry | None] = {}
+        for (path, state), data in zip(changed.items(), self.box.get([*changed]), strict=True):
+            folder, name = _split(path)
+            self._known[folder][name] = state
+            mode: Mode = "link" if S_ISLNK(state[0]) else "exec" if state[0] & S_IXUSR else "file"
+            entry, old = Entry(Blob(data), mode), self._tree.get(path)
+            if old is None or old.plain != entry:
+                edits[path] = entry
+        for folder, files in before.items():
+            if (now := self._known.get(folder, {})) is not files:
+                edits |= {_join(folder, name): None for name in files.keys() - now.keys()}
+        self._touched.update(changed)
+        self._tree = self._tree.update(edits)
+        return edits, notes
+
+    def _scan(
+        self, before: Mapping[str, dict[str, Stat]], notes: list[str]
+    ) -> Iterator[tuple[str, Stat]]:
+        """Yields the new and changed files to track, and notes the rest."""
+        stack: list[tuple[str, walk.Rules | None]] = [("", ())]
+        while stack:
+            # Rules are None in an ignored folder, which is entered only for its tracked files.
+            folder, rules = stack.pop()
+            listing, known = self.box.list(folder), before.get(folder, {})
+            if folder and not walk._MARKS.isdisjoint(listing):
+                rules = None
+            if rules is not None and ".gitignore" in listing:
+                rules = self._with_rules(folder, listing[".gitignore"], rules)
+            if listing == known:
+                self._known[folder] = known
+                continue
+            same = self._known[folder] = {}
+            for name, state in listing.items():
+                if known.get(name) == state:
+                    same[name] = state
+                    continue
+                path, mode = _join(folder, name), state[0]
+                slash = "/" if S_ISDIR(mode) else ""
+                ignored = rules is None or walk._ignored(rules, path, name, slash)
+                if not ignored and not _fits(path + slash):
+                    notes.append(f"{path[:100]}... was not kept: its path is too long or deep.")
+                    ignored = True
+                if slash and (not ignored or self._tree.folder(path)):
+                    stack.append((path, None if ignored else rules))
+                elif (S_ISREG(mode) or S_ISLNK(mode)) and (not ignored or name in known):
+                    yield path, state
+                else:
+                    self._untracked.append(path)
+
+    def _with_rules(self, folder: str, state: Stat, rules: walk.Rules) -> walk.Rules:
+        if not S_ISREG(state[0]) or state[1] > _MAX_RULES_BYTES:
+            return rules
+        if self._rules.get(folder, [None])[0] != state:
+            (data,) = self.box.get([_join(folder, ".gitignore")])
+            self._rules[folder] = state, data
+        return (("", len(_join(folder, "")), walk._parse(self._rules[folder][1])), *rules)
+
+    def _refuse_excess(self, changed: dict[str, Stat], notes: list[str]) -> None:
+        """Leaves what is past the limits as scratch. One build product must not lose the rest."""
+        if not changed:
+            return
+        count = sum(map(len, self._known.values()))
+        size = sum(state[1] for files in self._known.values() for state in files.values())
+        refused = []
+        # Tracked files first, then the small ones.
+        for path in sorted(changed, key=lambda p: (self._tree.get(p) is None, changed[p][1], p)):
+            own = changed[path][1]
+            full = count >= limits.MAX_FILES or size + own > limits.MAX_TOTAL_BYTES
+            if full or own > limits.MAX_FILE_BYTES:
+                del changed[path]
+                refused.append(path)
+            else:
+                count, size = count + 1, size + own
+        if refused:
+            self._untracked += refused
+            more = f" and {len(refused) - 1:,} more" if refused[1:] else ""
+            notes.append(
+                f"Not kept: {refused[-1]!r}{more}. A file may have {limits.MAX_FILE_BYTES >> 20} "
+                f"MiB, and a workspace {limits.MAX_FILES:,} files and "
+                f"{limits.MAX_TOTAL_BYTES >> 30} GiB. List what is not needed in .gitignore."
+            )
+
+
+def _fits(path: str) -> bool:
+    return path.count("/") < limits.MAX_DEPTH and len(limits.raw(path)) <= _MAX_PATH_BYTES
+
+
+def _split(path: str) -> tuple[str, str]:
+    folder, _, name = path.rpartition("/")
+    return folder, name
+
+
+def _join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name

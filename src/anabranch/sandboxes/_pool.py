@@ -1,0 +1,158 @@
+"""Lends boxes to commands: few of them, kept warm, and replaced when they die."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from anabranch import _bridge, _plugins
+from anabranch._session.placement import Sandbox
+from anabranch.sandboxes._gate import Gate
+from anabranch.sandboxes._mirror import Mirror
+from anabranch.sandboxes._options import Limits
+from anabranch.sandboxes.protocol import Backend, Chain
+
+T = TypeVar("T")
+
+_BUILTIN = {
+    "local": "anabranch.sandboxes._local.backend:Local",
+    "opensandbox": "anabranch.sandboxes._opensandbox:OpenSandbox",
+}
+
+_lock = threading.Lock()
+_pools: dict[Sandbox, Pool] = {}
+
+
+class Slot:
+    """One of a pool's places for a box."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._mirror: Mirror | None = None
+        self._served: weakref.ref[Chain] | None = None
+        self.stop = threading.Event()
+        self.busy = threading.Lock()
+        self.switched = threading.Event()
+
+    @property
+    def chain(self) -> Chain | None:
+        """The chain whose scratch is here, if it can still go on."""
+        return self._served() if self._served else None
+
+    def enter(self, chain: Chain, sandbox: Sandbox) -> Mirror:
+        """The box, opened if need be, with the scratch of this chain and no other."""
+        if self._mirror is None:
+            self._mirror = Mirror(self.backend.open(sandbox))
+        self._mirror.box.ready(sandbox)
+        if self.chain is not chain:
+            self._mirror.switch(chain)
+            self._served = weakref.ref(chain)
+        self.switched.set()
+        return self._mirror
+
+    def close(self) -> None:
+        mirror, self._mirror, self._served = self._mirror, None, None
+        if mirror is not None:
+            # A box that cannot be closed has usually died, and the cause of that matters more.
+            with suppress(Exception):
+                mirror.box.close()
+
+
+class Pool:
+    """The boxes of one back end."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._gate = Gate(backend.concurrency)
+        self._lock = threading.Lock()
+        self._slots: list[Slot] = []
+        self._idle: list[Slot] = []
+        """Longest unused first."""
+
+    async def use(self, chain: Chain, work: Callable[[Slot], T]) -> T:
+        """Runs `work` on a thread. Cancelling sets the slot's `stop` and waits for the work."""
+        async with self._gate:
+            stop = threading.Event()
+            job = asyncio.ensure_future(_bridge.in_thread(lambda: self._work(chain, work, stop)))
+            try:
+                return await asyncio.shield(job)
+            except asyncio.CancelledError:
+                stop.set()
+                while not job.done():
+                    with suppress(asyncio.CancelledError):
+                        await asyncio.wait([job])
+                if not job.cancelled():
+                    job.exception()
+                raise
+
+    def _work(self, chain: Chain, work: Callable[[Slot], T], stop: threading.Event) -> T:
+        with self._lock:
+            slot = self._choose(chain)
+            slot.stop, slot.switched = stop, threading.Event()
+            evicting = [s.switched for s in self._slots if s.chain is chain and s is not slot]
+        try:
+            for switched in evicting:  # Its scratch is being put aside this very moment.
+                switched.wait()
+            with slot.busy:
+                return work(slot)
+        except BaseException:
+            slot.close()  # Nobody knows what it holds now.
+            raise
+        finally:
+            slot.switched.set()
+            with self._lock:
+                self._idle.append(slot)
+
+    def _choose(self, chain: Chain) -> Slot:
+        own = [slot for slot in self._idle if slot.chain is chain]
+        spare = [slot for slot in reversed(self._idle) if slot.chain is None]
+        full = len(self._slots) >= self.backend.concurrency
+        taken = self._idle if self.backend.keeps_scratch or full else []
+        if candidates := own or spare or taken:
+            slot = candidates[0]
+            self._idle.remove(slot)
+            return slot
+        self._slots.append(Slot(self.backend))
+        return self._slots[-1]
+
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.stop.set()
+        for slot in self._slots:
+            ended = slot.busy.acquire(timeout=10)
+            slot.close()
+            if ended:
+                slot.busy.release()
+
+
+def pool_for(sandbox: Sandbox) -> Pool:
+    """Placements that differ only in what each command is told share their boxes."""
+    options = {k: v for k, v in sandbox.options.items() if k not in Limits.__struct_fields__}
+    key = Sandbox(sandbox.spec, **options)  # type: ignore[arg-type]
+    with _lock:
+        if key not in _pools:
+            name, _, argument = sandbox.spec.partition(":")
+            _pools[key] = Pool(_plugins.find("sandboxes", name, _BUILTIN)(argument, **options))
+        return _pools[key]
+
+
+@atexit.register
+def close_pools() -> None:
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def _disown() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _pools.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

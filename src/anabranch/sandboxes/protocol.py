@@ -1,0 +1,125 @@
+"""What a sandbox back end provides: places that hold files and run commands.
+
+Everything else is written once, above this: pooling, finding what changed, ignore rules,
+limits, recovery and the scrubbing of secrets. Methods block, and are called on a worker thread.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from anabranch._session.placement import Sandbox
+from anabranch.errors import SandboxError
+
+ROOT = "/workspace"
+"""Where commands and file tools see the Session's files."""
+
+Stat: TypeAlias = tuple[int, ...]
+"""`st_mode`, the size, then any numbers of which one changes whenever the file does."""
+
+
+class Lost(SandboxError):
+    """This box is of no more use. It is closed, and a new one takes its place."""
+
+
+class Chain:
+    """Stands for a straight chain of commands, which share their scratch files.
+
+    It is freed when the chain cannot go on, so `weakref.finalize` can clean up after it.
+    """
+
+
+class File(NamedTuple):
+    """A file to write. `mode` is 0o100644, 0o100755, or 0o120000 for a link to `data`."""
+
+    path: str
+    mode: int
+    data: bytes
+
+
+class Output(Protocol):
+    """Receives one stream of a command, and keeps its start and its end."""
+
+    keeps: int
+    """How many bytes at each end matter."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def skip(self, size: int) -> None:
+        """Notes that this many bytes between the two ends were left out."""
+
+
+@dataclass(frozen=True, repr=False)
+class Command:
+    """One shell command, to be run in the workspace."""
+
+    text: str
+    stdin: bytes
+    env: Mapping[str, str]
+    """The variables that the user set, with secrets revealed."""
+    timeout: float
+    sandbox: Sandbox
+    """The placement, for its `network` and `read_only`."""
+    origin: str | None
+    """The folder of this machine that the files came from, if any. It may be gone."""
+    stdout: Output
+    stderr: Output
+    stop: threading.Event
+    """Set when the caller no longer wants the command to run."""
+
+
+class Box(Protocol):
+    """A working directory and the means to run commands in it. One thread uses it at a time.
+
+    Paths are relative to the workspace, with `/` between their parts. Any method may raise `Lost`.
+    """
+
+    def ready(self, sandbox: Sandbox) -> None:
+        """Called before each use. Raises `Lost` if the box is dead, or unfit for this placement."""
+
+    def switch(self, chain: Chain, scratch: Sequence[str]) -> None:
+        """Begins to serve another chain, which must see nothing that earlier ones left.
+
+        `scratch` lists the untracked files and folders in the workspace.
+        """
+
+    def put(self, remove: Sequence[str], write: Iterable[File]) -> Mapping[str, Stat]:
+        """Removes files, then writes files, replacing whatever is in their way.
+
+        Folders that a removal leaves empty go too. Returns the state of each file written.
+        """
+
+    def execute(self, command: Command) -> int | None:
+        """Runs a command and ends every process that it started.
+
+        Returns the exit code, or None if it timed out or was stopped.
+        """
+
+    def list(self, folder: str) -> Mapping[str, Stat]:
+        """The entries of a folder ("" is the workspace) by name, with links not followed."""
+
+    def get(self, paths: Sequence[str]) -> Iterable[bytes]:
+        """The contents of files, in order. For a link, its target."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """Opens boxes. It is built from the text after the colon of the spec, and the options."""
+
+    concurrency: int
+    """The most boxes that may be open, and so the most commands that run at once."""
+    keeps_scratch: bool
+    """Whether `switch` puts scratch aside until its chain is back, rather than dropping it."""
+
+    def confinement(self, sandbox: Sandbox) -> str:
+        """What holds a command with this placement in, for the record."""
+
+    def open(self, sandbox: Sandbox) -> Box:
+        """A new box with an empty workspace.
+
+        It serves placements that differ from this one at most in `env`, `network` and `read_only`.
+        """

@@ -1,0 +1,149 @@
+"""The files and commands of one tool call."""
+
+from __future__ import annotations
+
+import os
+
+from anabranch import _bridge
+from anabranch._files import limits
+from anabranch._files.entry import Entry
+from anabranch._files.tree import Tree
+from anabranch._files.view import Files
+from anabranch._secrets import scrub, scrub_bytes
+from anabranch._session.placement import Sandbox
+from anabranch.errors import ToolError, UsageError
+from anabranch.sandboxes._execute import Execution
+from anabranch.sandboxes._gate import Gate
+from anabranch.sandboxes._output import CommandResult
+from anabranch.sandboxes.protocol import ROOT, Chain
+
+_MAX_LINKS = 40
+
+
+class _Token(str):
+    """Holds a chain for its first taker. Dropping the token frees the chain's scratch."""
+
+    chain: Chain
+
+
+class Workspace:
+    """A branch's private files, as a tool sees them in `ctx.workspace`.
+
+    Paths are those of the shell: relative to the workspace, or under `/workspace`.
+    """
+
+    def __init__(
+        self, tree: Tree, sandbox: Sandbox, *, origin: str | None = None, scratch: str | None = None
+    ) -> None:
+        self._tree, self._sandbox, self._origin = tree, sandbox, origin
+        self._scratch = scratch
+        self._confinement = ""
+        self._one_at_a_time = Gate(1)
+
+    @property
+    def files(self) -> Files:
+        """The files as they are now: a read-only mapping of path to bytes."""
+        return Files(self._tree)
+
+    def read(self, path: str | os.PathLike[str]) -> bytes:
+        """The contents of a file. Links are followed while they stay in the workspace."""
+        return self._entry(self._resolve(path)).blob.read()
+
+    def write(self, path: str | os.PathLike[str], data: str | bytes) -> None:
+        """Creates or replaces a file, and any folders that it needs."""
+        found = self._resolve(path)
+        if self._tree.folder(found) is not None:
+            raise ToolError(f"{found or '.'!r} is a folder. Name a file in it.")
+        if isinstance(data, str | bytes | bytearray):
+            data = scrub(data) if isinstance(data, str) else scrub_bytes(bytes(data))
+        try:
+            self._tree = self._tree.write(scrub(found), data)
+        except UsageError as error:
+            raise ToolError(str(error)) from None
+
+    def delete(self, path: str | os.PathLike[str]) -> None:
+        """Removes a file. For a link, the link itself goes."""
+        self._entry(found := self._resolve(path, follow=False))
+        self._tree = self._tree.update({found: None})
+
+    def run(
+        self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
+    ) -> CommandResult:
+        """Runs a shell command in the Session's sandbox, and keeps the files that it changed.
+
+        A command that fails or times out is a result too. `timeout` is in seconds; the sandbox's
+        own `timeout` is its default and its limit.
+        """
+        return _bridge.wait(self.arun(command, timeout=timeout, stdin=stdin), "workspace.arun")
+
+    async def arun(
+        self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
+    ) -> CommandResult:
+        """The async form of `run`. Cancelling it ends every process of the command."""
+        execution = Execution.of(command, stdin, timeout, self._sandbox, self._origin)
+        async with self._one_at_a_time:
+            token = _Token(os.urandom(8).hex())
+            # One atomic pop, so that of two takers only one gets the chain.
+            held = vars(self._scratch) if isinstance(self._scratch, _Token) else {}
+            token.chain = held.pop("chain", None) or Chain()
+            self._scratch = token
+            try:
+                return await execution.run(self._tree, token.chain, self._keep)
+            finally:
+                self._confinement = execution.confinement or self._confinement
+
+    def _keep(self, edits: dict[str, Entry | None]) -> None:
+        self._tree = self._tree.update(edits)
+
+    def _entry(self, path: str) -> Entry:
+        if entry := self._tree.get(path):
+            return entry
+        if self._tree.folder(path) is not None:
+            raise ToolError(f"{path or '.'!r} is a folder, not a file.")
+        raise ToolError(
+            f"There is no file {path!r}. (Ignored files, such as build output, are seen only by "
+            "commands.)"
+        )
+
+    def _resolve(self, path: str | os.PathLike[str], *, follow: bool = True) -> str:
+        """The path in the tree that the shell would reach; "" is the workspace itself."""
+        given = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(given, str):
+            raise ToolError(f"A path is a string, not {type(path).__name__}.")
+        outside = ToolError(
+            f"{given[:300]!r} leads outside the workspace. Use a path relative to it, such as "
+            "'src/main.py'."
+        )
+        names: list[str] = []
+        ahead: list[str] = []
+
+        def enter(text: str) -> None:
+            parts = [part for part in text.split("/") if part not in ("", ".")]
+            if text.startswith("/"):
+                if parts[:1] != [ROOT[1:]]:
+                    raise outside
+                names.clear()
+                del parts[0]
+            ahead.extend(reversed(parts))
+
+        enter(given)
+        links = 0
+        while ahead:
+            if (name := ahead.pop()) == "..":
+                if not names:
+                    raise outside
+                names.pop()
+                continue
+            names.append(name)
+            if len(names) > limits.MAX_DEPTH:
+                raise ToolError(f"A path may be at most {limits.MAX_DEPTH} folders deep.")
+            entry = self._tree.get("/".join(names))
+            if entry and entry.mode == "link" and (ahead or follow):
+                if (links := links + 1) > _MAX_LINKS:
+                    raise ToolError(f"{given[:300]!r} leads into a loop of links.")
+                names.pop()
+                enter(limits.unraw(entry.blob.read()))
+        return "/".join(names)
+
+    def __repr__(self) -> str:
+        return f"<Workspace: {self._tree.count:,} files in {self._sandbox.spec}>"
