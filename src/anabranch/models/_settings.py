@@ -14,6 +14,7 @@ from anabranch.errors import UsageError
 
 DELIVERY = frozenset({"cache", "headers", "limit", "retries", "stream", "timeout"})
 """Settings about how a request travels. Changing one does not invalidate a recorded answer."""
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _PUBLIC_HEADERS = re.compile(
     r"anthropic-(beta|version)|openai-(beta|organization|project)|http-referer|x-title|user-agent",
@@ -39,12 +40,16 @@ def _headers(value: Any) -> bool:
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "api": (lambda value: value in ("chat", "responses"), '"chat" or "responses"'),
     "cache": (lambda value: isinstance(value, bool), "True or False"),
+    "extra_body": (lambda value: isinstance(value, Mapping), "a mapping"),
     "headers": (_headers, "a mapping of header names to one line of text each"),
     "limit": (_whole(1), "a whole number above 0"),
     "max_tokens": (_whole(1), "a whole number above 0"),
+    "reasoning": (
+        lambda value: value in EFFORTS or isinstance(value, Mapping),
+        f"one of {', '.join(EFFORTS)}, or the provider's own object",
+    ),
     "retries": (_whole(0), "a whole number, 0 or more"),
     "stream": (lambda value: isinstance(value, bool), "True or False"),
-    "strict": (lambda value: isinstance(value, bool), "True or False"),
     "timeout": (lambda value: type(value) in (int, float) and 0 < value < math.inf, "seconds"),
 }
 

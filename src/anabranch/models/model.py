@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch._secrets import Secret, hide
 from anabranch.errors import UsageError
-from anabranch.models import _settings
+from anabranch.models import _presets, _settings
 
 if TYPE_CHECKING:
     from anabranch.models._caller import Caller
@@ -41,6 +41,7 @@ class Model:
             raise UsageError("A model's api_key is text or an ab.Secret.")
         if isinstance(api_key, str):
             hide(api_key.strip())
+        _presets.hide_keys()
         if base_url is not None:
             _settings.check_url(base_url, "base_url")
         fallbacks = settings.pop("fallbacks", None) or ()

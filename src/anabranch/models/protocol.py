@@ -49,6 +49,9 @@ class Reply(msgspec.Struct, frozen=True):
     usage: Usage = Usage(requests=1, cost=None)
     model: str = ""
     """The model that answered, if it is not the one asked: a fallback."""
+    billed: dict[str, int] | None = None
+    """Further counts that bear on the price, by their names in genai-prices, such as
+    `cache_write_tokens`."""
 
 
 Emit: TypeAlias = Callable[[Literal["text", "reasoning", "retry"], str], None]
@@ -71,7 +74,11 @@ class Transient(ModelError):
 
 
 class Backend(Protocol):
-    """A way to reach one model. It makes one try; `Model` adds retries, limits and prices."""
+    """A way to reach one model. It makes one try; `Model` adds retries, limits and prices.
+
+    A back end whose prompt cache is worth waiting for has an attribute `warm_tokens`, the
+    shortest prefix that it caches, and emits a piece, if only an empty one, once a reply starts.
+    """
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
         """Answers the request. `emit` is None when nobody is listening."""

@@ -1,0 +1,167 @@
+"""Reading a provider's error: what kind it is, whether to try again, and what the user can do."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from anabranch._secrets import scrub
+from anabranch.errors import ContextOverflow, ModelError, Refused, Truncated
+from anabranch.models._endpoint import Endpoint
+from anabranch.models.protocol import Transient
+
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|prompt is too long|input token count|number of tokens allowed"
+    r"|maximum context length|reduce the length of the messages|exceeded max context length"
+    r"|prompt_too_long|exceed_context_size|exceeds? (the )?(available )?context"
+    r"|context size has been exceeded"
+)
+_NO_QUOTA = re.compile(
+    r"insufficient_quota|spend_limit|usage_limit_exceeded|billing_hard_limit|billing_not_active"
+    r"|credit_balance|credit balance|insufficient (balance|credits)|perday|per[- ]day"
+)
+_BAD_KEY = re.compile(r"api_key_invalid|api key not valid|invalid_api_key")
+_NO_MODEL = re.compile(r"model_not_found|invalid_model|not a valid model|model not exist")
+_FILTERED = re.compile(r"content_filter|content_policy|cyber_policy|invalid_prompt")
+# An error inside a 200 has a name where its status would be.
+_STATUSES = {
+    "invalid_request": 400,
+    "authentication": 401,
+    "permission": 403,
+    "not_found": 404,
+    "request_too_large": 413,
+    "rate_limit": 429,
+    "overloaded": 529,
+}
+
+
+class Unreachable(Transient):
+    """No connection could be made."""
+
+
+class Reported(Exception):
+    """An error document that came with status 200."""
+
+    def __init__(self, document: Any) -> None:
+        self.document = document
+
+
+def shown(text: object) -> str:
+    """A server's words, made safe for a message: no key, no control codes, one short line."""
+    words = " ".join(scrub(str(text))[:2000].split())
+    words = "".join(char if char.isprintable() else "?" for char in words)
+    return words if len(words) <= 600 else words[:600] + "..."
+
+
+def truncated(reason: object) -> Truncated:
+    return Truncated(
+        f"The reply was cut off at the output limit ({shown(reason)}). "
+        "Raise it with ab.Model(..., max_tokens=N), or ask for less."
+    )
+
+
+def refused(reason: object) -> Refused:
+    return Refused(f"The model declined to answer ({shown(reason)}). Reword the request.")
+
+
+def overflow(reason: object) -> ContextOverflow:
+    return ContextOverflow(
+        f"The request does not fit the model's context window ({shown(reason)}). "
+        "Shorten it with ab.Compressor or ab.View, or use a model with a larger window."
+    )
+
+
+def cut_short() -> Transient:
+    return Transient("The reply ended before it was complete.")
+
+
+def details(document: Any) -> dict[str, Any]:
+    """The object that describes the error, from any of the shapes that servers wrap it in."""
+    if isinstance(document, list) and document:
+        document = document[0]
+    if isinstance(document, dict) and document.get("error"):
+        document = document["error"]
+    return document if isinstance(document, dict) else {"message": document}
+
+
+def classify(
+    endpoint: Endpoint, status: int, headers: Mapping[str, str], document: Any
+) -> ModelError:
+    error = details(document)
+    said = error.get("message") or error.get("detail") or error.get("msg") or ""
+    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
+        said = f"{said}: {metadata['raw']}"
+    said = shown(said or (error if any(error.values()) else "no explanation")).rstrip(".")
+    clues = str(error)[:20_000].lower()
+    if status == 200:
+        # Its headers were sent before the error arose, so they say nothing about it.
+        status, headers = _implied_status(error), {}
+    summary = f"HTTP {status}: {said}."
+    retry = status in (408, 409, 429) or (status >= 500 and status != 501)
+    fault: ModelError
+    if status != 429 and _OVERFLOW.search(clues):
+        fault = overflow(said)
+    elif status == 402 or _NO_QUOTA.search(clues):
+        fault = ModelError(f"{summary} The quota or credit is used up. Add more, or resume later.")
+    elif status == 413 or (status == 429 and _over_whole_budget(clues, headers)):
+        fault = ModelError(f"{summary} The request is larger than the server allows. Send less.")
+    elif {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retry):
+        fault = Transient(summary, retry_after=_hint(headers, clues))
+    elif status == 401 or _BAD_KEY.search(clues):
+        fault = ModelError(f"{summary} The API key is missing or wrong. {endpoint.key_advice}")
+    elif status == 404 or _NO_MODEL.search(clues):
+        fix = "Check the model's name"
+        if endpoint.vendor == "ollama":
+            fix = f"Run `ollama pull {endpoint.name}`, or check the name"
+        fault = ModelError(
+            f"{summary} {endpoint.base} does not know the model {endpoint.name!r}. "
+            f"{fix} and the base URL."
+        )
+    elif _FILTERED.search(clues):
+        fault = refused(said)
+    elif 300 <= status < 400:
+        fault = ModelError(
+            f"{endpoint.base} redirects to {shown(headers.get('location', 'another address'))}. "
+            "A key is never sent on, so make that the base URL if you trust it."
+        )
+    else:
+        fault = ModelError(summary)
+    fault.status = status
+    return fault
+
+
+def _implied_status(error: Mapping[str, Any]) -> int:
+    for field in ("status_code", "code", "status"):
+        if re.fullmatch(r"[45][0-9][0-9]", str(error.get(field))):
+            return int(error[field])
+    kind = f"{error.get('type')} {error.get('code')}".lower()
+    named = (status for name, status in _STATUSES.items() if name in kind)
+    return next(named, 400 if "invalid" in kind or _FILTERED.search(kind) else 500)
+
+
+def _over_whole_budget(clues: str, headers: Mapping[str, str]) -> bool:
+    """Whether one request needs more tokens than a whole minute allows, so waiting is useless."""
+    with suppress(KeyError, ValueError):
+        cost = int(headers["x-ratelimit-tokens-query-cost"])
+        return cost > int(headers["x-ratelimit-limit-tokens-minute"])
+    return "request too large" in clues
+
+
+def _hint(headers: Mapping[str, str], clues: str) -> float | None:
+    """The seconds that the server asks us to wait."""
+    in_body = re.search(r"'retrydelay': '([\d.]+)s'", clues)
+    for read in (
+        lambda: float(headers["retry-after-ms"]) / 1000,
+        lambda: float(headers["retry-after"]),
+        lambda: parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
+        lambda: float(in_body[1] if in_body else ""),
+    ):
+        with suppress(KeyError, ValueError, OverflowError):
+            if 0 <= (seconds := read()) < math.inf:
+                return seconds
+    return None

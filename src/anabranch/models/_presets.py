@@ -1,0 +1,55 @@
+"""The providers that a spec's prefix can name."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from anabranch._secrets import hide
+
+
+class Preset(NamedTuple):
+    """A provider's protocol and address, and the variables that hold its URL and its key."""
+
+    api: str
+    url: str
+    urls: tuple[str, ...]
+    keys: tuple[str, ...]
+
+
+def _usual(api: str, url: str, name: str) -> Preset:
+    return Preset(api, url, (f"{name}_BASE_URL",), (f"{name}_API_KEY",))
+
+
+PRESETS = {
+    "openai": _usual("responses", "https://api.openai.com/v1", "OPENAI"),
+    "anthropic": _usual("messages", "https://api.anthropic.com", "ANTHROPIC"),
+    "google": Preset(
+        "gemini",
+        "https://generativelanguage.googleapis.com",
+        ("GOOGLE_GEMINI_BASE_URL", "GEMINI_BASE_URL", "GOOGLE_BASE_URL"),
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+    ),
+    "azure": Preset("responses", "", ("AZURE_OPENAI_ENDPOINT",), ("AZURE_OPENAI_API_KEY",)),
+    "ollama": Preset(
+        "chat", "http://localhost:11434/v1", ("OLLAMA_BASE_URL", "OLLAMA_HOST"), ("OLLAMA_API_KEY",)
+    ),
+    "vllm": _usual("chat", "http://localhost:8000/v1", "VLLM"),
+    "openrouter": _usual("chat", "https://openrouter.ai/api/v1", "OPENROUTER"),
+    "deepseek": _usual("chat", "https://api.deepseek.com", "DEEPSEEK"),
+    "groq": _usual("chat", "https://api.groq.com/openai/v1", "GROQ"),
+    "mistral": _usual("chat", "https://api.mistral.ai/v1", "MISTRAL"),
+}
+
+
+def environment(prefix: str) -> list[str | None]:
+    """The variables that a back end for this prefix is built from."""
+    preset = PRESETS.get(prefix)
+    return [os.environ.get(name) for name in preset.urls + preset.keys] if preset else []
+
+
+def hide_keys() -> None:
+    """Hides every provider's key, also the unused ones: a tool may print the environment."""
+    for preset in PRESETS.values():
+        for name in preset.keys:
+            hide(os.environ.get(name, "").strip())

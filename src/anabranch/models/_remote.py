@@ -1,0 +1,232 @@
+"""The back end for every provider that is reached over HTTP."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import warnings
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from anabranch._session.message import Message
+from anabranch.errors import ModelError
+from anabranch.models import _faults, _wire
+from anabranch.models._anthropic import Messages
+from anabranch.models._chat import Chat, rejected_generation
+from anabranch.models._endpoint import resolve
+from anabranch.models._gemini import Gemini
+from anabranch.models._responses import Responses
+from anabranch.models._sse import EventParser
+from anabranch.models.protocol import Emit, Reply, Request, Transient
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
+    from anabranch.models.model import Model
+
+IDLE_SECONDS = 600
+MAX_REPLY_BYTES = 256 * 2**20
+_MOST_PAUSES = 20
+_DIALECTS: dict[str, type[_wire.Dialect]] = {
+    "chat": Chat,
+    "responses": Responses,
+    "messages": Messages,
+    "gemini": Gemini,
+}
+_ABOUT_OUTPUT = re.compile(
+    r"response_?format|json_?schema|output_config|output format|text\.format|grammar"
+    r"|response_?(json_?)?schema|mime.?type|structured.output|json mode|json_object",
+    re.IGNORECASE,
+)
+_ABOUT_REASONING = re.compile(r"signature|encrypted|thinking|reasoning", re.IGNORECASE)
+_WRONG_SHAPE = (TypeError, AttributeError, LookupError, ValueError, RecursionError)
+
+
+class RemoteBackend:
+    """Makes one try at a request, in the endpoint's protocol."""
+
+    def __init__(self, model: Model) -> None:
+        self._endpoint = resolve(model)
+        # Only now, so that a missing key is reported without the wait for aiohttp.
+        from anabranch.models._http import Line
+
+        self._line = Line(self._endpoint, model.settings.get("timeout", IDLE_SECONDS))
+        self._dialect = _DIALECTS[self._endpoint.api](self._endpoint, model.settings)
+        self._stream: bool | None = model.settings.get("stream")
+        self._refused_outputs: set[bytes] = set()
+        self.warm_tokens = self._dialect.warm_tokens
+
+    async def complete(self, request: Request, emit: Emit | None) -> Reply:
+        if self._refused_outputs and _wire.encode(request.output) in self._refused_outputs:
+            request = replace(request, output=None)
+        try:
+            return await self._converse(request, emit)
+        except ModelError as error:
+            rejected = type(error) is ModelError and error.status in (400, 422)
+            plainer = self._without(str(error), request) if rejected else None
+            if plainer is None:
+                raise
+            if emit:
+                emit("retry", str(error))
+        reply = await self.complete(plainer, emit)
+        if request.output and not plainer.output:
+            self._refused_outputs.add(_wire.encode(request.output))
+        return reply
+
+    def _without(self, complaint: str, request: Request) -> Request | None:
+        """The request without the optional part that the server complains of, if there is one."""
+        if request.output and _ABOUT_OUTPUT.search(complaint):
+            return replace(request, output=None)
+        if _ABOUT_REASONING.search(complaint) and any(map(self._dialect.own, request.messages)):
+            bare = [
+                replace(m, reasoning=None, wire={}) if m.reasoning else m for m in request.messages
+            ]
+            return replace(request, messages=bare)
+        return None
+
+    async def _converse(self, request: Request, emit: Emit | None) -> Reply:
+        dialect = self._dialect
+        stream = self._stream
+        if stream is None:
+            stream = emit is not None or dialect.streams_unheard
+        reader, asked = dialect.reader(request), request
+        try:
+            for _ in range(_MOST_PAUSES):
+                reply = await self._exchange(asked, stream, reader, emit)
+                if not reader.paused:
+                    break
+                reader.done = False
+                so_far = Message("assistant", reply.text, reasoning=reply.reasoning)
+                asked = replace(request, messages=[*request.messages, so_far])
+            else:
+                raise ModelError(
+                    f"The model paused {_MOST_PAUSES} times in one turn. Ask for less."
+                )
+        except ModelError as error:
+            with suppress(*_WRONG_SHAPE):
+                if (spent := reader.usage())[0].tokens:
+                    vars(error).update(usage=spent[0], billed=spent[1])
+            raise
+        if self._endpoint.vendor == "ollama":
+            self._warn_if_cut(request, reply)
+        return reply
+
+    async def _exchange(
+        self, request: Request, stream: bool, reader: _wire.Reader, emit: Emit | None
+    ) -> Reply:
+        response = await self._line.post(self._dialect.body(request, stream))
+        try:
+            if response.status != 200:
+                raise _faults.Reported(await self._error_document(response))
+            await self._read(response, reader, emit)
+            reply = _guarded(_finish, reader)
+        except _faults.Reported as reported:
+            document = reported.document
+        else:
+            return reply  # type: ignore[no-any-return]
+        finally:
+            response.release()
+        if (mistake := rejected_generation(document)) is None:
+            raise _faults.classify(self._endpoint, response.status, response.headers, document)
+        if emit:
+            emit("retry", "The provider rejected what the model wrote.")
+            emit("text", mistake.text)
+        return mistake
+
+    async def _error_document(self, response: ClientResponse) -> Any:
+        body = b""
+        with suppress(Transient):  # the status says enough
+            while len(body) < 2**20 and (chunk := await self._line.read(response)):
+                body += chunk
+        try:
+            return _wire.decode(body)
+        except ValueError:
+            return body.decode(errors="replace")
+
+    async def _read(
+        self, response: ClientResponse, reader: _wire.Reader, emit: Emit | None
+    ) -> None:
+        # Either form may answer either request, under any content type, so the bytes decide.
+        parser: EventParser | None = None
+        document: list[bytes] = []
+        size, began = 0, False
+        while not reader.done:
+            chunk = await self._line.read(response)
+            if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                raise ModelError(f"The reply is over the limit of {MAX_REPLY_BYTES >> 20} MB.")
+            if not parser and not document:
+                if chunk.isspace():
+                    continue
+                if chunk.lstrip()[:1] not in b"{[<":
+                    parser = EventParser()
+            if parser:
+                events = parser.feed(chunk) if chunk else parser.close()
+                _guarded(_take_events, reader, events)
+                if emit and events and not began and self.warm_tokens:
+                    began = True
+                    emit("text", "")
+            elif chunk:
+                document.append(chunk)
+            else:
+                _guarded(_take_document, reader, b"".join(document))
+            if emit:
+                for kind, piece in reader.heard:
+                    emit(kind, piece)
+            reader.heard.clear()
+            if not chunk:
+                return
+        if not response.content.is_eof():
+            # The end of the body is usually just behind, and frees the connection for reuse.
+            with suppress(TimeoutError, Transient):
+                async with asyncio.timeout(0.2):
+                    while await self._line.read(response):
+                        pass
+
+    def _warn_if_cut(self, request: Request, reply: Reply) -> None:
+        estimate = (len(request.instructions) + sum(len(m.text) for m in request.messages)) // 4
+        if estimate > 2000 and 0 < reply.usage.input_tokens < estimate // 2:
+            warnings.warn(
+                f"{self._endpoint.spec} read far fewer tokens than it was sent. Ollama cuts a long "
+                "prompt without saying so. Start it with a larger OLLAMA_CONTEXT_LENGTH.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def _guarded(step: Any, *arguments: Any) -> Any:
+    """Runs a step of reading, which takes the server's JSON on trust."""
+    try:
+        return step(*arguments)
+    except _WRONG_SHAPE as error:
+        fault = Transient(f"The server's reply is malformed ({type(error).__name__}).")
+    raise fault
+
+
+def _take_events(reader: _wire.Reader, events: list[tuple[bytes, bytes]]) -> None:
+    for name, data in events:
+        if reader.done:
+            return
+        if name == b"error":
+            with suppress(ValueError):
+                raise _faults.Reported(_wire.decode(data))
+            raise _faults.Reported(data.decode(errors="replace"))
+        if data.startswith(b"[DONE]"):
+            reader.mark_end()
+        elif data.strip() and name != b"ping":
+            reader.event(_wire.decode(data))
+
+
+def _take_document(reader: _wire.Reader, data: bytes) -> None:
+    if data.lstrip().startswith(b"<"):
+        raise ModelError("The server answered with a web page, not a reply. Check the base URL.")
+    document = _wire.decode(data)
+    for part in document if isinstance(document, list) else [document]:
+        reader.whole(part)
+
+
+def _finish(reader: _wire.Reader) -> Reply:
+    usage, billed = reader.usage()
+    billed = {name: number for name, number in billed.items() if number}
+    return replace(reader.finish(), usage=usage, billed=billed or None)
