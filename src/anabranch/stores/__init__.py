@@ -19,7 +19,7 @@ __all__ = ["open_store"]
 _POSTGRES = "anabranch.stores.postgres:PostgresStore"
 _BUILTIN = {"postgres": _POSTGRES, "postgresql": _POSTGRES}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_PASSWORD = re.compile(r"://[^:/@]*:([^/]*)@|[?&](?:ssl)?password=([^&]*)")
+_PASSWORD = re.compile(r"://[^:/@]*:([^?]*)@|[?&](?:ssl)?password=([^&]*)")
 
 _shared: WeakValueDictionary[str, Store] = WeakValueDictionary()
 _recent: deque[Store] = deque(maxlen=8)
@@ -60,7 +60,9 @@ def _make(location: str, scheme: str | None) -> Store:
 
     for match in _PASSWORD.finditer(location):
         password = match[1] or match[2] or ""
-        _secrets.hide(password)
-        _secrets.hide(unquote(password))
+        # Masking the password "postgres" would mangle the URL itself, and ordinary text.
+        if password not in _PASSWORD.sub("", location):
+            _secrets.hide(password)
+            _secrets.hide(unquote(password))
     made: Store = _plugins.find("stores", scheme.lower(), _BUILTIN)(location)
     return made

@@ -23,12 +23,12 @@ _APPLICATION = int.from_bytes(b"anab")
 _BUSY_SECONDS = 120
 _MAX_OPEN = 16
 _SCHEMA = (
-    "CREATE TABLE objects (n INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB UNIQUE, head BLOB,"
-    " body BLOB)",
+    "CREATE TABLE objects (n INTEGER PRIMARY KEY, id BLOB UNIQUE, head BLOB, body BLOB)",
+    "CREATE TABLE sweeps AS SELECT 0 AS count",
     "CREATE TABLE runs (n INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE, status TEXT,"
     " tally BLOB, state BLOB)",
-    "CREATE TABLE journal (run INTEGER, seq INTEGER, key BLOB, scope BLOB, data BLOB,"
-    " UNIQUE (run, seq), UNIQUE (run, key))",
+    "CREATE TABLE journal (n INTEGER PRIMARY KEY, run INTEGER, key BLOB, scope BLOB, data BLOB,"
+    " UNIQUE (run, key))",
     "CREATE TABLE pins (id BLOB PRIMARY KEY) WITHOUT ROWID",
     "CREATE TABLE leases (run TEXT, part BLOB, epoch INTEGER, PRIMARY KEY (run, part))"
     " WITHOUT ROWID",
@@ -123,7 +123,8 @@ class Connection:
             self._lay_out(db)
         db.executescript(
             "PRAGMA synchronous=NORMAL; PRAGMA fullfsync=ON; PRAGMA journal_size_limit=8388608;"
-            "PRAGMA cell_size_check=ON; PRAGMA trusted_schema=OFF; PRAGMA secure_delete=FAST"
+            "PRAGMA cell_size_check=ON; PRAGMA trusted_schema=OFF; PRAGMA secure_delete=FAST;"
+            "PRAGMA wal_autocheckpoint=2000"
         )
         self._file = None if frozen else file
         return None
@@ -150,7 +151,7 @@ class Connection:
             try:
                 # Nothing can be lost yet, and the first synced write or checkpoint syncs this too.
                 db.executescript(
-                    "PRAGMA synchronous=OFF; PRAGMA auto_vacuum=INCREMENTAL;"
+                    "PRAGMA synchronous=OFF; PRAGMA page_size=2048; PRAGMA auto_vacuum=INCREMENTAL;"
                     "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; BEGIN IMMEDIATE"
                 )
                 break

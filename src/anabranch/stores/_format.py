@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from anabranch._objects import TAG, digest
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
 from anabranch.stores.protocol import Batch, Lease, MissingObjects, Row
 
 VERSION = 1
-MAX_OBJECT = 900 << 20
-"""Both databases stop at a gigabyte for a value."""
+MAX_OBJECT = 256 << 20
+"""An object is read and written whole, in memory."""
 
 _ID = re.compile(re.escape(TAG) + "[0-9a-f]{40}")
 _KEY = re.compile("[0-9a-f]{32}")
@@ -167,14 +167,10 @@ def open_row(run: str, seq: int, key: bytes, scope: bytes, sealed: bytes) -> Row
         raise Damaged(f"row {seq} of run {run!r} has changed") from None
 
 
-def open_rows(
-    run: str, found: Sequence[tuple[int, bytes, bytes, bytes]], after: int | None
-) -> list[Row]:
-    """Given `after`, these are all the rows past it, and a gap would have an effect repeated."""
-    rows = [open_row(run, *row) for row in found]
-    if rows and after is not None and rows[-1].seq != max(after, 0) + len(rows):
+def check_count(run: str, found: int, after: int, written: int) -> None:
+    """A resumed run would repeat the effect of a row that went missing unnoticed."""
+    if found < written - max(after, 0):
         raise Damaged(f"run {run!r} has lost rows")
-    return rows
 
 
 def open_state(run: str, status: str, sealed: bytes) -> bytes:

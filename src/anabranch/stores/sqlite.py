@@ -18,11 +18,20 @@ from anabranch.errors import StoreError
 from anabranch.stores import _format, _locks
 from anabranch.stores._connection import Connection
 from anabranch.stores._format import Damaged, Prepared
+from anabranch.stores._reading import Reader
 from anabranch.stores._upkeep import Marks, audit
 from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow
 
-_AT_ONCE = 128
+_AT_ONCE = 256
 """Each step of a statement gives up the GIL, so one statement takes many rows."""
+_SPAN = 1 << 32
+"""A row's number is its run's times this, plus its seq, which saves an index on every write."""
+
+_EXACTLY = "SELECT id, head, body FROM objects WHERE id IN"
+_AROUND = """
+SELECT o.id, o.head, o.body FROM (SELECT n, head FROM objects WHERE id = ?) asked, objects o
+WHERE o.n BETWEEN asked.n - ? * (substr(asked.head, 1, 1) = x'6e') AND asked.n
+AND (o.n = asked.n OR substr(o.head, 1, 1) = x'6e' AND length(o.body) < 4096)"""
 
 
 class _Tally(msgspec.Struct, array_like=True):
@@ -68,13 +77,31 @@ def _insert(db: Db, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
         at += count
 
 
+def _rows(db: Db, run: int, after: int, scope: bytes) -> list[Any]:
+    return db.execute(
+        "SELECT n - :base, key, scope, data FROM journal WHERE n > :first AND n < :end"
+        " AND (:size = 0 OR substr(scope, 1, :size) = :scope) ORDER BY n",
+        {
+            "base": run * _SPAN,
+            "first": run * _SPAN + min(max(after, 0), _SPAN),
+            "end": (run + 1) * _SPAN,
+            "scope": scope,
+            "size": len(scope),
+        },
+    ).fetchall()
+
+
 class SqliteStore:
     """A store in a folder on a local disk."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.url = os.path.realpath(folder)
         self._locks = os.path.join(self.url, "anabranch.lock")
-        self._reader = Connection(self.url, create=False)
+        self._reader = reader = Connection(self.url, create=False)
+        self._objects = Reader(
+            lambda keys: reader.use(lambda db: _among(db, _EXACTLY, keys)),
+            lambda *values: reader.use(lambda db: db.execute(_AROUND, values).fetchall()),
+        )
         self._writer = Connection(self.url, create=True)
         self._carer = Connection(self.url, create=False)
 
@@ -82,13 +109,7 @@ class SqliteStore:
         return f"SqliteStore({self.url!r})"
 
     def read(self, ids: Sequence[str]) -> dict[str, bytes]:
-        keys = _format.raw_ids(ids)
-        sql = "SELECT id, head, body FROM objects WHERE id IN"
-        found = {}
-        for key, head, body in self._reader.use(lambda db: _among(db, sql, keys)):
-            id = _format.name(key)
-            found[id] = _format.open_object(id, head, body)
-        return found
+        return self._objects.read(ids)
 
     def write(self, batch: Batch) -> set[str]:
         prepared = Prepared(batch)
@@ -128,14 +149,14 @@ class SqliteStore:
         if found := db.execute("SELECT n, tally FROM runs WHERE id = ?", (run,)).fetchone():
             number, tally = found[0], _open_tally(run, found[1])
         elif prepared.state:
-            number, tally = db.execute("INSERT INTO runs (id) VALUES (?)", (run,)).lastrowid, None
+            number = db.execute("INSERT INTO runs (id) VALUES (?)", (run,)).lastrowid
+            tally = _Tally(now, now)
         else:
             raise _format.unknown_run(run, self.url)
-        tally = tally or _Tally(now, now)
         sql = "SELECT key FROM journal WHERE run = ? AND key IN"
         taken = {key for (key,) in _among(db, sql, list(prepared.rows), number)}
         fresh = [(key, *row) for key, row in prepared.rows.items() if key not in taken]
-        rows = [(number, seq, *row) for seq, row in enumerate(fresh, tally.rows + 1)]
+        rows = [(n, number, *row) for n, row in enumerate(fresh, number * _SPAN + tally.rows + 1)]
         _insert(db, "INSERT INTO journal", rows)
         tally.rows += len(rows)
         tally.usage += batch.usage
@@ -150,14 +171,18 @@ class SqliteStore:
     def rows(self, run: str, *, after: int = 0, scope: str = "") -> list[Row]:
         if not _format.storable(run):
             return []
-        sql = (
-            "SELECT seq, key, scope, data FROM journal WHERE seq > ?2"
-            " AND run = (SELECT n FROM runs WHERE id = ?1)"
-            " AND (length(?3) = 0 OR substr(scope, 1, length(?3)) = ?3) ORDER BY seq"
-        )
-        values = (run, after, _format.scope_bytes(scope))
-        found = self._reader.use(lambda db: db.execute(sql, values).fetchall())
-        return _format.open_rows(run, found, None if scope else after)
+
+        def work(db: Db) -> list[Any]:
+            db.execute("BEGIN")
+            found = db.execute("SELECT n, tally FROM runs WHERE id = ?", (run,)).fetchone()
+            if not found:
+                return []
+            rows = _rows(db, found[0], after, _format.scope_bytes(scope))
+            if not scope:
+                _format.check_count(run, len(rows), after, _open_tally(run, found[1]).rows)
+            return rows
+
+        return [_format.open_row(run, *row) for row in self._reader.use(work)]
 
     def run(self, id: str) -> RunRow | None:
         return self._reader.use(lambda db: self._run(db, id)) if _format.storable(id) else None
@@ -242,22 +267,27 @@ class SqliteStore:
 
     def collect(self) -> Collected:
         def work(db: Db) -> Collected:
-            marks, garbage, size = Marks(), [], 0
+            marks, collected = Marks(), Collected(0, 0)
             db.execute("BEGIN")
+            sweeps = db.execute("SELECT count FROM sweeps").fetchall()
             suspects = marks.update(_Tables(db))
             db.rollback()
             if suspects:
                 db.execute("BEGIN IMMEDIATE")
-                garbage = marks.update(_Tables(db))
+                if sweeps != db.execute("SELECT count FROM sweeps").fetchall():
+                    # After another sweep, new objects may have the numbers of old ones.
+                    marks = Marks()
+                garbage = sorted(marks.update(_Tables(db)))
                 sql = "SELECT sum(length(head) + length(body)) FROM objects WHERE id IN"
                 size = sum(part or 0 for (part,) in _among(db, sql, garbage))
-                count = db.total_changes
                 _among(db, "DELETE FROM objects WHERE id IN", garbage)
-                count = db.total_changes - count
+                db.execute("UPDATE sweeps SET count = count + 1")
                 db.commit()
+                collected = Collected(len(garbage), size)
             _shrink(db)
-            return Collected(count if suspects else 0, size)
+            return collected
 
+        self._objects.forget()
         return self._carer.use(work)
 
     def verify(self) -> list[str]:
@@ -292,7 +322,7 @@ def _shrink(db: Db) -> None:
 
 class _Tables:
     def __init__(self, db: Db) -> None:
-        self._query = db.execute
+        self._db, self._query = db, db.execute
 
     def runs(self) -> Iterator[tuple[int, str, str, bytes, int]]:
         sql = "SELECT n, id, status, state, tally FROM runs"
@@ -300,8 +330,7 @@ class _Tables:
             yield number, id, status, state, _open_tally(id, tally).rows
 
     def rows(self, run: int, after: int) -> Iterable[tuple[int, bytes, bytes, bytes]]:
-        sql = "SELECT seq, key, scope, data FROM journal WHERE run = ? AND seq > ? ORDER BY seq"
-        return self._query(sql, (run, after)).fetchall()
+        return _rows(self._db, run, after, b"")
 
     def pins(self) -> list[bytes]:
         return [key for (key,) in self._query("SELECT id FROM pins")]
