@@ -48,7 +48,7 @@ class Side(NamedTuple):
 class Conflict:
     """Changes that a merge could not combine. It keeps every side, so none is lost.
 
-    text: the file shows the sides between markers that are `width` characters wide.
+    text: the file shows the sides between markers `width` characters wide, or wider.
     binary: the sides are not all text, and the file is the first of them.
     delete: a side deleted what another changed, and the file is the changed one.
     folder: another side has a folder of this name, so the file was moved to `NAME~LABEL`.
@@ -60,7 +60,7 @@ class Conflict:
 
     def marked(self, data: bytes) -> bool:
         """Whether these contents still have the conflict's markers."""
-        pattern = rb"(?m)^(?:<{%d}|>{%d})(?: |\r?$)" % (self.width, self.width)
+        pattern = rb"(?m)^(?:<{%d,}|>{%d,})(?: |\r?$)" % (self.width, self.width)
         return self.width > 0 and re.search(pattern, data) is not None
 
 

@@ -56,7 +56,8 @@ def merge_entry(base: Entry | None, changes: Sequence[Side]) -> Entry | None:
             marked = old.marked(merged.blob.read())
             if marked or old.kind != "text":
                 kind = kind or old.kind
-                width = width or old.width * marked
+            if marked:
+                width = min(width or old.width, old.width)
     return Entry(merged.blob, merged.mode, Conflict(kind, sides, width)) if kind else merged
 
 

@@ -1,21 +1,33 @@
-"""Which files of a real folder are tracked: the one walk behind import and snapshots."""
+"""Which files of a folder are tracked. Imports and a sandbox's snapshots share these rules."""
 
 from __future__ import annotations
 
 import os
 import re
 import stat
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from anabranch._files import limits
 
 _FOLDERS = frozenset({"node_modules", "__pycache__"})
-_MARKS = frozenset({"anabranch.db", "pyvenv.cfg", "conda-meta"})
+MARKS = frozenset({"anabranch.db", "pyvenv.cfg", "conda-meta"})
 """A folder that holds one of these is a store or a virtual environment, whatever its name."""
 _SECRETS = re.compile(r"\.env(\.(?!(.*\.)?(example|sample|template|dist)$).*)?")
 _STORE_FILES = re.compile(r"anabranch\.db(-wal|-shm|-journal)?")
+_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "digit": "0-9",
+    "lower": "a-z",
+    "space": " \t",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
+_STAR = re.compile(r"\[\^/]\*((?:\\.|\[[^]]*](?![*+])|[^\\[/(])*+)(?=\[\^/]\*)")
+"""A star that another follows in one name. Its first fit is as good as any, and to try the rest
+would take exponential time."""
 
 
 class _Pattern(NamedTuple):
@@ -24,24 +36,29 @@ class _Pattern(NamedTuple):
     anchored: bool
 
 
+def _compile(line: str) -> list[_Pattern]:
+    from pathspec import GitIgnoreSpec
+
+    anchored = "/" in line.rstrip(" ").removesuffix("/")
+    # pathspec lets `a/**` match `a` itself, and knows no classes such as `[[:digit:]]`.
+    line = re.sub(r"/\*\*(/?) *$", r"/**/*\1", line)
+    line = re.sub(r"\[:(\w+):]", lambda found: _CLASSES.get(found[1], ""), line)
+    try:
+        return [
+            _Pattern(re.compile(_STAR.sub(r"(?>[^/]*?\1)", p.regex.pattern)), p.include, anchored)
+            for p in GitIgnoreSpec.from_lines([line]).patterns
+            if p.include is not None and p.regex is not None
+        ]
+    except (ValueError, re.error):
+        return []  # For git too, a malformed pattern matches nothing.
+
+
 class _IgnoreFile:
     """The patterns of one .gitignore."""
 
     def __init__(self, data: bytes) -> None:
-        from pathspec import GitIgnoreSpec
-
-        self.patterns: list[_Pattern] = []
-        for line in limits.unraw(data).removeprefix("\ufeff").split("\n"):
-            line = line.removesuffix("\r")
-            try:
-                compiled = GitIgnoreSpec.from_lines([line]).patterns
-            except (ValueError, re.error):
-                continue  # For git too, a malformed pattern matches nothing.
-            for pattern in compiled:
-                if pattern.include is not None and pattern.regex is not None:
-                    anchored = "/" in line.rstrip(" ").removesuffix("/")
-                    self.patterns.append(_Pattern(pattern.regex, pattern.include, anchored))
-        self.patterns.reverse()
+        lines = limits.unraw(data).removeprefix("\ufeff").replace("\r\n", "\n").split("\n")
+        self.patterns = [pattern for line in reversed(lines) for pattern in _compile(line)]
         self._any = [self._union(anchored) for anchored in (False, True)]
 
     def _union(self, anchored: bool) -> re.Pattern[str]:
@@ -64,52 +81,32 @@ class _IgnoreFile:
 Rules: TypeAlias = tuple[tuple[str, int, _IgnoreFile], ...]
 """Innermost first: (what to put before a path, how much to cut from its start, the patterns)."""
 
-_parse = lru_cache(maxsize=512)(_IgnoreFile)
+parse = lru_cache(maxsize=512)(_IgnoreFile)
 
 
-def walk(
-    root: str,
-    *,
-    tracked: Container[str] = (),
-    skipped: list[str] | None = None,
-    rules: Rules = (),
-) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields each file and symlink that is not ignored, with its `lstat`. Follows no link.
-
-    Args:
-        tracked: Files to yield unjudged, which is also faster. Ignored folders are not entered.
-        skipped: Gains the paths that were left out; a folder's ends in a slash.
-        rules: Rules from outside the folder.
-    """
-    left_out = [] if skipped is None else skipped
+def walk(root: str, rules: Rules = ()) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields each file and symlink that is not ignored, with its `lstat`. Follows no link."""
     stack = [("", rules)]
     while stack:
         prefix, rules = stack.pop()
         with os.scandir(f"{root}/{prefix}") as listing:
             entries = {entry.name: entry for entry in listing}
-        if prefix and not _MARKS.isdisjoint(entries):
-            left_out.append(prefix)
+        if prefix and not MARKS.isdisjoint(entries):
             continue
         if (own := entries.get(".gitignore")) and own.is_file(follow_symlinks=False):
             rules = (("", len(prefix), _read_rules(own.path)), *rules)
         for name, entry in entries.items():
             path = prefix + name
             if entry.is_dir(follow_symlinks=False):
-                if _ignored(rules, path, name, "/"):
-                    left_out.append(path + "/")
-                else:
+                if not ignored(rules, path, name, "/"):
                     stack.append((path + "/", rules))
-            elif path in tracked or not _ignored(rules, path, name, ""):
+            elif not ignored(rules, path, name, ""):
                 try:
                     status = entry.stat(follow_symlinks=False)
                 except FileNotFoundError:
                     continue
                 if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
                     yield path, status
-                else:
-                    left_out.append(path)
-            else:
-                left_out.append(path)
 
 
 def outer_rules(root: str) -> Rules:
@@ -132,17 +129,18 @@ def outer_rules(root: str) -> Rules:
             if depth <= end
         )
 
-    if any(_ignored(inside(depth), name, name, "/") for depth, name in enumerate(names)):
+    if any(ignored(inside(depth), name, name, "/") for depth, name in enumerate(names)):
         return ()
     return inside(len(names))
 
 
 def _read_rules(path: str) -> _IgnoreFile:
     with open(path, "rb") as file:
-        return _parse(file.read(limits.MAX_FILE_BYTES))
+        return parse(file.read(limits.MAX_FILE_BYTES))
 
 
-def _ignored(rules: Rules, path: str, name: str, slash: str) -> bool:
+def ignored(rules: Rules, path: str, name: str, slash: str) -> bool:
+    """Judges one entry of a folder that is itself tracked. `slash` is "/" for a folder."""
     if name in _FOLDERS or limits.is_git(name):
         return True
     if not slash and (_SECRETS.fullmatch(name) or _STORE_FILES.fullmatch(name)):

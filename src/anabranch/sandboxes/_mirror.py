@@ -82,7 +82,7 @@ class Mirror:
             # Rules are None in an ignored folder, which is entered only for its tracked files.
             folder, rules = stack.pop()
             listing, known = self.box.list(folder), before.get(folder, {})
-            if folder and not walk._MARKS.isdisjoint(listing):
+            if folder and not walk.MARKS.isdisjoint(listing):
                 rules = None
             if rules is not None and ".gitignore" in listing:
                 rules = self._with_rules(folder, listing[".gitignore"], rules)
@@ -96,7 +96,7 @@ class Mirror:
                     continue
                 path, mode = _join(folder, name), state[0]
                 slash = "/" if S_ISDIR(mode) else ""
-                ignored = rules is None or walk._ignored(rules, path, name, slash)
+                ignored = rules is None or walk.ignored(rules, path, name, slash)
                 if not ignored and not _fits(path + slash):
                     notes.append(f"{path[:100]}... was not kept: its path is too long or deep.")
                     ignored = True
@@ -113,7 +113,7 @@ class Mirror:
         if self._rules.get(folder, [None])[0] != state:
             (data,) = self.box.get([_join(folder, ".gitignore")])
             self._rules[folder] = state, data
-        return (("", len(_join(folder, "")), walk._parse(self._rules[folder][1])), *rules)
+        return (("", len(_join(folder, "")), walk.parse(self._rules[folder][1])), *rules)
 
     def _refuse_excess(self, changed: dict[str, Stat], notes: list[str]) -> None:
         """Leaves what is past the limits as scratch. One build product must not lose the rest."""
