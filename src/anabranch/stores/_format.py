@@ -94,14 +94,8 @@ def well_formed(data: bytes) -> bool:
     return _head_size(data) <= len(data)
 
 
-def head_links(raw: bytes, head: bytes) -> list[bytes]:
-    if not isinstance(head, bytes) or _head_size(head) != len(head):
-        raise Damaged(f"object {name(raw)} has changed")
-    return links(head)
-
-
 def split(data: bytes) -> tuple[bytes, bytes]:
-    """An encoding as its head (kind and links), which `gc` reads alone, and its body."""
+    """An encoding as its head (kind and links), which is never compressed, and its body."""
     end = _head_size(data)
     if end > len(data):
         raise UsageError("A store takes only data in the encoding of objects.")

@@ -51,9 +51,9 @@ class Reader:
             paid = used * 8 > self._fetched
             self._window = min(self._window * 4, _MAX_WINDOW) if paid else _MIN_WINDOW
             ahead = {
-                name(key): (head, body) for key, head, body in self._around(*keys, self._window)
+                name(key): (head, body) for key, head, body in self._around(keys[0], self._window)
             }
-            if stored := ahead.pop(id := name(*keys), None):
+            if stored := ahead.pop(id := name(keys[0]), None):
                 found[id] = open_object(id, *stored)
             self._ahead, self._fetched = ahead, len(ahead)
             self._until = time.monotonic() + _FRESH_SECONDS

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from anabranch.stores._format import (
     Damaged,
-    head_links,
     links,
     name,
     open_object,
@@ -31,8 +30,8 @@ class Tables(Protocol):
 
     def pins(self) -> Iterable[bytes]: ...
 
-    def heads(self, after: int) -> Iterable[tuple[int, bytes, bytes]]:
-        """Number, key and head of the objects added since that number."""
+    def since(self, after: int) -> Iterable[tuple[int, bytes, bytes, bytes | None]]:
+        """Number, key, head and body of later objects. A file, which has no links, has no body."""
         ...
 
     def objects(self) -> Iterable[tuple[bytes, bytes, bytes]]:
@@ -48,7 +47,8 @@ class Marks:
     """
 
     def __init__(self) -> None:
-        self._unmarked: dict[bytes, bytes] = {}
+        self._unmarked: dict[bytes, bytes | None] = {}
+        """Heads, or None for one whose links cannot be trusted."""
         self._marked: set[bytes] = set()
         self._last = 0
         self._rows_read: dict[int, int] = defaultdict(int)
@@ -65,9 +65,9 @@ class Marks:
                     self._rows_read[number] += 1
                 if count != self._rows_read[number]:
                     raise Damaged(f"run {run!r} has lost rows")
-        for number, key, head in tables.heads(self._last):
+        for number, key, head, body in tables.since(self._last):
             self._last = max(self._last, number)
-            self._unmarked[key] = head
+            self._unmarked[key] = head if body is None or _sound(key, head, body) else None
             if self._started:
                 # It may be an early part of a large commit, which nothing links to yet.
                 roots.append(key)
@@ -76,10 +76,19 @@ class Marks:
             key = roots.pop()
             if key in self._unmarked:
                 self._marked.add(key)
-                roots += head_links(key, self._unmarked.pop(key))
+                if (trusted := self._unmarked.pop(key)) is None:
+                    raise Damaged(f"{_label(key)} has changed, so nothing was collected")
+                roots += links(trusted)
             elif key not in self._marked:
                 raise Damaged(f"{_label(key)} is missing, so nothing was collected")
         return list(self._unmarked)
+
+
+def _sound(key: Any, head: bytes, body: bytes) -> bool:
+    try:
+        return isinstance(key, bytes) and bool(open_object(name(key), head, body))
+    except Damaged:
+        return False
 
 
 def _label(key: Any) -> str:

@@ -16,7 +16,7 @@ from anabranch.stores._format import Prepared
 from anabranch.stores._postgres_pool import Db, Pool, Slot
 from anabranch.stores._reading import Reader
 from anabranch.stores._upkeep import Marks, audit
-from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow
+from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow, Status
 
 with _plugins.extra("postgres", "A PostgreSQL store"):
     import psycopg
@@ -126,9 +126,9 @@ class PostgresStore:
         if row[6]:
             # Its owner may have finished it and exited since the query began.
             row = (self._tables.ask(_RUNS + "WHERE id = %s", row[0]) or [row])[0]
-        id, status, state, created, updated, cancel, orphan, *usage = row
-        data = _format.open_state(id, status, state)
-        status = "interrupted" if orphan else status
+        id, stored, state, created, updated, cancel, orphan, *usage = row
+        data = _format.open_state(id, stored, state)
+        status: Status = "interrupted" if orphan else stored
         return RunRow(id, status, data, created, updated, Usage(*usage), cancel)
 
     def acquire(self, run: str, part: str = "", *, steal: bool = False) -> Lease:
@@ -294,10 +294,9 @@ class _Tables:
     def pins(self) -> list[bytes]:
         return [key for (key,) in self._all("SELECT id FROM anabranch_pins")]
 
-    def heads(self, after: int) -> Iterable[tuple[int, bytes, bytes]]:
-        return self._stream(
-            _AT_ONCE, "SELECT n, id, head FROM anabranch_objects WHERE n > %s", after
-        )
+    def since(self, after: int) -> Iterable[tuple[int, bytes, bytes, bytes | None]]:
+        sql = "SELECT n, id, head, CASE WHEN head <> %b THEN body END FROM anabranch_objects"
+        return self._stream(1000, sql + " WHERE n > %s", b"b\0\0\0", after)
 
     def objects(self) -> Iterator[tuple[bytes, bytes, bytes]]:
         sql = "SELECT id, head, body FROM anabranch_objects WHERE length(body)"

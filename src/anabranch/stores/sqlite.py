@@ -20,7 +20,7 @@ from anabranch.stores._connection import Connection
 from anabranch.stores._format import Damaged, Prepared
 from anabranch.stores._reading import Reader
 from anabranch.stores._upkeep import Marks, audit
-from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow
+from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow, Status
 
 _AT_ONCE = 256
 """Each step of a statement gives up the GIL, so one statement takes many rows."""
@@ -198,7 +198,7 @@ class SqliteStore:
         if not found:
             return None
         data, tally = _format.open_state(id, *found[:2]), _open_tally(id, found[2])
-        status = "interrupted" if orphan else found[0]
+        status: Status = "interrupted" if orphan else found[0]
         return RunRow(id, status, data, tally.created, tally.updated, tally.usage, tally.cancel)
 
     def runs(self) -> list[RunRow]:
@@ -335,8 +335,9 @@ class _Tables:
     def pins(self) -> list[bytes]:
         return [key for (key,) in self._query("SELECT id FROM pins")]
 
-    def heads(self, after: int) -> Iterable[tuple[int, bytes, bytes]]:
-        return self._query("SELECT n, id, head FROM objects WHERE n > ?", (after,))
+    def since(self, after: int) -> Iterable[tuple[int, bytes, bytes, bytes | None]]:
+        body = "CASE WHEN head IS NOT x'62000000' THEN body END"
+        return self._query(f"SELECT n, id, head, {body} FROM objects WHERE n > ?", (after,))
 
     def objects(self) -> Iterable[tuple[bytes, bytes, bytes]]:
         return self._query("SELECT id, head, body FROM objects")

@@ -71,7 +71,7 @@ class StoreSuite:
 
     def test_a_new_store_is_empty(self, store: Store) -> None:
         assert store.read([]) == store.read([_ABSENT]) == store.read([_ABSENT, "no id"]) == {}
-        assert store.runs() == store.rows("r") == []
+        assert (store.runs(), store.rows("r")) == ([], [])
         assert store.run("r") is store.run("\0\ud800") is None
         assert not store.remove("r")
         assert (store.collect().objects, store.verify()) == (0, [])
