@@ -14,7 +14,7 @@ from anabranch._bridge import in_thread
 from anabranch._plugins import extra
 from anabranch._session.usage import Usage
 from anabranch.errors import ContextOverflow, ModelError
-from anabranch.models.local import _chat, _files, _settings
+from anabranch.models.local import _chat, _choice, _files, _settings
 from anabranch.models.protocol import Emit, Reply, Request
 
 if TYPE_CHECKING:
@@ -51,6 +51,8 @@ class LocalBackend:
     def __init__(self, model: Model) -> None:
         self._name = model.spec.partition(":")[2]
         self._settings = _settings.parse(model.settings)
+        # Chance adds variety to a text, but only mistakes to a choice.
+        self._choice_settings = _settings.parse({"temperature": 0, **model.settings})
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
         loop, left = asyncio.get_running_loop(), threading.Event()
@@ -87,7 +89,7 @@ class LocalBackend:
             prompt,
             min(self._settings.max_tokens, context - len(prompt)),
             engine.vocabulary,
-            self._settings,
+            self._choice_settings if _choice.answers(request) else self._settings,
             grammar=_chat.grammar(request),
             typed=request.output is not None,
             on_text=on_text,

@@ -7,6 +7,7 @@ from typing import Any
 
 from anabranch._session.message import Message, ToolCall
 from anabranch.errors import ModelError
+from anabranch.models.local import _choice
 from anabranch.models.protocol import Request
 
 CALL, _END_CALL = "<tool_call>", "</tool_call>"
@@ -52,7 +53,7 @@ def turns(request: Request) -> list[tuple[str, str]]:
             for tool in request.tools
         )
         system += f"\n\nYou can call these tools:\n{listed}"
-    examples = _EXAMPLES if request.tools else []
+    examples = _EXAMPLES if request.tools else _choice.examples(request)
     return [("system", system), *examples, *map(_turn, request.messages)]
 
 
@@ -74,6 +75,8 @@ def grammar(request: Request) -> str | None:
     """A Lark grammar for one tool call or a final answer. None where any text will do."""
     if not request.tools and request.output is None:
         return None
+    if answers := _choice.answers(request):
+        return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in answers)
     options = [_json(request.output) if request.output is not None else r"/[^<\s](.|\n)*/"]
     for tool in request.tools:
         before, _, after = _call(tool.name, "\0").partition("\0")

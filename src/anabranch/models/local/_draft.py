@@ -89,7 +89,7 @@ class Draft:
             if self._must_close():
                 for token in self._vocabulary.closers:
                     if allowed[token]:
-                        return int(token)
+                        return token
         best = np.argpartition(logits, -_CANDIDATES)[-_CANDIDATES:]
         best = best[np.argsort(-logits[best])]
         if self._settings.temperature == 0 or logits[best[0]] == -np.inf:

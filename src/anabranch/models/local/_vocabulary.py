@@ -18,12 +18,12 @@ class Vocabulary:
         self._tokenizer.encode_special_tokens = True
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._start: int = self._tokenizer.token_to_id("<|im_start|>")
-        self.end: int = self._tokenizer.token_to_id("<|im_end|>")
+        ids: dict[str, int] = self._tokenizer.get_vocab()
+        self._start, self.end = ids["<|im_start|>"], ids["<|im_end|>"]
         self.guide = LLTokenizer(definition, n_vocab=size, eos_token=self.end)
         added = self._tokenizer.get_added_tokens_decoder()
         self.control = [i for i, token in added.items() if token.special and i != self.end]
-        self.closers = [self._tokenizer.token_to_id(mark) for mark in '"}],']
+        self.closers = [ids[mark] for mark in '"}],']
         """What ends a JSON value, innermost first."""
 
     def prompt(self, turns: Iterable[tuple[str, str]]) -> list[int]:
