@@ -1,0 +1,140 @@
+"""Dynamic workflows of many LLM agents: fork, merge, resume, replay and audit, in plain Python."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from anabranch._flow.agent import Agent
+from anabranch._flow.ask import aask, ask
+from anabranch._flow.compressor import Compressor
+from anabranch._flow.fanout import Failure, aparallel, arace, parallel, race
+from anabranch._flow.selector import Choice, Selector
+from anabranch._flow.step import asleep, now, random, sleep, step
+from anabranch._flow.timeout import timeout
+from anabranch._flow.tool import Tool, ToolContext, tool
+from anabranch._flow.view import View
+from anabranch._flow.workflow import Sequential, Workflow, workflow
+from anabranch._run.budget import Budget
+from anabranch._run.events import Event
+from anabranch._run.run import Pending, Run, list_runs, load_run, load_session, save_session
+from anabranch._run.start import areplay, arun, replay, run
+from anabranch._run.stream import Stream, stream
+from anabranch._secrets import Secret
+from anabranch._session.attachment import File
+from anabranch._session.chunk import Chunk
+from anabranch._session.placement import Sandbox
+from anabranch._session.session import Session
+from anabranch._session.usage import Usage
+from anabranch.errors import (
+    BudgetExceeded,
+    Cancelled,
+    ConflictError,
+    ContextOverflow,
+    Diverged,
+    Error,
+    MissingExtra,
+    ModelError,
+    NotFound,
+    OutputError,
+    Refused,
+    RunBusy,
+    SandboxError,
+    StepLimit,
+    StoreError,
+    Timeout,
+    ToolError,
+    Truncated,
+    UsageError,
+)
+from anabranch.models.model import Model
+
+# Imported on first use, which keeps `import anabranch` quick.
+_LAZY = {
+    "Files": "anabranch._files.view",
+    "Memory": "anabranch._flow.memory",
+    "Workspace": "anabranch.sandboxes",
+}
+
+if TYPE_CHECKING:
+    from anabranch._files.view import Files
+    from anabranch._flow.memory import Memory
+    from anabranch.sandboxes import Workspace
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'anabranch' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "Agent",
+    "Budget",
+    "BudgetExceeded",
+    "Cancelled",
+    "Choice",
+    "Chunk",
+    "Compressor",
+    "ConflictError",
+    "ContextOverflow",
+    "Diverged",
+    "Error",
+    "Event",
+    "Failure",
+    "File",
+    "Files",
+    "Memory",
+    "MissingExtra",
+    "Model",
+    "ModelError",
+    "NotFound",
+    "OutputError",
+    "Pending",
+    "Refused",
+    "Run",
+    "RunBusy",
+    "Sandbox",
+    "SandboxError",
+    "Secret",
+    "Selector",
+    "Sequential",
+    "Session",
+    "StepLimit",
+    "StoreError",
+    "Stream",
+    "Timeout",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "Truncated",
+    "Usage",
+    "UsageError",
+    "View",
+    "Workflow",
+    "Workspace",
+    "aask",
+    "aparallel",
+    "arace",
+    "areplay",
+    "arun",
+    "ask",
+    "asleep",
+    "list_runs",
+    "load_run",
+    "load_session",
+    "now",
+    "parallel",
+    "race",
+    "random",
+    "replay",
+    "run",
+    "save_session",
+    "sleep",
+    "step",
+    "stream",
+    "timeout",
+    "tool",
+    "workflow",
+]

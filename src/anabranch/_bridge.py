@@ -44,8 +44,16 @@ def background_loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if _background is None:
             _background = asyncio.new_event_loop()
-            threading.Thread(target=_background.run_forever, name="anabranch", daemon=True).start()
+            thread = threading.Thread(None, _spin, "anabranch", (_background,), daemon=True)
+            Context().run(thread.start)
         return _background
+
+
+def _spin(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # asyncio lets these two out of a task and through the loop. Their task has them too.
+        with suppress(KeyboardInterrupt, SystemExit):
+            loop.run_forever()
 
 
 @atexit.register

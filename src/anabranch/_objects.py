@@ -31,6 +31,10 @@ def digest(data: bytes) -> str:
     return TAG + sha256(data).hexdigest()[: 2 * _SIZE]
 
 
+def is_id(text: str) -> bool:
+    return re.fullmatch(f"{TAG}[0-9a-f]{{{2 * _SIZE}}}", text) is not None
+
+
 def raw_id(id: str) -> bytes:
     return bytes.fromhex(id[len(TAG) :])
 

@@ -188,6 +188,9 @@ def project(session: Session, reader: Reader) -> Prompt:
             prompt.shared, prompt.shared_digest = prompt.length, prompt.digest
         for entry in graph.added(node):
             prompt._add(entry)
+        if node._made.op == "merge" and node.conflicts:
+            prompt._close_calls()
+            prompt._push(Message("user", rendering.conflicts(node.conflicts)))
         # A node remembers one reader. The tip and a fork's parent are where this one comes back.
         if node._prompt is None or node is session or node is _fork_point(session):
             node._prompt = prompt.__copy__()  # type: ignore[attr-defined]

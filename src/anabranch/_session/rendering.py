@@ -47,6 +47,10 @@ def dropped(count: int) -> str:
     return f"[{count:,} earlier turns are not shown.]"
 
 
+def conflicts(paths: tuple[str, ...]) -> str:
+    return f"[The merge left {len(paths):,} file(s) in conflict: {json.dumps(paths[:20])}]"
+
+
 def valid_arguments(raw: str) -> str:
     """A call's arguments as a JSON object, whatever the model wrote: bad JSON fails a request."""
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 import msgspec
@@ -268,9 +269,10 @@ class Session(Stored, Generic[T_co]):
     def files(self) -> Files:
         """The workspace: a read-only mapping of path to bytes, with `diff` and `export`."""
         from anabranch._files.view import Files
+        from anabranch._session.versions import versions
 
         base = self._root.base
-        return Files(self._tree, EMPTY if base is None else base)
+        return Files(self._tree, EMPTY if base is None else base, partial(versions, self))
 
     @property
     def conflicts(self) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""Layers from Session to Session, tools, and the ways to combine them."""

@@ -1,0 +1,300 @@
+"""One call of a tool through the journal: approval, intent, execution and result."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from anabranch._flow.toolset import Call, Responder
+from anabranch._objects import Blob, canonical
+from anabranch._run import faults
+from anabranch._run.effect import Effect, Outcome, receipt
+from anabranch._run.pending import Verdict, verdict
+from anabranch._run.record import fingerprint
+from anabranch._run.scope import Scope
+from anabranch._secrets import scrub
+from anabranch._session.attachment import File
+from anabranch._session.chunk import Chunk, Detail
+from anabranch._session.message import ToolCall
+from anabranch._session.placement import Sandbox
+from anabranch._session.session import Session
+from anabranch._session.step import Step
+from anabranch._session.values import Invalid, dump
+from anabranch.errors import (
+    BudgetExceeded,
+    Diverged,
+    MissingExtra,
+    RunBusy,
+    SandboxError,
+    StoreError,
+    UsageError,
+)
+from anabranch.models.protocol import ToolSpec
+
+if TYPE_CHECKING:
+    from anabranch.sandboxes import Workspace
+
+BEYOND_THE_MODEL = (BudgetExceeded, Diverged, MissingExtra, RunBusy, SandboxError, StoreError)
+"""Failures that no change of arguments can mend. They end the agent instead of being a result."""
+
+
+class Action(Responder):
+    """A tool whose calls are effects. `code` is JSON that changes when its behaviour does."""
+
+    def __init__(
+        self,
+        name: str,
+        code: dict[str, Any],
+        *,
+        repeatable: bool | Callable[[Sandbox], bool],
+        approve: bool | Callable[..., bool],
+        timeout: float | None,
+    ) -> None:
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise UsageError(
+                f"A tool's timeout is a number of seconds above zero, not {timeout!r}."
+            )
+        self.name = name
+        self._code = Blob(msgspec.json.encode(code))
+        self._repeatable, self._approve, self._timeout = repeatable, approve, timeout
+
+    @property
+    def _spec(self) -> ToolSpec:
+        raise NotImplementedError
+
+    def _parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
+        """The checked arguments. Raises `Invalid`."""
+        raise NotImplementedError
+
+    async def _execute(self, invocation: Invocation, args: dict[str, Any]) -> object:
+        """Does the work, inside `invocation.timed()`."""
+        raise NotImplementedError
+
+    def _holds(self, text: str, value: object) -> bool:
+        """Whether this JSON gives the value back."""
+        return True
+
+    async def _respond(self, scope: Scope, session: Session, call: Call) -> Session:
+        return await Invocation(self, scope, session, call, call.arguments).run()
+
+    def _needs_approval(self, args: dict[str, Any]) -> bool:
+        if not callable(self._approve):
+            return bool(self._approve)
+        wanted = inspect.signature(self._approve).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
+            return bool(self._approve(**args))
+        if wanted.keys() <= args.keys():
+            return bool(self._approve(**{name: args[name] for name in wanted}))
+        return bool(self._approve(args))
+
+
+class Invocation:
+    def __init__(
+        self,
+        tool: Action,
+        scope: Scope,
+        session: Session,
+        call: Call,
+        given: str | Mapping[str, object],
+    ) -> None:
+        self.tool, self.scope, self.session, self.call = tool, scope, session, call
+        self.nested = scope.loose
+        self.cause: BaseException | None = None
+        self._given = given
+        self._clock: asyncio.Timeout | None = None
+        self._meta: dict[str, Any] = {}
+        scope.branch = session._branch
+        files = (session._tree.id, session._sandbox._described) if tool._uses_files else None
+        self.effect = Effect(
+            scope,
+            "tool",
+            fingerprint(
+                tool.name, tool._code.id, _normal(call.arguments), files, call.index is None
+            ),
+            name=tool.name,
+            session=session,
+            spec=tool._code,
+            info={"args": call.arguments[:300]},
+            adapt=self._adapt,
+        )
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        from anabranch.sandboxes import Workspace
+
+        at = self.session
+        return Workspace(at._tree, at._sandbox, origin=at._folder, scratch=at._scratch)
+
+    @cached_property
+    def idempotency_key(self) -> str:
+        context = self.scope.context
+        if context.journal is None:
+            return os.urandom(16).hex()
+        return fingerprint(context.id, self.effect.first_key).hex()
+
+    def timed(self) -> asyncio.Timeout:
+        self._clock = asyncio.timeout(self.tool._timeout)
+        return self._clock
+
+    async def run(self) -> Session[Any]:
+        scope, name = self.scope, self.tool.name
+        scope.emit("tool_call", name=name, text=self.call.arguments)
+        outcome = await self.effect.perform(self._live)
+        result = outcome.session
+        assert result is not None
+        if "workspace" in self.__dict__:
+            result._scratch = self.workspace._scratch
+        elif self.tool._uses_files:
+            result._scratch = None
+        chunk = result._made.chunks[0]
+        said = {"error" if chunk._detail.failed else "text": chunk.text}
+        scope.emit("tool_result", name=name, replayed=outcome.replayed, **said)
+        return result
+
+    async def _live(self, effect: Effect) -> Outcome:
+        tool, context = self.tool, self.scope.context
+        try:
+            args = tool._parse(self._given)
+        except Invalid as error:
+            return self._failure(str(error))
+        repeatable = tool._repeatable
+        if callable(repeatable):
+            repeatable = repeatable(self.session._sandbox)
+        if not repeatable and context.reusable and context.reusable.would_repeat(tool.name):
+            context.fatal = Diverged(
+                f"This rerun would call {tool.name} anew, with {self.call.arguments[:200]}, but it "
+                f"is not repeatable and the earlier run called it. To allow that, pass "
+                f'redo=["{tool.name}"], or --redo {tool.name}.',
+                session=self.session,
+            )
+            raise context.fatal
+        if tool._needs_approval(args):
+            word = await self._ask(
+                "approval", tool._parse, schema=json.dumps(tool._spec.parameters)
+            )
+            if word["action"] == "reject":
+                return self._rejected(word)
+            if "args" in word:
+                args, self._meta["args"] = tool._parse(word["args"]), word["args"]
+        if context.ready is not None:
+            await context.ready()
+        if repeatable:
+            return await self._execute(args)
+        for attempt in count():
+            if effect.recorded(f"intent:{attempt}") is None:
+                break
+            question = f"{tool.name} was started, but no result was recorded. Did it take effect?"
+            word = await self._ask("unknown", self._check_result, attempt, question=question)
+            if word["action"] != "approve":
+                return self._supplied(word)
+        ended = context.unsafe[self.scope] = asyncio.get_running_loop().create_future()
+        try:
+            await effect.note(f"intent:{attempt}")
+            return await self._execute(args)
+        finally:
+            del context.unsafe[self.scope]
+            ended.set_result(None)
+
+    async def _ask(self, kind: Any, check: Any, attempt: int = 0, **details: str) -> Verdict:
+        details["args"] = self._meta.get("args") or self.call.arguments.strip() or "{}"
+        word = await verdict(self.effect, kind, details, check, attempt)
+        self._meta[kind] = {"action": word["action"], "by": word["by"]}
+        return word
+
+    def _check_result(self, text: str) -> None:
+        if self.call.index is None and (signature := getattr(self.tool, "_signature", None)):
+            signature.returns.load(text)
+
+    async def _execute(self, args: dict[str, Any]) -> Outcome:
+        self.scope.loose = True
+        try:
+            value = await self.tool._execute(self, args)
+        except BEYOND_THE_MODEL:
+            raise
+        except (Exception, SystemExit) as error:
+            faults.scrub_messages(error)
+            self.cause = error
+            if self._clock is not None and self._clock.expired():
+                return self._failure(f"Timed out after {self.tool._timeout:g} seconds.")
+            return self._failure(faults.describe(error))
+        if isinstance(value, File):
+            return self._result(f"{value.name} is attached.", files=(value,))
+        if type(value) is str:
+            text = scrub(value)
+            self._check_lossless(dump(text) if self.call.index is None else "", value)
+            return self._result(text)
+        text = dump(value)
+        self._check_lossless(text, value)
+        if hasattr(value, "__dataclass_fields__") and type(value).__str__ is not object.__str__:
+            return self._result(scrub(str(value)), text)
+        return self._result(text, "")
+
+    def _check_lossless(self, text: str, value: object) -> None:
+        # Only a step hands its value to code. It raises once the result is safely on record.
+        if self.call.index is None and not self.tool._holds(text, value):
+            self._meta["lossy"] = True
+
+    def _rejected(self, word: Verdict) -> Outcome:
+        return self._failure(f"A person rejected this call. {word['reason']}".strip())
+
+    def _supplied(self, word: Verdict) -> Outcome:
+        if word["action"] == "reject":
+            note = "This call was interrupted, and a person chose not to run it again."
+            return self._failure(f"{note} {word['reason']}".strip())
+        value = json.loads(word["value"])
+        return self._result(value) if isinstance(value, str) else self._result(word["value"], "")
+
+    def _failure(self, text: str) -> Outcome:
+        return self._result(scrub(text), failed=True)
+
+    def _result(
+        self,
+        text: str,
+        value: str | None = None,
+        *,
+        failed: bool = False,
+        files: tuple[File, ...] = (),
+    ) -> Outcome:
+        call, tree = self.call, None
+        if "args" in self._meta:
+            value = dump(text) if value is None else value or text
+            text = f"(A person changed the arguments to {self._meta['args']}.)\n{text}"
+        if "workspace" in self.__dict__:
+            workspace = self.workspace
+            tree = workspace._tree if workspace._tree.id != self.session._tree.id else None
+            if workspace._confinement:
+                self._meta["confinement"] = workspace._confinement
+        calls = (ToolCall(call.tool, call.arguments),) if call.index is None else ()
+        chunk = Chunk(
+            "tool_result",
+            call.author,
+            text,
+            Detail(calls, call.tool, call.index, failed, value),
+            files,
+        )
+        return Outcome(Step("tool", (chunk,), tree, receipt(), meta=self._meta or None))
+
+    def _adapt(self, step: Step) -> Step:
+        """The same result, for whoever makes the call now."""
+        old = step.chunks[0]
+        detail = replace(old._detail, index=self.call.index)
+        return replace(
+            step, chunks=(Chunk(old.kind, self.call.author, old.text, detail, old.files),)
+        )
+
+
+def _normal(arguments: str) -> str:
+    """Arguments in one spelling, so that spacing and order do not make another request."""
+    try:
+        return canonical(json.dumps(json.loads(arguments or "{}"), sort_keys=True))
+    except (ValueError, RecursionError):
+        return arguments

@@ -1,0 +1,208 @@
+"""Many branches at once: `parallel`, `map` and `race`."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeVar, overload
+
+from anabranch._bridge import check_may_block, wait
+from anabranch._flow.together import Job, is_failure, together
+from anabranch._flow.workflow import Errors, Layer, Workflow, call_in_scope, workflow
+from anabranch._run import faults
+from anabranch._run.run import require_session
+from anabranch._run.scope import Scope, operation
+from anabranch._session.session import MAIN, Session
+from anabranch.errors import BudgetExceeded, OutputError, UsageError
+
+T = TypeVar("T")
+Pair = tuple[Workflow, Session]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A branch that raised. `session` is its work so far, or else what it was given."""
+
+    error: Exception
+    session: Session
+
+
+def _jobs(scope: Scope, pairs: Sequence[Pair]) -> list[Job]:
+    """Gives every branch its scope and its label before any of them starts."""
+    assert scope.parent is not None
+    labels = {session._branch for _, session in pairs}
+    named = len(labels) == len(pairs) and not labels & {MAIN, "fork", scope.branch}
+    jobs: list[Job] = []
+    rounds: dict[str, int] = {}
+    for index, (flow, session) in enumerate(pairs):
+        name, label = flow._label(scope), session._branch
+        if not named:
+            # An earlier fan-out's label is dropped, or a loop would make labels grow without end.
+            outer = scope.branch if label.endswith("]") or label == "fork" else label
+            stem = name if outer == MAIN else f"{outer}/{name}"
+            if stem not in rounds:
+                rounds[stem] = scope.parent.count(("round", stem)) + 1
+            label = f"{stem}{f'#{rounds[stem]}' * (rounds[stem] > 1)}[{index}]"
+        jobs.append((scope.child(name), partial(_branch, flow, session, label, not named)))
+    return jobs
+
+
+async def _branch(
+    flow: Workflow, session: Session, label: str, fork: bool, scope: Scope
+) -> Session:
+    scope.branch = label
+    scope.emit("branch_start")
+    try:
+        result = await flow._call(scope, session.fork(label) if fork else session)
+    except BaseException as error:
+        scope.emit("branch_end", error=faults.describe(error))
+        raise
+    scope.emit("branch_end")
+    return result
+
+
+def _pairs(session: Session, flows: Iterable[Layer[Any]]) -> list[Pair]:
+    if not isinstance(flows, Iterable):
+        raise UsageError("Give the Session first, and then a list of workflows.")
+    return [(workflow(flow), session) for flow in flows]
+
+
+def _uncollectable(scope: Scope, outcome: object) -> bool:
+    """Whether this is the end of the run rather than the failure of one branch."""
+    return is_failure(outcome) and (
+        not isinstance(outcome, Exception)
+        or isinstance(outcome, BudgetExceeded)
+        or scope.context.fatal is not None
+    )
+
+
+def fan_out(
+    name: str, pairs: Sequence[Pair], limit: int | None, errors: Errors
+) -> Coroutine[Any, Any, list[Any]]:
+    if errors not in ("raise", "collect"):
+        raise UsageError(f'errors is "raise" or "collect", not {errors!r}.')
+    if limit is not None and not (isinstance(limit, int) and limit > 0):
+        raise UsageError(f"limit is a whole number above zero, or None, not {limit!r}.")
+    sessions = [require_session(session) for _, session in pairs]
+
+    async def body(scope: Scope) -> list[Any]:
+        decides = is_failure if errors == "raise" else partial(_uncollectable, scope)
+        outcomes, first = await together(scope, _jobs(scope, pairs), decides, limit)
+        if first is not None:
+            raise outcomes[first]
+        return list(map(_collected, outcomes, sessions))
+
+    return operation(name, body, sessions[0] if sessions else None)
+
+
+def _collected(outcome: Session | Exception, given: Session) -> Session | Failure:
+    if isinstance(outcome, Session):
+        return outcome
+    so_far = getattr(outcome, "session", None)
+    return Failure(outcome, so_far if isinstance(so_far, Session) else given)
+
+
+@overload
+def aparallel(
+    session: Session,
+    flows: Iterable[Layer[T]],
+    *,
+    limit: int | None = None,
+    errors: Literal["raise"] = "raise",
+) -> Coroutine[Any, Any, list[Session[T]]]: ...
+@overload
+def aparallel(
+    session: Session,
+    flows: Iterable[Layer[T]],
+    *,
+    limit: int | None = None,
+    errors: Literal["collect"],
+) -> Coroutine[Any, Any, list[Session[T] | Failure]]: ...
+def aparallel(
+    session: Session,
+    flows: Iterable[Layer[T]],
+    *,
+    limit: int | None = None,
+    errors: Errors = "raise",
+) -> Coroutine[Any, Any, Any]:
+    """The async form of `parallel`."""
+    return fan_out("parallel", _pairs(session, flows), limit, errors)
+
+
+@overload
+def parallel(
+    session: Session,
+    flows: Iterable[Layer[T]],
+    *,
+    limit: int | None = None,
+    errors: Literal["raise"] = "raise",
+) -> list[Session[T]]: ...
+@overload
+def parallel(
+    session: Session,
+    flows: Iterable[Layer[T]],
+    *,
+    limit: int | None = None,
+    errors: Literal["collect"],
+) -> list[Session[T] | Failure]: ...
+def parallel(
+    session: Session, flows: Iterable[Layer[T]], *, limit: int | None = None, errors: Any = "raise"
+) -> Any:
+    """Runs each workflow on its own branch of the Session, and returns the results in order.
+
+    Args:
+        session: What every branch starts from.
+        flows: Workflows, agents or plain functions of a Session.
+        limit: The most branches of this call that run at once.
+        errors: `"raise"` stops the others at the first failure. `"collect"` lets them finish,
+            and puts an `ab.Failure` in the list.
+    """
+    check_may_block("ab.aparallel")
+    return wait(aparallel(session, flows, limit=limit, errors=errors))
+
+
+def arace(
+    session: Session,
+    flows: Iterable[Layer[T]],
+    *,
+    accept: Callable[[Session[T]], bool | Awaitable[bool]] | None = None,
+) -> Coroutine[Any, Any, Session[T]]:
+    """The async form of `race`."""
+    pairs = _pairs(require_session(session), flows)
+
+    async def judged(run: Callable[[Scope], Awaitable[Session]], scope: Scope) -> Session | None:
+        result = await run(scope)
+        return result if accept is None or await call_in_scope(scope, accept, result) else None
+
+    async def body(scope: Scope) -> Session[T]:
+        jobs: list[Job] = [(child, partial(judged, run)) for child, run in _jobs(scope, pairs)]
+        outcomes, first = await together(
+            scope, jobs, lambda one: isinstance(one, Session) or _uncollectable(scope, one)
+        )
+        if first is not None and isinstance(outcomes[first], Session):
+            return outcomes[first]  # type: ignore[no-any-return]
+        failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        if first is not None or (failures and len(failures) == len(pairs)):
+            raise outcomes[first or 0]
+        raise OutputError(
+            f"None of the {len(pairs)} branches of the race gave an acceptable result; "
+            f"{len(failures)} failed. Catch ab.OutputError to go on without one.",
+            session=session,
+        ) from (failures[0] if failures else None)
+
+    return operation("race", body, session)
+
+
+def race(
+    session: Session,
+    flows: Iterable[Layer[T]],
+    *,
+    accept: Callable[[Session[T]], bool | Awaitable[bool]] | None = None,
+) -> Session[T]:
+    """The first result that `accept` takes. The other branches are stopped.
+
+    If every branch fails, the first one's error is raised; if none is accepted, `ab.OutputError`.
+    """
+    check_may_block("ab.arace")
+    return wait(arace(session, flows, accept=accept))

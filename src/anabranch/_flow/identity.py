@@ -1,0 +1,97 @@
+"""What a function and its arguments are, for telling one call from another across processes."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, get_type_hints
+
+from anabranch import _objects
+from anabranch._objects import Stored, canonical
+from anabranch._secrets import scrub
+from anabranch._session.attachment import File
+from anabranch.errors import UsageError
+
+
+def underlying(function: Callable[..., Any]) -> Any:
+    """The function whose code runs."""
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+
+
+def source_text(function: Callable[..., Any]) -> str | None:
+    try:
+        return textwrap.dedent(inspect.getsource(underlying(function)))
+    except (OSError, TypeError, SyntaxError):
+        return None
+
+
+def code_identity(function: Callable[..., Any], source: str | None) -> str:
+    """The text that stands for a function's behaviour."""
+    inner = underlying(function)
+    bound = plain([function.args, function.keywords]) if isinstance(function, partial) else ""
+    if getattr(inner, "__module__", "").startswith("anabranch."):
+        # Ours change only with their `version`, so that an upgrade does not break old runs.
+        return f"{bound}"
+    if source is None and hasattr(inner, "__code__"):  # typed at a prompt
+        source = _compiled(inner.__code__)
+    return scrub(canonical(f"{source or ''}{bound}"))
+
+
+def _compiled(code: Any) -> str:
+    constants = [_compiled(c) if inspect.iscode(c) else plain(c) for c in code.co_consts]
+    return f"{code.co_code.hex()} {code.co_names} {constants}"
+
+
+def hints(function: Callable[..., Any]) -> dict[str, Any]:
+    inner = underlying(function)
+    nearby = {}
+    for cell in getattr(inner, "__closure__", None) or ():
+        with suppress(ValueError):  # a cell that is not filled yet
+            if isinstance(cell.cell_contents, type):
+                nearby[cell.cell_contents.__name__] = cell.cell_contents
+    try:
+        return get_type_hints(inner, localns=nearby, include_extras=True)
+    except NameError as error:
+        raise UsageError(
+            f"The annotations of {inner.__qualname__} cannot be resolved: {error}. "
+            "Define or import that type at the top level of its module."
+        ) from None
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """JSON that is equal for equal values in any process. An opaque object is just its type."""
+    if depth > 100:
+        raise UsageError("An argument is nested more than 100 deep, or contains itself.")
+    inner = partial(plain, depth=depth + 1)
+    if type(value) is str:
+        return scrub(canonical(value))
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, Stored):
+        return value.id
+    if isinstance(value, File):
+        return list(value._key())
+    if isinstance(value, bytes | bytearray):
+        return _objects.digest(bytes(value))
+    if isinstance(getattr(value, "_tree", None), Stored):
+        return value._tree.id
+    if isinstance(value, Mapping):
+        return {str(inner(key)): inner(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(inner, value), key=repr)
+    kind = type(value)
+    fields = getattr(kind, "__dataclass_fields__", None) or getattr(kind, "model_fields", None)
+    if fields:
+        return {name: inner(getattr(value, name, None)) for name in fields}
+    from pydantic_core import to_jsonable_python
+
+    if hasattr(value, "__next__"):  # reading an iterator would use it up
+        return f"<{kind.__name__}>"
+    return inner(to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>"))

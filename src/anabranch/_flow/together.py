@@ -1,0 +1,118 @@
+"""Running sibling scopes at once, until one of them decides the matter."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anabranch._bridge import stop
+from anabranch._run.effect import Effect, Outcome
+from anabranch._run.scope import Body, Paused, Scope, caught
+from anabranch.errors import BudgetExceeded
+
+Job = tuple[Scope, Body[Any]]
+Decides = Callable[[Any], bool]
+
+GRACE_SECONDS = 2.0
+"""How long a tool that is not repeatable may go on after a sibling failed. Cutting it off would
+leave its outcome unknown."""
+
+
+def is_failure(outcome: object) -> bool:
+    return isinstance(outcome, BaseException) and not isinstance(outcome, Paused)
+
+
+async def together(
+    scope: Scope,
+    jobs: Sequence[Job],
+    decides: Decides,
+    limit: int | None = None,
+    *,
+    alone: bool = True,
+) -> tuple[list[Any], int | None]:
+    """Each job's result or exception, and the index of the one that stopped the rest, if any.
+
+    Which one that is depends on scheduling, so it is journalled. Where it is on record, that job
+    runs first and alone; unless the jobs wait for each other, and so cannot run `alone`.
+    """
+    outcomes: list[Any] = [None] * len(jobs)
+    left = dict.fromkeys(range(len(jobs)))
+    while True:
+        effect = Effect(scope, "first")
+        recorded = effect.recorded()
+        first = recorded.value if recorded else _earlier_winner(effect)
+        if alone and first in left:
+            del left[first]
+            outcomes[first] = await caught(jobs[first][0].enter(jobs[first][1]))
+            if isinstance(outcomes[first], asyncio.CancelledError):
+                raise outcomes[first]
+            if decides(outcomes[first]):
+                break
+        if recorded is None:
+            first = await _run(scope, jobs, list(left), outcomes, decides, limit)
+            break
+    if first is None:
+        if scope.waiting:
+            raise Paused
+        return outcomes, None
+    scope.waiting = ()
+    outcome = outcomes[first]
+    if isinstance(outcome, BaseException):
+        if not isinstance(outcome, Exception) or scope.context.fatal is not None:
+            raise outcome
+        scope.context.blame(effect.key, outcome, scope)
+    if recorded is None:
+        effect.record.info = {"failed": True} if isinstance(outcome, Exception) else None
+        await effect.finish(Outcome(value=first))
+    return outcomes, first
+
+
+def _earlier_winner(effect: Effect) -> int | None:
+    """In a rerun, who won this race before: trying it first spares the losers' calls."""
+    reusable = effect.scope.context.reusable
+    entry = reusable and reusable.journal.entries.get(effect.key)
+    return entry.record.value if entry and not entry.record.info else None
+
+
+async def _run(
+    scope: Scope,
+    jobs: Sequence[Job],
+    indexes: list[int],
+    outcomes: list[Any],
+    decides: Decides,
+    limit: int | None,
+) -> int | None:
+    queue = iter(indexes)
+    done: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+    working = min(limit or len(indexes), len(indexes))
+
+    async def work() -> None:
+        nonlocal working
+        while not done.done() and (index := next(queue, None)) is not None:
+            outcomes[index] = await caught(jobs[index][0].enter(jobs[index][1]))
+            if not done.done() and decides(outcomes[index]):
+                done.set_result(index)
+        working -= 1
+        if not working and not done.done():
+            done.set_result(None)
+
+    if not working:
+        return None
+    tasks: set[asyncio.Task[Any]] = {asyncio.create_task(work()) for _ in range(working)}
+    try:
+        first = await done
+        if first is not None and isinstance(outcomes[first], Exception):
+            await _wind_down(scope, tasks, outcomes[first])
+        return first
+    finally:
+        await stop(tasks)
+
+
+async def _wind_down(scope: Scope, tasks: set[asyncio.Task[Any]], error: Exception) -> None:
+    scope.stopping = True
+    if isinstance(error, BudgetExceeded):  # the calls in flight are paid for
+        await asyncio.wait(tasks)
+    elif unsafe := [f for s, f in scope.context.unsafe.items() if s.path.startswith(scope.path)]:
+        await asyncio.wait(unsafe, timeout=GRACE_SECONDS)
+    scope.stopping = False

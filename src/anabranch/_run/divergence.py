@@ -1,0 +1,65 @@
+"""Explains how a request differs from the one on record."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from typing import TYPE_CHECKING, Any
+
+from anabranch import _objects
+from anabranch._objects import Blob
+from anabranch._run.journal import Entry
+from anabranch._run.record import Record
+from anabranch._session.loading import load_graph
+from anabranch._session.session import Session
+from anabranch.errors import Diverged
+from anabranch.stores.transfer import reader
+
+if TYPE_CHECKING:
+    from anabranch._run.effect import Effect
+
+_MAX_LINES, _MAX_WIDTH = 24, 300
+
+
+def _lines(scope: str, item: Record, spec: bytes | None, session: Session | None) -> list[str]:
+    fields: dict[str, Any] = {"place": scope, "effect": f"{item.kind} {item.name}".strip()}
+    if item.kind == "model":
+        fields["effect"] = "model"
+    fields |= json.loads(spec or "{}") | (item.info or {})
+    fields.pop("from", None)
+    lines = []
+    for name, value in fields.items():
+        values = value if name == "tools" else [value]
+        texts = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+        lines += [f"{name}: {line}" for text in texts for line in text.splitlines()]
+    if session is not None:
+        lines += [f"{c.author}: {line}" for c in session.chunks for line in c.text.splitlines()]
+        lines.append(f"files: {session._tree.id}")
+    return lines
+
+
+def diverged(effect: Effect, other: Entry | None) -> Diverged:
+    scope, context, item = effect.scope, effect.scope.context, effect.record
+    assert context.journal is not None
+    number = sum(n for what, n in scope.counts.items() if what[:1] == (item.kind,))  # type: ignore[index]
+    what = f"{item.kind} call {number}" + (f" ({item.name})" if item.name else "")
+    branch = "" if scope.branch == "main" else f" in {scope.branch}"
+    lines = [f"run {context.id}, {scope.agent}{branch}, {what}"]
+    if other is None:
+        lines[0] += " is not in the record."
+    else:
+        read, old = reader(context.journal.store), other.record
+        was = _lines(
+            other.scope,
+            old,
+            _objects.decode(read([old.spec])[old.spec])[2] if old.spec else None,
+            load_graph([old.input], read, None)[old.input] if old.input else None,
+        )
+        spec = next((root.read() for root in effect.roots if isinstance(root, Blob)), None)
+        now = _lines(scope.path, item, spec, effect.session)
+        diff = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
+        changes = [f"  {line[0]} {line[1:_MAX_WIDTH]}" for line in diff if line[0] != "@"]
+        lines[0] += " differs from the record."
+        lines += changes[:_MAX_LINES] + ["  ..."] * (len(changes) > _MAX_LINES)
+    lines.append(f"To keep what is unchanged and compute the rest: anabranch rerun {context.id}")
+    return Diverged("\n".join(lines), session=effect.session)

@@ -1,0 +1,71 @@
+"""What a run reports while it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from anabranch._session.usage import Usage
+
+EventType: TypeAlias = Literal[
+    "run_start",
+    "run_end",
+    "agent_start",
+    "agent_end",
+    "branch_start",
+    "branch_end",
+    "request",
+    "text",
+    "reasoning",
+    "retry",
+    "usage",
+    "tool_call",
+    "tool_result",
+    "decision",
+    "pause",
+]
+
+
+class Event(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Something that happened in a run.
+
+    Attributes:
+        type: What happened. The start and end of an agent also stand for those of a workflow.
+        seq: Counts from 0 each time the run is started or resumed.
+        run: The run's id; empty in a bare call.
+        agent: The dotted name of the agent or workflow.
+        branch: The branch that it works on.
+        scope: Its place in the run. The scopes of its children start with this one.
+        name: The tool, the model, the option chosen, or the run's final status.
+        text: A piece of a reply, a tool's arguments or result, a reason, or a question.
+        error: Why it failed, on an event that ends something.
+        usage: What a model call spent; on `run_end`, what the run did.
+        replayed: Whether this came from a record, and so cost nothing.
+    """
+
+    type: EventType
+    seq: int
+    run: str
+    agent: str
+    branch: str
+    scope: str
+    name: str = ""
+    text: str = ""
+    error: str = ""
+    usage: Usage | None = None
+    replayed: bool = False
+
+    def to_json(self) -> str:
+        """The event as one line of JSON."""
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        if self.usage is not None:
+            fields["usage"] = msgspec.structs.asdict(self.usage)
+        return msgspec.json.encode(fields).decode()
+
+
+Listener: TypeAlias = Callable[[Event], object]
+
+everywhere: list[Listener] = []
+"""Listeners to every run of this process, bare calls included."""

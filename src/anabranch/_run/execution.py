@@ -1,0 +1,268 @@
+"""One stretch of a recorded run: take it over, run the workflow, record how that ended."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from anabranch._bridge import in_thread, stop
+from anabranch._objects import canonical
+from anabranch._run import budget, faults, record
+from anabranch._run.budget import Budget
+from anabranch._run.context import Context
+from anabranch._run.journal import Journal, Reusable, read_entries
+from anabranch._run.record import State
+from anabranch._run.run import FINISHED, Run, load_run, load_session, require_session
+from anabranch._run.scope import Paused, Scope, caught
+from anabranch._run.writer import Writer
+from anabranch._session.session import MAIN, Session
+from anabranch._session.usage import NOTHING
+from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
+from anabranch.models.model import Model
+from anabranch.stores.protocol import Batch, Lease, RunRow, Status, Store
+from anabranch.stores.transfer import commit
+
+T_co = TypeVar("T_co", covariant=True)
+
+_POLL_SECONDS = 0.2
+_MAX_ID = 200
+
+_models: WeakValueDictionary[tuple[str, str], Model] = WeakValueDictionary()
+"""The models that runs of this process were given. These have their keys; a record does not."""
+
+
+class Runnable(Protocol[T_co]):
+    """What a run needs of a workflow."""
+
+    def acall(self, session: Session, /) -> Coroutine[Any, Any, Session[T_co]]: ...
+
+    def _title(self) -> str: ...
+
+    def _source(self) -> str | None: ...
+
+
+@dataclass
+class Order:
+    """What the caller asked for. None means: as recorded, or the default."""
+
+    flow: Runnable[Any]
+    session: Session | None
+    store: Store
+    model: str | Model | None = None
+    budget: Budget | None = None
+    reuse: str | None = None
+    redo: Sequence[str] = ()
+
+
+def check_flow(flow: object) -> None:
+    if isinstance(flow, type) or not hasattr(flow, "_source"):
+        hint = "Make an instance of it." if isinstance(flow, type) else "Use @ab.workflow."
+        raise UsageError(f"A run needs a Workflow or an Agent, not {flow!r:.80}. {hint}")
+
+
+def run_id(id: str | None) -> str:
+    if id is None:
+        return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
+    if not (isinstance(id, str) and 0 < len(id) <= _MAX_ID and id.isprintable()):
+        raise UsageError(f"A run's id is 1 to {_MAX_ID} printable characters, not {id!r:.80}.")
+    return id
+
+
+def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
+    """The state to go on from and the input, with what the caller gave laid over the record."""
+    session = order.session
+    if row is not None:
+        state = record.decode(row.data, State)
+        if session is not None and require_session(session).id != state.input:
+            raise UsageError(
+                f"Run {id} was started with another input. Leave out the Session to resume it, "
+                f"or start a new run with another id and reuse={id!r}."
+            )
+    elif session is None and order.reuse is None:
+        raise NotFound(f"There is no run {id!r} in {order.store.url}. To start it, give a Session.")
+    else:
+        state = State(format=record.FORMAT, flow=canonical(order.flow._title()), reuse=order.reuse)
+        if order.reuse is not None:
+            earlier = load_run(order.reuse, store=order.store)._state
+            state.input, state.model = earlier.input, earlier.model
+        state.input = state.input if session is None else require_session(session).id
+    if order.model is not None or state.model is None:
+        model = _models[order.store.url, id] = Model._of(order.model)
+        state.model = model._describe()
+    elif row is None and (known := _models.get((order.store.url, order.reuse or ""))):
+        _models[order.store.url, id] = known
+    if order.budget is not None:
+        if not isinstance(order.budget, Budget):
+            raise UsageError(f"budget is an ab.Budget, not {order.budget!r:.80}.")
+        state.budget = msgspec.to_builtins(order.budget)
+    source = order.flow._source()
+    state.source = canonical(source) if source else state.source
+    redo = [order.redo] if isinstance(order.redo, str) else order.redo
+    state.redo = tuple(sorted({*state.redo, *redo}))
+    if session is None:
+        session = load_session(state.input or "", store=order.store)
+    return state, session
+
+
+def restore(context: Context, store: Store, state: State, row: RunRow | None) -> None:
+    """Gives a context the journal, model and budget of a stored run."""
+    entries = read_entries(store, context.id) if row else []
+    context.journal = Journal(store, entries)
+    assert state.model is not None
+    context.model = _models.get((store.url, context.id)) or Model._restore(state.model)
+    context.budget = Budget(**state.budget or {})
+    context.spent = row.usage if row else NOTHING
+    if state.reuse is not None:
+        reused = [entry.record for entry in entries if entry.record.reused]
+        context.reused = sum((item.usage for item in reused if item.usage), NOTHING)
+        earlier = Journal(store, read_entries(store, state.reuse))
+        taken = [(item.info or {})["from"] for item in reused]
+        context.reusable = Reusable(earlier, taken, state.redo)
+
+
+async def call(
+    context: Context, root: Scope, flow: Runnable[Any], session: Session
+) -> Session[Any]:
+    """Runs the workflow at the top of a context."""
+    # A copy, so that marking it as this run's leaves the caller's own object free for other uses.
+    marked: Session = Session.__new__(Session)._join(session._parents, session._made, session.id)
+    marked._decode, marked._home = session._decode, session._home
+    marked._owner, marked._scratch = context.liveness, None
+    try:
+        result = await root.host(lambda: flow.acall(marked))
+    except (Exception, Paused):
+        if context.fatal is None:
+            raise
+    finally:
+        context.liveness.live = False
+    if context.fatal is not None:
+        raise context.fatal
+    return result
+
+
+class Execution:
+    def __init__(self, order: Order, context: Context) -> None:
+        self.order, self.context, self.store = order, context, order.store
+        self._lease: Lease | None = None
+        self._ended_by: Status | None = None
+
+    async def run(self) -> Run[Any]:
+        opening = asyncio.ensure_future(in_thread(self._open))
+        try:
+            opened = await asyncio.shield(opening)
+            return opened if isinstance(opened, Run) else await self._go(*opened)
+        finally:
+            await _despite_cancellation(opening)
+            if self._lease is not None:
+                release = in_thread(partial(self.store.release, self._lease))
+                await _despite_cancellation(asyncio.ensure_future(release))
+
+    def _open(self) -> Run[Any] | tuple[State, Session]:
+        id, store = self.context.id, self.store
+        row = store.run(id)
+        state, session = prepare(self.order, id, row)
+        if row is None or row.status not in FINISHED:
+            self._lease = store.acquire(id)
+            if (current := store.run(id)) != row:
+                row = current
+                state, session = prepare(self.order, id, row)
+        if row is not None and row.status in FINISHED:
+            return Run(store, row)
+        self._ended_by = "cancelled" if row and row.cancel else None
+        failed = {e.key: e for e in read_entries(store, id)} if state.retry else {}
+        entries = [failed[key] for key in state.retry if key in failed]
+        rows = [record.row_of(e.scope, record.note_on(e.record, "void")) for e in entries]
+        state.fault, state.retry = None, ()
+        running: tuple[Status, bytes] = "running", record.encode(state)
+        commit(store, Batch(run=id, lease=self._lease, rows=rows, state=running), [session])
+        restore(self.context, store, state, row)
+        return state, session
+
+    async def _go(self, state: State, session: Session) -> Run[Any]:
+        context, began = self.context, time.monotonic()
+        assert self._lease is not None
+        writer = context.writer = Writer(self.store, self._lease)
+        root = Scope(context)
+        context.emit("run_start", state.flow, MAIN, "")
+        work = asyncio.ensure_future(caught(call(context, root, self.order.flow, session)))
+        outcome: Session | BaseException
+        try:
+            outcome = await self._supervise(work, state)
+        except asyncio.CancelledError as interruption:
+            outcome = interruption
+        work.cancel()
+        await _despite_cancellation(work)
+        status = self._conclude(state, outcome, root)
+        state.seconds += time.monotonic() - began
+        result = outcome if isinstance(outcome, Session) else None
+        roots = [] if result is None else [result]
+        written = writer.write([], roots, state=(status, record.encode(state)))
+        await _despite_cancellation(written)
+        if (problem := written.exception()) and status != "failed":
+            status, outcome = "failed", problem
+        error = faults.describe(outcome) if status == "failed" else ""  # type: ignore[arg-type]
+        context.emit("run_end", state.flow, MAIN, "", name=status, error=error, usage=context.spent)
+        if isinstance(outcome, BaseException) and status in ("failed", "interrupted"):
+            outcome.add_note(f"In run {context.id}. To go on: anabranch resume {context.id}")
+            raise outcome
+        row = await in_thread(partial(self.store.run, context.id))
+        assert row is not None
+        return Run(self.store, row, result)
+
+    async def _supervise(
+        self, work: asyncio.Task[Session | BaseException], state: State
+    ) -> Session | BaseException:
+        """Waits for the workflow, while watching for a cancellation and for the time to run out."""
+        limit = self.context.budget.seconds
+        deadline = float("inf") if limit is None else time.monotonic() + limit - state.seconds
+        while self._ended_by is None:
+            if (left := deadline - time.monotonic()) <= 0:
+                await stop({work})
+                return budget.exceeded("seconds", limit or 0)
+            if (await asyncio.wait([work], timeout=min(left, _POLL_SECONDS)))[0]:
+                return asyncio.CancelledError() if work.cancelled() else work.result()
+            with suppress(StoreError):  # the next write will report it
+                row = await in_thread(partial(self.store.run, self.context.id))
+                self._ended_by = "cancelled" if row and row.cancel else None
+        return asyncio.CancelledError()
+
+    def _conclude(self, state: State, outcome: Session | BaseException, root: Scope) -> Status:
+        state.reused, state.pending = self.context.reused, ()
+        if isinstance(outcome, Session):
+            state.node = outcome.id
+            return "done"
+        if isinstance(outcome, Paused):
+            state.pending = root.waiting
+            return "paused"
+        if not isinstance(outcome, Exception):
+            return self._ended_by or "interrupted"
+        faults.scrub_messages(outcome)
+        state.fault = faults.capture(outcome)
+        # Losing the store or the run, or changing the code, says nothing about the failures so far.
+        if outcome is not self.context.fatal and not isinstance(outcome, RunBusy):
+            state.retry = self.context.to_retry(outcome)
+        return "failed"
+
+
+async def _despite_cancellation(future: asyncio.Future[Any]) -> None:
+    """Waits for something that must finish. A cancellation that came meanwhile is made again."""
+    task, cancelled = asyncio.current_task(), False
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            cancelled = True
+    if not future.cancelled():
+        future.exception()
+    if cancelled and task is not None:
+        task.uncancel()
+        task.cancel()

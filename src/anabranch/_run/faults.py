@@ -1,0 +1,107 @@
+"""Exceptions into the journal and out again, so that `except` takes the same path on replay."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from anabranch._run.record import Fault
+from anabranch._secrets import scrub
+from anabranch._session.values import dump
+from anabranch.errors import Error
+
+
+def _plain(value: Any) -> bool:
+    try:
+        return bool(json.loads(json.dumps(value)) == value)
+    except (TypeError, ValueError, RecursionError):
+        return False
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one scrubbed piece of text."""
+    named = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    return str(json.loads(dump(named.removesuffix(": "))))
+
+
+def capture(error: BaseException) -> Fault:
+    kind = type(error)
+    attributes = {k: v for k, v in vars(error).items() if not k.startswith("_") and _plain(v)}
+    if isinstance(error, OSError):
+        known = {name: getattr(error, name) for name in ("errno", "strerror", "filename")}
+        attributes |= {k: v for k, v in known.items() if v is not None and _plain(v)}
+    return Fault(
+        f"{kind.__module__}:{kind.__qualname__}",
+        json.loads(dump(str(error))),
+        dump(list(error.args)) if _plain(list(error.args)) else None,
+        dump(attributes) if attributes else None,
+    )
+
+
+def _find(name: str) -> type[Exception] | None:
+    """An exception class that is already defined. A record never causes an import."""
+    module, _, qualname = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = vars(found).get(part) if hasattr(found, "__dict__") else None
+    if isinstance(found, type) and issubclass(found, Exception):
+        return found
+    # Defined in a function, or in a script that was `__main__` only once.
+    classes = [Exception]
+    for kind in classes:
+        classes.extend(type.__subclasses__(kind))
+    named = [kind for kind in classes if kind.__qualname__ == qualname]
+    return max(reversed(named), key=lambda kind: kind.__module__ == module, default=None)
+
+
+def revive(fault: Fault) -> Exception:
+    """The exception again: of its own class where that is defined, else an `ab.Error`."""
+    kind = _find(fault.type)
+    if kind is not None:
+        try:
+            error = _rebuild(kind, fault)
+            if str(error) == fault.message:
+                return error
+        except Exception:  # its class wants more than was recorded
+            pass
+        try:
+            return _rebuild(type(kind.__name__, (kind,), _standing_in(kind, fault)), fault)
+        except Exception:  # its class cannot be subclassed either
+            pass
+    return Error(f"{fault.type.partition(':')[2]}: {fault.message}")
+
+
+def _standing_in(kind: type[Exception], fault: Fault) -> dict[str, Any]:
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return {**names, "__str__": lambda self: fault.message, "__init__": Exception.__init__}
+
+
+def _rebuild(kind: type[Exception], fault: Fault) -> Exception:
+    error = kind.__new__(kind)
+    error.args = (fault.message,) if fault.args is None else tuple(json.loads(fault.args))
+    for name, value in json.loads(fault.attributes or "{}").items():
+        if not name.startswith("_"):
+            setattr(error, name, value)
+    return error
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """An exception, and all that it was raised from or groups together."""
+    seen: set[int] = set()
+    stack: list[BaseException | None] = [error]
+    while stack:
+        if (item := stack.pop()) is not None and id(item) not in seen:
+            seen.add(id(item))
+            yield item
+            stack += [item.__cause__, item.__context__]
+            if isinstance(item, BaseExceptionGroup):
+                stack += item.exceptions
+
+
+def scrub_messages(error: BaseException) -> None:
+    """Takes secrets out of what a traceback would print."""
+    for item in causes(error):
+        if any(isinstance(arg, str) and scrub(arg) != arg for arg in item.args):
+            item.args = tuple(scrub(arg) if isinstance(arg, str) else arg for arg in item.args)

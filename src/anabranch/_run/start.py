@@ -1,0 +1,118 @@
+"""Starting, resuming and replaying runs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypedDict, TypeVar, Unpack
+
+from anabranch._bridge import in_thread, wait
+from anabranch._run.budget import Budget
+from anabranch._run.context import Context
+from anabranch._run.events import Listener
+from anabranch._run.execution import Execution, Order, Runnable, call, check_flow, run_id
+from anabranch._run.journal import Journal, read_entries
+from anabranch._run.run import Run, StoreSpec, load_run
+from anabranch._run.scope import Paused, Scope
+from anabranch._session.session import Session
+from anabranch.errors import Diverged, UsageError
+from anabranch.models.model import Model
+from anabranch.stores import open_store
+
+T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `run`, `arun` and `stream`."""
+
+    id: str | None
+    store: StoreSpec
+    model: str | Model | None
+    budget: Budget | None
+    deps: object
+    reuse: str | None
+    redo: Sequence[str]
+    on_event: Listener | None
+
+
+def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Execution:
+    check_flow(flow)
+    if unknown := options.keys() - Options.__optional_keys__:
+        known = ", ".join(Options.__annotations__)
+        raise UsageError(f"A run has no option {min(unknown)!r}. It takes: {known}.")
+    if inspect.iscoroutinefunction(options.get("on_event")):
+        raise UsageError("on_event is a plain function. To await on each event, use ab.stream.")
+    context = Context(run_id(options.get("id")), on_event=options.get("on_event"))
+    context.deps = options.get("deps")
+    order = Order(
+        flow,
+        session,
+        open_store(options.get("store")),
+        options.get("model"),
+        options.get("budget"),
+        options.get("reuse"),
+        options.get("redo", ()),
+    )
+    return Execution(order, context)
+
+
+async def arun(
+    flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]
+) -> Run[T]:
+    """The async form of `run`."""
+    return await plan(flow, session, options).run()
+
+
+def run(flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]) -> Run[T]:
+    """Starts a recorded run, or resumes the one with this id.
+
+    It returns once the run is done, paused or cancelled. A failure is recorded, then raised.
+
+    Args:
+        flow: The workflow or agent.
+        session: The input. Leave it out to resume, or to rerun on the same input.
+        id: The run's name. Calling again with it resumes the run.
+        store: A folder or a `postgresql://` URL; else `ANABRANCH_STORE`, else `./.anabranch`.
+        model: The model of agents that name none.
+        budget: Limits on tokens, requests, cost and time.
+        deps: Anything that tools need, as `ctx.deps`. It is never stored.
+        reuse: The id of an earlier run, whose results are taken wherever nothing changed.
+        redo: With `reuse`, the tools that may be called anew although they are not repeatable.
+        on_event: Called with each `ab.Event`, on the run's event loop.
+    """
+    return wait(arun(flow, session, **options), "ab.arun")
+
+
+async def areplay(flow: Runnable[T], id: str, *, store: StoreSpec = None) -> Run[T]:
+    """The async form of `replay`."""
+    check_flow(flow)
+    context = Context(id)
+    stored, session = await in_thread(partial(_load, context, store))
+    try:
+        result = await call(context, Scope(context), flow, session)
+    except Paused:
+        return Run(stored._store, stored._row)
+    if result.id != stored._state.node:
+        recorded = "had another result" if stored.status == "done" else f"is {stored.status}"
+        raise Diverged(
+            f"run {id} {recorded}: the workflow asked for nothing new, but now returns {result.id}."
+            f"\nTo keep what is unchanged and compute the rest: anabranch rerun {id}",
+            session=result,
+        )
+    return Run(stored._store, stored._row, result)
+
+
+def _load(context: Context, store: StoreSpec) -> tuple[Run, Session]:
+    stored = load_run(context.id, store=store)
+    context.journal = Journal(stored._store, read_entries(stored._store, context.id))
+    context.model = Model._restore(stored._state.model or {})
+    return stored, stored.input
+
+
+def replay(flow: Runnable[T], id: str, *, store: StoreSpec = None) -> Run[T]:
+    """Executes the workflow again from its record, with no model, tool, sandbox or write.
+
+    Raises `ab.Diverged` where the code now asks for, or returns, something else.
+    """
+    return wait(areplay(flow, id, store=store), "ab.areplay")

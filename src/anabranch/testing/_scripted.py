@@ -1,0 +1,65 @@
+"""A model that says what a test tells it to."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from anabranch._session.message import ToolCall
+from anabranch._session.usage import Usage
+from anabranch._session.values import dump
+from anabranch.errors import ModelError
+from anabranch.models.model import Model
+from anabranch.models.protocol import Emit, Reply, Request
+
+
+def call(tool: str, /, **args: object) -> ToolCall:
+    """A scripted call to a tool."""
+    return ToolCall(tool, json.dumps(args))
+
+
+class ScriptedModel(Model):
+    """Gives its replies in order, or asks a function for each.
+
+    A reply is text, a `call(...)`, a list of calls, a whole `Reply`, an exception to raise, or any
+    other value, which is sent as JSON. A function, plain or async, takes the `Request` and returns
+    a reply; given last, it answers every later request. A token is counted as four characters.
+
+    Attributes:
+        requests: Every request that it was sent.
+    """
+
+    def __init__(self, *replies: object | Callable[[Request], object], name: str = "") -> None:
+        super().__init__(f"scripted:{name}" if name else "scripted")
+        self._replies = replies
+        self.requests: list[Request] = []
+
+    async def complete(self, request: Request, emit: Emit | None = None) -> Reply:
+        number = len(self.requests)
+        self.requests.append(request)
+        if number >= len(self._replies) and not (self._replies and callable(self._replies[-1])):
+            raise ModelError(f"The script has {len(self._replies)} replies, and a call wants more.")
+        reply: Any = self._replies[min(number, len(self._replies) - 1)]
+        await asyncio.sleep(0)
+        if callable(reply):
+            reply = reply(request)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        if isinstance(reply, BaseException):
+            raise reply
+        if isinstance(reply, Reply):
+            return reply
+        calls = reply if isinstance(reply, list) and reply else [reply]
+        if all(isinstance(item, ToolCall) for item in calls):
+            text = ""
+        else:
+            text, calls = reply if isinstance(reply, str) else dump(reply), []
+        read = len(request.instructions) + sum(_size(m.text, m.calls) for m in request.messages)
+        usage = Usage(1, read // 4 + 1, 0, _size(text, calls) // 4 + 1, 0.0)
+        return Reply(text, tuple(calls), usage=usage)
+
+
+def _size(text: str, calls: Any) -> int:
+    return len(text) + sum(len(call.name) + len(call.arguments) for call in calls)
