@@ -50,6 +50,12 @@ def test_a_text_conflict_shows_every_side_once(merge):
     assert merged.files["f"] == b"x\n<<<<<<< a\n1\n======= b\n2\n=======\n3\n>>>>>>> c\ny\n"
 
 
+def test_merging_one_by_one_gives_the_same_conflict(merge):
+    merged = merge({"f": "x\n0\ny\n"}, *({"f": f"x\n{n}\ny\n"} for n in (1, 2, 3)))
+    root, a, b, c = merged.parents
+    assert root.merge(a, b).merge(c).files == merged.files
+
+
 def test_a_conflict_lasts_until_its_markers_are_gone(merge):
     merged = merge({"f": "0\r\n"}, {"f": "1\r\n"}, {"f": "2"})
     assert merged.files["f"] == b"<<<<<<< a\r\n1\r\n=======\r\n2\r\n>>>>>>> b\r\n"

@@ -38,10 +38,14 @@ def merge_many(base: Tree, branches: Sequence[tuple[str, Tree]]) -> Tree:
 def merge_entry(base: Entry | None, changes: Sequence[Side]) -> Entry | None:
     """Combines the changes to one path."""
     distinct: dict[Entry | None, Side] = {}
-    for side in changes:
-        distinct.setdefault(side.entry, side)
+    for change in changes:
+        # An untouched conflict from the same base is merged afresh, so that markers do not nest.
+        conflict = change.entry.conflict if change.entry else None
+        afresh = conflict and len(changes) > 1 and merge_entry(base, conflict.sides) == change.entry
+        for side in conflict.sides if conflict and afresh else [change]:
+            distinct.setdefault(side.entry, side)
     if len(distinct) == 1:
-        return changes[0].entry
+        return next(iter(distinct))
 
     sides = tuple(dict.fromkeys(_flatten(list(distinct.values()))))
     files = [(label, entry) for label, entry in distinct.values() if entry]
