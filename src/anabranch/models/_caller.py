@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from anabranch import _plugins
 from anabranch._secrets import scrub
 from anabranch._session.usage import NOTHING, Usage
-from anabranch.errors import ModelError, Refused, Truncated
+from anabranch.errors import ModelError, Refused, Truncated, UsageError
 from anabranch.models import _presets
 from anabranch.models._faults import Unreachable
 from anabranch.models._gate import Gate, gate_of
@@ -40,7 +40,10 @@ class Caller:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._prefix = model.spec.partition(":")[0]
-        self._factory = _plugins.find("models", self._prefix, _BUILTIN)
+        try:
+            self._factory = _plugins.find("models", self._prefix, _BUILTIN)
+        except UsageError as error:
+            raise UsageError(f'{error} A model is named as "provider:name".') from None
         self._cap = Gate(model.settings["limit"]) if "limit" in model.settings else nullcontext()
         self._built: tuple[list[str | None], _Route] | None = None
 

@@ -25,11 +25,11 @@ class Chat(_wire.Dialect):
 
     def body(self, request: Request, stream: bool) -> bytes:
         changes: Json = {}
+        opts_in = self.vendor == "openrouter" and self.name.startswith("anthropic/")
         if self.caches and self.vendor in ("openai", "azure") and request.cache_key:
             changes["prompt_cache_key"] = request.cache_key[-64:]
-        elif self.caches and self.vendor == "openrouter" and self.name.startswith("anthropic/"):
-            if request.shared or _wire.will_continue(request):
-                changes["cache_control"] = {"type": "ephemeral"}
+        elif self.caches and opts_in and _wire.will_continue(request):
+            changes["cache_control"] = {"type": "ephemeral"}
         turns = self.encoded(request)
         mistral = self.vendor == "mistral" or bool(_MISTRAL.search(self.name))
         if mistral or any(m.files for m in request.messages):

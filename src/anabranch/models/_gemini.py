@@ -138,7 +138,8 @@ class GeminiReader(_wire.Reader):
             raise _wire.not_a_reply("Gemini")
 
     def event(self, event: Json) -> None:
-        self.counts |= event.get("usageMetadata") or {}
+        if count(event, "usageMetadata", "promptTokenCount"):
+            self.counts = event["usageMetadata"]
         if event.get("error"):
             raise _faults.Reported(event)
         feedback = event.get("promptFeedback") or {}
