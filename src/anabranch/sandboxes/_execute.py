@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import errno
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from anabranch import _bridge
 from anabranch._files import limits
@@ -17,7 +16,7 @@ from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, ToolError
 from anabranch.sandboxes._options import Limits, check_variable, parse, repeatable
 from anabranch.sandboxes._output import Capture, CommandResult
-from anabranch.sandboxes._pool import Slot, pool_for
+from anabranch.sandboxes._pool import Slot, Turn, pool_for
 from anabranch.sandboxes.protocol import Chain, Command, Lost
 
 MAX_COMMAND_BYTES = 100_000
@@ -25,7 +24,7 @@ _TIMED_OUT = 124
 _ATTEMPTS = 3
 
 
-@dataclass
+@dataclass(repr=False)
 class Execution:
     """A command and, once it has run, its effects. They are here even if it was cancelled."""
 
@@ -37,6 +36,7 @@ class Execution:
     sandbox: Sandbox
     origin: str | None
     confinement: str = ""
+    edits: dict[str, Entry | None] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -61,43 +61,35 @@ class Execution:
         seconds = min(timeout or math.inf, allowed.timeout)
         return cls(text, data, seconds, allowed.max_output, env, sandbox, origin)
 
-    async def run(
-        self, tree: Tree, chain: Chain, keep: Callable[[dict[str, Entry | None]], None]
-    ) -> CommandResult:
-        """Hands the changed files to `keep`, also when cancelled."""
-        edits: dict[str, Entry | None] = {}
+    async def run(self, tree: Tree, chain: Chain) -> CommandResult:
         # On a thread: the first use imports an SDK or tries out a mechanism.
-        pool = await _bridge.in_thread(lambda: pool_for(self.sandbox))
+        pool, turn = await _bridge.in_thread(lambda: pool_for(self.sandbox)), Turn()
         try:
-            return await pool.use(chain, lambda slot: self._in(slot, tree, chain, edits))
+            return await pool.use(chain, turn, lambda slot: self._in(slot, turn, tree, chain))
         except OSError as error:
             if error.errno == errno.ENAMETOOLONG:
                 raise ToolError("A path in the workspace is too long for the sandbox.") from None
             raise SandboxError(scrub(f"The sandbox's files cannot be used: {error}")) from error
-        finally:
-            keep(edits)
 
-    def _in(
-        self, slot: Slot, tree: Tree, chain: Chain, edits: dict[str, Entry | None]
-    ) -> CommandResult:
+    def _in(self, slot: Slot, turn: Turn, tree: Tree, chain: Chain) -> CommandResult:
         notes: list[str] = []
         starts = 0
         for attempt in range(1, _ATTEMPTS + 1):
             out, err = Capture(self.max_output), Capture(self.max_output)
-            where = self.sandbox, self.origin, out, err, slot.stop
+            where = self.sandbox, self.origin, out, err, turn.stop
             command = Command(self.text, self.stdin, self.env, self.timeout, *where)
-            had_scratch, started = slot.chain is chain, False
+            had_scratch, started, code = slot.chain is chain, False, None
             try:
                 mirror = slot.enter(chain, self.sandbox)
                 mirror.bring_to(tree)
-                self.confinement = slot.backend.confinement(self.sandbox)
-                started, starts = True, starts + 1
-                code = None if slot.stop.is_set() else mirror.box.execute(command)
+                if started := turn.begin():
+                    self.confinement, starts = slot.backend.confinement(self.sandbox), starts + 1
+                    code = mirror.box.execute(command)
                 changed, refused = mirror.snapshot()
                 break
             except Lost as error:
                 slot.close()
-                if started and (starts > 1 or slot.stop.is_set() or not repeatable(self.sandbox)):
+                if turn.stop.is_set() or (started and (starts > 1 or not repeatable(self.sandbox))):
                     raise ToolError(
                         scrub(f"The sandbox died while the command ran ({error}). ")
                         + "The files are as they were before it; its other effects are unknown."
@@ -106,7 +98,9 @@ class Execution:
                     raise SandboxError(scrub(f"No sandbox stayed alive: {error}")) from None
                 if had_scratch:
                     notes.append("The sandbox was replaced: installs and ignored files are gone.")
-        edits.update(_scrubbed(changed, tree))
+            except SandboxError as error:
+                raise SandboxError(f"{scrub(str(error))} {err.text()[-300:]}".strip()) from None
+        self.edits = _scrubbed(changed, tree)
         stderr = err.text()
         for note in (*notes, *refused[:5]):
             stderr += "\n" * (stderr[-1:] not in "\n") + f"[{canonical(scrub(note))}]\n"

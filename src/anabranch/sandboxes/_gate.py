@@ -16,7 +16,7 @@ class Gate:
         self._lock = threading.Lock()
         self._waiting: deque[Future[None]] = deque()
 
-    async def __aenter__(self) -> None:
+    async def acquire(self) -> None:
         with self._lock:
             if self._free:
                 self._free -= 1
@@ -27,13 +27,17 @@ class Gate:
             await asyncio.wrap_future(turn)
         except BaseException:
             if not turn.cancel():  # The turn had already come.
-                self._release()
+                self.release()
             raise
 
-    async def __aexit__(self, *_: object) -> None:
-        self._release()
+    async def __aenter__(self) -> None:
+        await self.acquire()
 
-    def _release(self) -> None:
+    async def __aexit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Any thread may call this."""
         with self._lock:
             while self._waiting:
                 turn = self._waiting.popleft()

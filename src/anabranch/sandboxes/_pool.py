@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TypeVar
 
@@ -29,6 +30,20 @@ _lock = threading.Lock()
 _pools: dict[Sandbox, Pool] = {}
 
 
+class Turn:
+    """One use of a slot, as both its thread and its caller see it."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self.began = False
+        self.ended: Future[None] = Future()
+
+    def begin(self) -> bool:
+        """Whether to start the command. If so, a caller that cancels will wait for its end."""
+        self.began = True
+        return not self.stop.is_set()
+
+
 class Slot:
     """One of a pool's places for a box."""
 
@@ -36,8 +51,7 @@ class Slot:
         self.backend = backend
         self._mirror: Mirror | None = None
         self._served: weakref.ref[Chain] | None = None
-        self.stop = threading.Event()
-        self.busy = threading.Lock()
+        self.turn: Turn | None = None
         self.switched = threading.Event()
 
     @property
@@ -71,36 +85,36 @@ class Pool:
         self.backend = backend
         self._gate = Gate(backend.concurrency)
         self._lock = threading.Lock()
+        self._latest: weakref.WeakKeyDictionary[Chain, Turn] = weakref.WeakKeyDictionary()
         self._slots: list[Slot] = []
         self._idle: list[Slot] = []
         """Longest unused first."""
 
-    async def use(self, chain: Chain, work: Callable[[Slot], T]) -> T:
-        """Runs `work` on a thread. Cancelling sets the slot's `stop` and waits for the work."""
-        async with self._gate:
-            stop = threading.Event()
-            job = asyncio.ensure_future(_bridge.in_thread(lambda: self._work(chain, work, stop)))
-            try:
-                return await asyncio.shield(job)
-            except asyncio.CancelledError:
-                stop.set()
-                while not job.done():
-                    with suppress(asyncio.CancelledError):
-                        await asyncio.wait([job])
-                if not job.cancelled():
-                    job.exception()
-                raise
+    async def use(self, chain: Chain, turn: Turn, work: Callable[[Slot], T]) -> T:
+        """Runs `work` on a thread. Cancelling stops it, and waits if its command has begun."""
+        await self._gate.acquire()
+        try:
+            return await _bridge.in_thread(lambda: self._work(chain, turn, work))
+        except asyncio.CancelledError:
+            turn.stop.set()
+            while turn.began and not turn.ended.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.shield(asyncio.wrap_future(turn.ended))
+            raise
 
-    def _work(self, chain: Chain, work: Callable[[Slot], T], stop: threading.Event) -> T:
+    def _work(self, chain: Chain, turn: Turn, work: Callable[[Slot], T]) -> T:
+        with self._lock:
+            earlier, self._latest[chain] = self._latest.get(chain), turn
+        if earlier:  # If it was cancelled, it may still be making its box ready.
+            earlier.ended.result()
         with self._lock:
             slot = self._choose(chain)
-            slot.stop, slot.switched = stop, threading.Event()
+            slot.turn, slot.switched = turn, threading.Event()
             evicting = [s.switched for s in self._slots if s.chain is chain and s is not slot]
         try:
             for switched in evicting:  # Its scratch is being put aside this very moment.
                 switched.wait()
-            with slot.busy:
-                return work(slot)
+            return work(slot)
         except BaseException:
             slot.close()  # Nobody knows what it holds now.
             raise
@@ -108,6 +122,8 @@ class Pool:
             slot.switched.set()
             with self._lock:
                 self._idle.append(slot)
+            self._gate.release()
+            turn.ended.set_result(None)
 
     def _choose(self, chain: Chain) -> Slot:
         own = [slot for slot in self._idle if slot.chain is chain]
@@ -122,13 +138,12 @@ class Pool:
         return self._slots[-1]
 
     def close(self) -> None:
+        turns = [slot.turn for slot in self._slots if slot.turn]
+        for turn in turns:
+            turn.stop.set()
+        wait([turn.ended for turn in turns], timeout=10)
         for slot in self._slots:
-            slot.stop.set()
-        for slot in self._slots:
-            ended = slot.busy.acquire(timeout=10)
             slot.close()
-            if ended:
-                slot.busy.release()
 
 
 def pool_for(sandbox: Sandbox) -> Pool:

@@ -88,12 +88,10 @@ class Workspace:
             token.chain = held.pop("chain", None) or Chain()
             self._scratch = token
             try:
-                return await execution.run(self._tree, token.chain, self._keep)
+                return await execution.run(self._tree, token.chain)
             finally:
+                self._tree = self._tree.update(execution.edits)
                 self._confinement = execution.confinement or self._confinement
-
-    def _keep(self, edits: dict[str, Entry | None]) -> None:
-        self._tree = self._tree.update(edits)
 
     def _entry(self, path: str) -> Entry:
         if entry := self._tree.get(path):

@@ -130,7 +130,7 @@ class LocalBox:
             disk.move(f"{self._root}/{path}", f"{old.folder}/{len(old.parked)}")
             old.parked.append(path)
         with backend.lock:
-            self._stash = backend.stashes.pop(chain, None) or _Stash()
+            self._stash = backend.stashes.pop(chain) if chain in backend.stashes else _Stash()
             os.rename(self._root, self._stash.places.workspace)
             if (left := self._chain and self._chain()) and not old.is_empty():
                 backend.stashes[left] = old
@@ -190,7 +190,10 @@ class LocalBox:
         env = _variables(project, view, confined=mechanism in _CONFINING) | dict(command.env)
         argv = ["/bin/sh", "-c", limits, "sh", command.text]
         _await_tick(stash.folder)
-        return mechanism.run(Launch(argv, env, stash.places, readable), command)
+        code = mechanism.run(Launch(argv, env, stash.places, readable), command)
+        for name in Places._fields:  # The command may have removed or locked one.
+            disk.make_folders(stash.folder, name)
+        return code
 
     def _vacant(self, path: str) -> bool:
         fits = disk.make_folders(self._root, os.path.dirname(path), replace=False)

@@ -24,7 +24,8 @@ _numbers = count()
 def root() -> str:
     """The private folder that holds all working directories of this process."""
     with _lock:
-        if os.getpid() not in _roots:
+        # Looked for each time, since a cleaner of temporary files may have removed it.
+        if os.getpid() not in _roots or not os.path.exists(f"{_roots[os.getpid()]}/lock"):
             parent = os.path.realpath(tempfile.gettempdir())
             _sweep(parent)
             path = _roots[os.getpid()] = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
@@ -36,7 +37,7 @@ def root() -> str:
 
 def new_folder() -> str:
     path = f"{root()}/{next(_numbers)}"
-    os.makedirs(path)
+    os.mkdir(path)
     return path
 
 
@@ -102,6 +103,8 @@ def make_folders(base: str, folder: str, *, replace: bool = True) -> bool:
                 return False
             remove(base)
             os.mkdir(base, 0o755)
+        elif not os.access(base, os.R_OK | os.W_OK | os.X_OK):
+            os.chmod(base, 0o755)
     return True
 
 

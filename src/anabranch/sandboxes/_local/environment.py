@@ -112,7 +112,7 @@ class Environment:
 
     def _in_project(self, path: str) -> str | None:
         """Where in the workspace this path of the user's folder is, if it is the project's code."""
-        if self.origin is None or not os.path.isabs(path):
+        if self.origin is None or not os.path.isabs(path) or "\0" in path:
             return None
         path, origin = os.path.realpath(path), os.path.realpath(self.origin)
         if not within(path, origin) or (self.venv and within(path, os.path.realpath(self.venv))):
@@ -131,7 +131,7 @@ class Environment:
                     for package, source in ast.literal_eval(mapping).items():
                         self._add_package(package, source)
         for file in sorted(site.glob("*.dist-info/direct_url.json")):
-            with suppress(ValueError, KeyError, TypeError):
+            with suppress(ValueError, KeyError, TypeError, AttributeError):
                 project = unquote(urlsplit(json.loads(_text(file))["url"]).path)
                 source = f"{project}/src" if os.path.isdir(f"{project}/src") else project
                 if os.path.isdir(source) and (folder := self._in_project(source)):

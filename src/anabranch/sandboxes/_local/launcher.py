@@ -22,7 +22,13 @@ _EXECUTE, _WRITE, _READ, _LIST, _TRUNCATE, _IOCTL = 1, 2, 4, 8, 1 << 14, 1 << 15
 _MAKE_DEVICE, _CONNECT = 1 << 6 | 1 << 11, 1 << 16
 _FOR_FILES = _EXECUTE | _WRITE | _READ | _TRUNCATE | _IOCTL
 _SCOPES = 3  # Abstract sockets and signals.
+_NEW_LISTENER, _RECEIVE, _SEND = 8, 0xC0502100, 0xC0182101
+_HERE, _NO_FOLLOW, _DENIED = 2**32 - 100, 0x100, 13
 _KILL, _PIPE, _FILE_SIZE = 9, 13, 25
+
+
+Shape = tuple[int | None, int | None, int | bool]
+Shapes = dict[int, Shape]
 
 
 def call(function: str, *arguments: "int | bytes") -> int:
@@ -44,7 +50,7 @@ def word(value: int, size: int = 8) -> bytes:
     return value.to_bytes(size, sys.byteorder)
 
 
-def confine(readable: "list[str]", writable: "list[str]", seccomp: bytes) -> None:
+def confine(readable: "list[bytes]", writable: "list[bytes]", seccomp: bytes) -> None:
     version = landlock_version()
     handled = (1 << 15) - 1 | (_IOCTL if version >= 5 else 0) | (_CONNECT if version >= 9 else 0)
     attributes = word(handled) + word(0) + word(_SCOPES if version >= 6 else 0)
@@ -54,11 +60,58 @@ def confine(readable: "list[str]", writable: "list[str]", seccomp: bytes) -> Non
             allowed = rights & handled & (-1 if os.path.isdir(path) else _FOR_FILES)
             rule = word(allowed) + word(os.open(path, os.O_PATH), 4)
             call("syscall", _ADD_RULE, ruleset, 1, rule, 0)
-    call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     call("syscall", _RESTRICT_SELF, ruleset, 0)
     call("capset", word(0x20080522, 4) + word(0, 4), bytes(24))
     steps = ctypes.create_string_buffer(seccomp)
     call("prctl", _SET_SECCOMP, 2, word(len(seccomp) // 8) + word(ctypes.addressof(steps)), 0, 0)
+
+
+class Guard:
+    """Refuses chmod, chown, utime and the like outside some folders. Landlock lets them pass.
+
+    It stops mistakes. A program can swap a path between our look and the kernel's.
+    """
+
+    def __init__(self, folders: "list[bytes]", number: int, seccomp: bytes, shapes: "Shapes"):
+        self.folders = tuple(folder + b"/" for folder in folders if os.path.isdir(folder))
+        self.shapes = shapes
+        steps = ctypes.create_string_buffer(seccomp)
+        program = word(len(seccomp) // 8) + word(ctypes.addressof(steps))
+        self.listener = call("syscall", number, 1, _NEW_LISTENER, program)
+
+    def answer(self) -> None:
+        buffer = ctypes.create_string_buffer(80)
+        try:
+            call("ioctl", self.listener, _RECEIVE, ctypes.addressof(buffer))
+            ints, words = memoryview(buffer.raw).cast("i"), memoryview(buffer.raw).cast("Q")
+            allowed = self.allows(ints[2], self.shapes[ints[4]], words[4:].tolist())
+            verdict = word(0, 4) + word(1, 4) if allowed else word(2**32 - _DENIED, 4) + word(0, 4)
+            call("ioctl", self.listener, _SEND, word(words[0]) + word(0) + verdict)
+        except OSError:
+            return  # The caller has gone.
+
+    def allows(self, pid: int, shape: "Shape", arguments: "list[int]") -> bool:
+        at, named, follows = shape
+        descriptor = _HERE if at is None else arguments[at] % 2**32
+        if not isinstance(follows, bool):
+            follows = not arguments[follows] & _NO_FOLLOW
+        process, name = b"/proc/%d/" % pid, b""
+        try:
+            if named is not None and arguments[named]:
+                with open(process + b"mem", "rb", 0) as memory:
+                    name = os.pread(memory.fileno(), 4096, arguments[named]).partition(b"\0")[0]
+            start = os.readlink(
+                process + (b"cwd" if descriptor == _HERE else b"fd/%d" % descriptor)
+            )
+        except (OSError, OverflowError):
+            return True  # A bad argument, which the kernel reports, or a process hidden from us.
+        if name.startswith(b"/proc/self/"):
+            name = process + name.removeprefix(b"/proc/self/")
+        if not name and (start.startswith(b"/memfd:") or not start.startswith(b"/")):
+            return True
+        folder, last = os.path.split(path := os.path.join(start, name))
+        real = os.path.realpath(path) if follows else os.path.join(os.path.realpath(folder), last)
+        return (os.path.normpath(real) + b"/").startswith(self.folders)
 
 
 def children() -> "list[int]":
@@ -113,6 +166,14 @@ def main(orders: int, faults: int) -> int:
     os.set_blocking(wake, False)
     signals.set_wakeup_fd(wake)
     signals.signal(signals.SIGCHLD, lambda *_: None)
+    guard = None
+    if confinement:
+        *confinement, watch = confinement
+        call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+        try:
+            guard = Guard(confinement[1], *watch)
+        except OSError:  # Only one process may listen, and some container managers do.
+            guard = None
     if (child := os.fork()) == 0:
         try:
             os.setsid()
@@ -126,13 +187,19 @@ def main(orders: int, faults: int) -> int:
             os.write(faults, repr(error).encode())
         finally:
             os._exit(127)
+    watched = select.poll()  # Not select(), which fails on a descriptor above 1023.
+    for descriptor in (orders, woken, *([guard.listener] if guard else [])):
+        watched.register(descriptor, select.POLLIN)
     pid = status = 0
     while pid != child:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == 0:
-            if orders in select.select([orders, woken], [], [])[0]:
+            ready = dict(watched.poll())
+            if orders in ready:
                 kill(child)
                 pid, status = os.waitpid(child, 0)
+            elif guard and guard.listener in ready:
+                guard.answer()
             else:
                 os.read(woken, 4096)
     kill(-child)

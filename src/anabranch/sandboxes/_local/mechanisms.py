@@ -113,7 +113,7 @@ class Landlock(Unconfined):
         *writable, links = launch.places
         readable = [*system(), "/proc", "/sys/devices/system/cpu", links, *launch.readable]
         paths = ([*map(os.fsencode, some)] for some in (readable, [*writable, *_DEVICES]))
-        return *paths, seccomp.program(families, ipc=False)
+        return *paths, seccomp.program(families, ipc=False), seccomp.watch()
 
 
 class Bubblewrap:
@@ -208,7 +208,7 @@ class Bubblewrap:
 def _make_mount_point(base: str, path: str, is_folder: bool) -> None:
     """bubblewrap would make it too, but through any link that an earlier command left there."""
     disk.make_folders(base, path if is_folder else os.path.dirname(path))
-    if not is_folder:
+    if not is_folder and (os.path.islink(f"{base}/{path}") or not os.path.isfile(f"{base}/{path}")):
         disk.remove(f"{base}/{path}")
         os.close(os.open(f"{base}/{path}", os.O_CREAT | os.O_EXCL, 0o644))
 

@@ -15,6 +15,36 @@ _MACHINES = {
     "x86_64": (0xC000003E, 41, 53, (248, 249, 250), (29, 30, 31, 64, 65, 66, 68, 69, 70, 71, 220)),
     "aarch64": (0xC00000B7, 198, 199, (217, 218, 219), tuple(range(186, 197))),
 }
+_NEWER = (463, 466, 469)  # setxattrat, removexattrat, file_setattr: programs fall back.
+
+# The calls that set a mode, an owner, a time or an attribute. For each, which argument is the
+# descriptor, which the path, and which the flags or else whether links are followed.
+_Shape = tuple[int | None, int | None, int | bool]
+_PATH, _LINK, _FILE, _AT = (None, 0, True), (None, 0, False), (0, None, True), (0, 1, True)
+_SETTERS: dict[str, tuple[int, dict[_Shape, tuple[int, ...]]]] = {
+    "x86_64": (
+        317,
+        {
+            _PATH: (90, 92, 132, 235, 188, 197),
+            _LINK: (94, 189, 198),
+            _FILE: (91, 93, 190, 199),
+            _AT: (261, 268),
+            (0, 1, 3): (280, 452),
+            (0, 1, 4): (260,),
+        },
+    ),
+    "aarch64": (
+        277,
+        {
+            _PATH: (5, 14),
+            _LINK: (6, 15),
+            _FILE: (52, 55, 7, 16),
+            _AT: (53,),
+            (0, 1, 3): (88, 452),
+            (0, 1, 4): (54,),
+        },
+    ),
+}
 _LOAD, _AND, _EQUAL, _AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
 _X32, _STREAM, _SEQPACKET = 0x40000000, 1, 5
@@ -26,6 +56,7 @@ def _step(code: int, value: int, if_so: int = 0, if_not: int = 0) -> bytes:
 
 _ALLOW = _step(_RETURN, 0x7FFF0000)
 _DENY = _step(_RETURN, 0x50000 | errno.EACCES)
+_ASK = _step(_RETURN, 0x7FC00000)
 _ABSENT = _step(_RETURN, 0x50000 | errno.ENOSYS)
 
 
@@ -40,7 +71,7 @@ def program(families: Iterable[int], *, ipc: bool) -> bytes | None:
         return None
     architecture, socket, socketpair, keyring, system_v = _MACHINES[os.uname().machine]
     families = tuple(families)
-    absent = (*_IO_URING, *keyring, *(() if ipc else system_v))
+    absent = (*_IO_URING, *_NEWER, *keyring, *(() if ipc else system_v))
     # One end of a datagram pair can send to any named socket.
     pairs = [_step(_LOAD, _SECOND_ARGUMENT), _step(_AND, 0xF)]
     pairs += [_when(_STREAM, _ALLOW), _when(_SEQPACKET, _ALLOW), _DENY]
@@ -57,3 +88,11 @@ def program(families: Iterable[int], *, ipc: bool) -> bytes | None:
         _ALLOW,
     ]
     return b"".join(steps)
+
+
+def watch() -> tuple[int, bytes, dict[int, _Shape]]:
+    """The number of the seccomp call, a filter that refers setters to us, and their shapes."""
+    number, groups = _SETTERS[os.uname().machine]
+    shapes = {call: shape for shape, calls in groups.items() for call in calls}
+    steps = [_step(_LOAD, _NUMBER), *(_when(call, _ASK) for call in shapes), _ALLOW]
+    return number, b"".join(steps), shapes
