@@ -1,0 +1,84 @@
+"""Vectors held in this process and searched exactly: with numpy, or slowly without it."""
+
+from __future__ import annotations
+
+import struct
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from heapq import nlargest
+from importlib.util import find_spec
+from operator import mul
+from typing import Protocol
+
+from anabranch.memory._embeddings import Vector
+
+
+class Matrix(Protocol):
+    last: int
+    """The highest key so far. Keys only grow."""
+
+    def extend(self, rows: Sequence[tuple[int, bytes]]) -> None: ...
+
+    def drop(self, keys: Iterable[int]) -> None: ...
+
+    def nearest(self, vector: Vector, limit: int) -> dict[int, float]: ...
+
+
+def matrix(width: int) -> Matrix:
+    return _Dense(width) if find_spec("numpy") else _Plain(width)
+
+
+class _Plain:
+    def __init__(self, width: int) -> None:
+        self.last = 0
+        self._unpack = struct.Struct(f"<{width}e").unpack
+        self._rows: dict[int, bytes] = {}
+
+    def extend(self, rows: Sequence[tuple[int, bytes]]) -> None:
+        self._rows.update(rows)
+        self.last = rows[-1][0]
+
+    def drop(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            del self._rows[key]
+
+    def nearest(self, vector: Vector, limit: int) -> dict[int, float]:
+        scores = ((sum(map(mul, self._unpack(row), vector)), n) for n, row in self._rows.items())
+        return {n: score for score, n in nlargest(limit, scores)}
+
+
+class _Dense:
+    def __init__(self, width: int) -> None:
+        import numpy as np
+
+        self.last = 0
+        self._keys: list[int] = []
+        self._dropped: list[int] = []
+        self._rows = np.empty((0, width), np.float32)
+
+    def extend(self, rows: Sequence[tuple[int, bytes]]) -> None:
+        import numpy as np
+
+        used, size = len(self._keys), len(self._keys) + len(rows)
+        if size > len(self._rows):
+            grown = np.empty((size * 3 // 2, self._rows.shape[1]), np.float32)
+            grown[:used] = self._rows[:used]
+            self._rows = grown
+        packed = b"".join(row for _, row in rows)
+        self._rows[used:size] = np.frombuffer(packed, "<f2").reshape(len(rows), -1)
+        self._keys += (key for key, _ in rows)
+        self.last = self._keys[-1]
+
+    def drop(self, keys: Iterable[int]) -> None:
+        self._dropped += (bisect_left(self._keys, key) for key in keys)
+        self._rows[self._dropped] = 0
+
+    def nearest(self, vector: Vector, limit: int) -> dict[int, float]:
+        import numpy as np
+
+        if (limit := min(limit, len(self._keys) - len(self._dropped))) < 1:
+            return {}
+        scores = self._rows[: len(self._keys)] @ np.array(vector, np.float32)
+        scores[self._dropped] = -np.inf
+        best = np.sort(np.argpartition(scores, -limit)[-limit:])[::-1]
+        return {self._keys[at]: float(scores[at]) for at in best.tolist()}
