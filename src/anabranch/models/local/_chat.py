@@ -43,6 +43,8 @@ _EXAMPLES = [
 
 def turns(request: Request) -> list[tuple[str, str]]:
     """The request as (role, text) pairs."""
+    if _choice.answers(request):
+        return [*_choice.preamble(request), *map(_turn, request.messages)]
     system = request.instructions or "You are a helpful assistant."
     if request.tools:
         listed = "\n".join(
@@ -53,7 +55,7 @@ def turns(request: Request) -> list[tuple[str, str]]:
             for tool in request.tools
         )
         system += f"\n\nYou can call these tools:\n{listed}"
-    examples = _EXAMPLES if request.tools else _choice.examples(request)
+    examples = _EXAMPLES if request.tools else []
     return [("system", system), *examples, *map(_turn, request.messages)]
 
 

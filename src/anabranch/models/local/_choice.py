@@ -10,7 +10,7 @@ import json
 
 from anabranch.models.protocol import Request
 
-_STOP = "none"
+_TITLE, _STOP = "Selection", "none"
 
 
 def _answer(name: str) -> str:
@@ -38,15 +38,18 @@ _STOPPING = [
 
 def answers(request: Request) -> list[str]:
     """Every reply that the model may give, or none if this is not a Selector's request."""
-    properties = (request.output or {}).get("properties", {})
-    if request.tools or set(properties) != {"reason", "choice"}:
+    schema = request.output or {}
+    if request.tools or schema.get("title") != _TITLE:
         return []
-    names = properties["choice"].get("enum", ())
+    names = schema["properties"].get("choice", {}).get("enum", ())
     # The model cannot tell whether work is finished, so it may stop only once some has been done.
     worked = request.messages[-1].text.startswith(("<message ", "<tool_", "<summary "))
     return [_answer(name) for name in names if name != _STOP or worked]
 
 
-def examples(request: Request) -> list[tuple[str, str]]:
-    """Turns that show how to stop, where the model may."""
-    return _STOPPING if _answer(_STOP) in answers(request) else []
+def preamble(request: Request) -> list[tuple[str, str]]:
+    """The turns before the conversation. They show how to stop, where the model may."""
+    # The grammar enforces the schema, and reading it only draws the model to the first option.
+    kept = [part for part in request.instructions.split("\n\n") if f'"{_TITLE}"' not in part]
+    examples = _STOPPING if _answer(_STOP) in answers(request) else []
+    return [("system", "\n\n".join(kept)), *examples]
