@@ -12,6 +12,7 @@ import msgspec
 
 from anabranch._objects import Blob, Stored
 from anabranch._run import faults
+from anabranch._run.context import Context
 from anabranch._run.record import Record, key_of, note_on, row_of
 from anabranch._run.scope import Scope
 from anabranch._session.session import Session
@@ -128,6 +129,9 @@ class Effect:
         self.record.started = time.time()
         if (reused := await self._reuse()) is not None:
             return reused
+        if self.waits and context.writer is not None:
+            # The request may hold a drawn time or number, which a crash must not change any more.
+            await _or_fatal(context, context.writer.catch_up())
         if any(outer.stopping for outer in scope.upwards()):
             raise asyncio.CancelledError
         try:
@@ -227,9 +231,14 @@ class Effect:
             written = context.writer.write([row], roots, **how)
             if not self.waits:
                 written.cancel()
+                context.writer.unawaited += 1
                 return
-            try:
-                await written
-            except Exception as error:
-                context.fatal = context.fatal or error
-                raise
+            await _or_fatal(context, written)
+
+
+async def _or_fatal(context: Context, written: Awaitable[None]) -> None:
+    try:
+        await written
+    except Exception as error:
+        context.fatal = context.fatal or error
+        raise

@@ -22,6 +22,8 @@ class Writer:
         self._waiters: list[asyncio.Future[None]] = []
         self._task: asyncio.Task[None] | None = None
         self.intents: set[str] = set()
+        self.unawaited = self._caught_up = 0
+        """How many writes were queued by effects that did not wait for them."""
 
     def _empty(self) -> Batch:
         return Batch(run=self.lease.run, lease=self.lease)
@@ -46,6 +48,12 @@ class Writer:
         if self._task is None or self._task.done():
             self._task = loop.create_task(self._drain(), context=Context())
         return self._waiters[-1]
+
+    async def catch_up(self) -> None:
+        """Waits for the writes that nobody waited for."""
+        if (count := self.unawaited) > self._caught_up:
+            await self.write()
+            self._caught_up = max(self._caught_up, count)
 
     async def _drain(self) -> None:
         while self._waiters:
