@@ -112,7 +112,6 @@ class Invocation:
         self._given = given
         self._clock: asyncio.Timeout | None = None
         self._meta: dict[str, Any] = {}
-        scope.branch = session._branch
         files = (session._tree.id, session._sandbox._described) if tool._uses_files else None
         self.effect = Effect(
             scope,

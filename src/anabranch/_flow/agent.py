@@ -149,7 +149,9 @@ class Agent(Workflow[T_co]):
         if self._memory is not None:
             session = await self._memory.arecall(session)
         session = await self._converse(scope, session, canonical(self._label(scope)))
-        return session if self._memory is None else await self._memory.acommit(session)
+        if self._memory is not None:
+            session = await self._memory._acommit(session, self._model)
+        return session
 
     async def _converse(self, scope: Scope, session: Session, name: str) -> Session[Any]:
         tools = await Toolbox.of(scope, self._tools)

@@ -28,11 +28,11 @@ class Failure:
     session: Session
 
 
-def _jobs(scope: Scope, pairs: Sequence[Pair]) -> list[Job]:
+def _jobs(scope: Scope, pairs: Sequence[Pair], mapped: bool = False) -> list[Job]:
     """Gives every branch its scope and its label before any of them starts."""
     assert scope.parent is not None
     labels = {session._branch for _, session in pairs}
-    named = len(labels) == len(pairs) and not labels & {MAIN, "fork", scope.branch}
+    named = mapped and len(labels) == len(pairs) and not labels & {MAIN, "fork", scope.branch}
     jobs: list[Job] = []
     rounds: dict[str, int] = {}
     for index, (flow, session) in enumerate(pairs):
@@ -44,17 +44,17 @@ def _jobs(scope: Scope, pairs: Sequence[Pair]) -> list[Job]:
             if stem not in rounds:
                 rounds[stem] = scope.parent.count(("round", stem)) + 1
             label = f"{stem}{f'#{rounds[stem]}' * (rounds[stem] > 1)}[{index}]"
-        jobs.append((scope.child(name), partial(_branch, flow, session, label, not named)))
+            # Forked now, so that the first branch to ask a model knows that it has siblings.
+            session = session.fork(label)
+        jobs.append((scope.child(name), partial(_branch, flow, session, label)))
     return jobs
 
 
-async def _branch(
-    flow: Workflow, session: Session, label: str, fork: bool, scope: Scope
-) -> Session:
+async def _branch(flow: Workflow, session: Session, label: str, scope: Scope) -> Session:
     scope.branch = label
     scope.emit("branch_start")
     try:
-        result = await flow._call(scope, session.fork(label) if fork else session)
+        result = await flow._call(scope, session)
     except BaseException as error:
         scope.emit("branch_end", error=faults.describe(error))
         raise
@@ -88,7 +88,7 @@ def fan_out(
 
     async def body(scope: Scope) -> list[Any]:
         decides = is_failure if errors == "raise" else partial(_uncollectable, scope)
-        outcomes, first = await together(scope, _jobs(scope, pairs), decides, limit)
+        outcomes, first = await together(scope, _jobs(scope, pairs, name == "map"), decides, limit)
         if first is not None:
             raise outcomes[first]
         return list(map(_collected, outcomes, sessions))

@@ -55,7 +55,7 @@ class Speaker:
         self._scope, self._name, self._output, self._view = scope, name, output, view
         self._own_model = model
         self._model = model or scope.context.model or Model._of(None)
-        self._budget, self._tight = view and view.max_tokens, False
+        self._budget, self._tight = view.max_tokens if view else None, False
         if output is not None:
             schema = msgspec.json.encode(output.schema).decode()
             instructions += (
@@ -133,7 +133,7 @@ class Speaker:
             self._instructions,
             prompt.messages(),
             self._tools,
-            self._output and self._output.schema,
+            self._output.schema if self._output else None,
             prompt.shared,
             prompt.shared_digest[:12].hex(),
             prompt.first_digest[:12].hex(),

@@ -61,7 +61,9 @@ async def together(
     if isinstance(outcome, BaseException):
         if not isinstance(outcome, Exception) or scope.context.fatal is not None:
             raise outcome
-        scope.context.blame(effect.key, outcome, scope)
+        # What failed beside it was never dealt with either, and shares its fate.
+        for key in (effect.key, *scope.context.to_retry(outcome, within=scope.path)):
+            scope.context.blame(key, outcome, scope)
     if recorded is None:
         effect.record.info = {"failed": True} if isinstance(outcome, Exception) else None
         await effect.finish(Outcome(value=first))

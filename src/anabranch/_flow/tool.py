@@ -181,15 +181,13 @@ class Tool(Action, Toolset, Generic[P, R, V]):
 
 class _Decorator(Protocol):
     @overload
-    def __call__(  # type: ignore[overload-overlap]
-        self, function: Callable[P, Awaitable[V]], /
-    ) -> Tool[P, Awaitable[V], V]: ...
+    def __call__(self, function: Callable[P, Awaitable[V]], /) -> Tool[P, Awaitable[V], V]: ...
     @overload
     def __call__(self, function: Callable[P, V], /) -> Tool[P, V, V]: ...
 
 
 @overload
-def tool(  # type: ignore[overload-overlap]
+def tool(
     function: Callable[P, Awaitable[V]], /, **options: Unpack[ToolOptions]
 ) -> Tool[P, Awaitable[V], V]: ...
 @overload
@@ -212,5 +210,5 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     if function is None:
         return lambda function: tool(function, **options)
     if isinstance(function, Tool):
-        return Tool(function._function, **{**function._options, **options})
+        return Tool(function._function, **function._options | options)
     return Tool(function, **options)

@@ -293,7 +293,7 @@ class Sequential(Workflow[T_co]):
     def __init__(self) -> None: ...
     @overload
     def __init__(self, *flows: *tuple[*tuple[Layer[object], ...], Layer[T_co]]) -> None: ...
-    def __init__(self, *flows: Any) -> None:
+    def __init__(self, *flows: Any) -> None:  # type: ignore[misc]
         self._flows = [workflow(flow) for flow in flows]
 
     def _members(self) -> Iterator[tuple[str, Workflow, str | None]]:

@@ -74,11 +74,13 @@ class Context:
         if self.journal is not None:
             self._failures.append((key, error, scope, self.clock))
 
-    def to_retry(self, error: BaseException) -> tuple[str, ...]:
+    def to_retry(self, error: BaseException, within: str = "") -> tuple[str, ...]:
         """The failures that the workflow did not deal with before it ended with this error."""
         chain = {id(cause) for cause in faults.causes(error)}
-        return tuple(
+        keys = (
             key
             for key, failure, scope, clock in self._failures
-            if id(failure) in chain or all(s.last_began <= clock for s in scope.upwards())
+            if scope.path.startswith(within)
+            and (id(failure) in chain or all(s.last_began <= clock for s in scope.upwards()))
         )
+        return tuple(dict.fromkeys(keys))

@@ -41,7 +41,7 @@ def _lines(scope: str, item: Record, spec: bytes | None, session: Session | None
 def diverged(effect: Effect, other: Entry | None) -> Diverged:
     scope, context, item = effect.scope, effect.scope.context, effect.record
     assert context.journal is not None
-    number = sum(n for what, n in scope.counts.items() if what[:1] == (item.kind,))  # type: ignore[index]
+    number = sum(n for what, n in scope.counts.items() if what[0] == item.kind)
     what = f"{item.kind} call {number}" + (f" ({item.name})" if item.name else "")
     branch = "" if scope.branch == "main" else f" in {scope.branch}"
     lines = [f"run {context.id}, {scope.agent}{branch}, {what}"]

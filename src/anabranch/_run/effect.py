@@ -78,6 +78,7 @@ class Effect:
         waits: bool = True,
     ) -> None:
         self.scope, self.session, self.reusable = scope, session, reusable
+        scope.branch = scope.branch if session is None else session._branch
         self.adapt, self.waits = adapt, waits
         self.roots: list[Stored] = [item for item in (session, spec) if item is not None]
         journal = scope.context.journal
@@ -90,7 +91,7 @@ class Effect:
             self.first_key = self.first_key or self.key
         self.record = Record(
             input=None if session is None else session.id,
-            spec=spec and spec.id,
+            spec=None if spec is None else spec.id,
             kind=kind,
             digest=digest,
             occurrence=occurrence,

@@ -24,7 +24,7 @@ around: ContextVar[tuple[Callable[[Scope, Body[Any]], Awaitable[Any]], ...]]
 around = ContextVar("anabranch_around", default=())
 """Wraps each call that is made directly in a `with` block."""
 
-MAX_DEPTH = 200
+MAX_DEPTH = 100
 
 _UNSCOPED = (
     "This call comes from a thread or task that the workflow started itself, so it has no fixed "
@@ -76,7 +76,7 @@ class Scope:
         self.owner: object = None
         self.children = self.last_began = 0
         self.last_key = ""
-        self.counts: dict[object, int] = {}
+        self.counts: dict[tuple[object, ...], int] = {}
         self.running: set[asyncio.Task[Any]] = set()
         self.waiting: tuple[str, ...] = ()
         """What calls made from here are paused on. It latches, since `gather` can hide `Paused`."""
@@ -96,7 +96,7 @@ class Scope:
             raise self.context.fatal
         self.context.clock = self.last_began = self.context.clock + 1
 
-    def count(self, what: object) -> int:
+    def count(self, what: tuple[object, ...]) -> int:
         """How often this was counted here before."""
         seen = self.counts.get(what, 0)
         self.counts[what] = seen + 1

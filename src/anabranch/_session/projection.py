@@ -184,7 +184,7 @@ def project(session: Session, reader: Reader) -> Prompt:
         node = graph.before(node)
     prompt: Prompt = Prompt(reader, reader.head) if node is None else node._prompt.__copy__()
     for node in reversed(unread):
-        if node._made.op == "fork":
+        if _branches_off(node):
             prompt.shared, prompt.shared_digest = prompt.length, prompt.digest
         for entry in graph.added(node):
             prompt._add(entry)
@@ -196,6 +196,13 @@ def project(session: Session, reader: Reader) -> Prompt:
             node._prompt = prompt.__copy__()  # type: ignore[attr-defined]
     prompt._yield_turn()
     return prompt
+
+
+def _branches_off(node: Session) -> bool:
+    """Whether other requests are likely to start with all that comes before this node."""
+    # A fan-out labels every branch, also over Sessions that parted earlier or share nothing.
+    by_hand = node._made.op == "fork" and not node._branch.endswith("]")
+    return by_hand or (bool(node._parents) and node._parents[0]._uses > 1)
 
 
 def _fork_point(session: Session) -> Session | None:

@@ -58,6 +58,7 @@ class Session(Stored, Generic[T_co]):
         "_sandbox",
         "_scratch",
         "_tree",
+        "_uses",
     )
 
     _parents: tuple[Session, ...]
@@ -75,6 +76,8 @@ class Session(Stored, Generic[T_co]):
     _scratch: str | None
     _owner: Any
     _prompt: Any
+    _uses: int
+    """How many children were made from it. More than one makes it a fork point."""
 
     def __init__(
         self,
@@ -89,6 +92,7 @@ class Session(Stored, Generic[T_co]):
     def _join(self, parents: tuple[Session, ...], step: Step, id: str | None = None) -> Self:
         self._parents, self._made = parents, step
         self._home = self._prompt = None
+        self._uses = 0
         if parents:
             first = parents[0]
             self._generation = 1 + max([parent._generation for parent in parents])
@@ -117,6 +121,7 @@ class Session(Stored, Generic[T_co]):
 
     def _apply(self, step: Step, *others: Session) -> Session[Any]:
         """The child that this step makes."""
+        self._uses += 1
         return Session.__new__(Session)._join((self, *others), step)
 
     def _step(self, op: str, *chunks: Chunk, **fields: Any) -> Session[Any]:
