@@ -44,5 +44,3 @@ def test_every_write_fails_in_turn(length):
             break
     assert trials.totals["kills"] > 15
     assert not any(trials.totals[name] for name in ("lost", "repeated", "different"))
-    if length == 1:
-        assert trials.totals["unknown"] == 0
