@@ -1,0 +1,1 @@
+"""Questions asked of a stored run. None of them needs the workflow's code."""

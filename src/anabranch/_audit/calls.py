@@ -1,0 +1,260 @@
+"""What ran when, what it cost, and exactly what a model was sent."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from anabranch._audit.report import Report, Spent, brief, money, quoted, table
+from anabranch._audit.trace import Trace, failure, spent
+from anabranch._flow.speaker import head_of
+from anabranch._objects import TAG, Blob
+from anabranch._run.journal import Entry
+from anabranch._run.record import Record, fingerprint
+from anabranch._session import message
+from anabranch._session.projection import Cut, Reader, project
+from anabranch._session.usage import NOTHING
+from anabranch.errors import NotFound
+from anabranch.stores.transfer import reader
+
+_BOOKKEEPING = frozenset({"first", "decision", "now", "random", "timeout"})
+_FAN_OUTS = (":parallel", ":map", ":race")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One effect. `node` is the Session that it made or, failing that, was given."""
+
+    id: str
+    kind: str
+    """`model`, `tool`, `memory`, `step`, `ask`, `sleep`, and so on."""
+    name: str
+    agent: str
+    branch: str
+    node: str | None
+    started: float
+    """In seconds since the epoch."""
+    seconds: float
+    usage: Spent
+    error: str | None
+    reused: bool
+
+
+@dataclass(frozen=True)
+class Timeline(Report):
+    """A run's effects, in the order in which they started."""
+
+    run: str
+    calls: tuple[Call, ...]
+
+    def _lines(self) -> Iterator[str]:
+        rows = [["call", "at", "took", "tokens", "branch", "agent", "what"]]
+        for call in self.calls:
+            note = f": {brief(call.error, 70)}" if call.error else " (reused)" * call.reused
+            times = f"{call.started - self.calls[0].started:.2f} s", f"{call.seconds:.2f} s"
+            tokens = f"{call.usage.tokens:,}" if call.usage.tokens else ""
+            what = f"{call.kind} {call.name}{note}"
+            rows.append([call.id, *times, tokens, call.branch, call.agent, what])
+        yield from table(rows, right=(1, 2, 3))
+
+
+@dataclass(frozen=True)
+class Share:
+    """One agent's or branch's part. `seconds` adds up its calls, even those that overlapped."""
+
+    name: str
+    calls: int
+    usage: Spent
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Spending(Report):
+    """Tokens, cost and time, dearest first. Either list adds up to `usage`."""
+
+    run: str
+    usage: Spent
+    agents: tuple[Share, ...]
+    branches: tuple[Share, ...]
+
+    def _lines(self) -> Iterator[str]:
+        rows = []
+        for title, shares in ("agent", self.agents), ("branch", self.branches):
+            rows += [[title, "calls", "requests", "in", "cached", "out", "cost", "time"]]
+            for share in shares:
+                *counts, cost = share.calls, *msgspec.structs.astuple(share.usage)
+                figures = [*[f"{n:,}" for n in counts], money(cost), f"{share.seconds:.1f} s"]
+                rows.append([share.name, *figures])
+            rows.append([""] * 8)
+        yield from table(rows, right=range(1, 8))
+        yield f"Spent {self.usage}."
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call in an assistant's message."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Message:
+    """One message of a request. A `tool` message `answers` the call with that id."""
+
+    role: Literal["user", "assistant", "tool"]
+    text: str
+    files: tuple[str, ...]
+    calls: tuple[ToolCall, ...]
+    answers: str | None
+    failed: bool
+    reasoning: str | None
+
+
+@dataclass(frozen=True)
+class Request(Report):
+    """A model call's input, before a provider's encoding. `verified`: its digest is on record."""
+
+    call: str
+    agent: str
+    model: str
+    instructions: str
+    tools: tuple[dict[str, Any], ...]
+    output: dict[str, Any] | None
+    messages: tuple[Message, ...]
+    verified: bool
+
+    def _lines(self) -> Iterator[str]:
+        check = "matches" if self.verified else "DOES NOT MATCH"
+        yield f"Call {self.call}: {self.agent} to {self.model}. This {check} the recorded digest."
+        yield from ("", "instructions", *quoted(self.instructions, 2))
+        for tool in self.tools:
+            yield f"tool {tool['name']} {json.dumps(tool['parameters'])}"
+            yield from quoted(tool["description"], 2)
+        for said in self.messages:
+            about = f" for {said.answers}" if said.answers else ""
+            yield f"{said.role}{about}{', failed' * said.failed}"
+            yield from quoted(said.text, 2) if said.text else ()
+            yield from (f"  attachment {name}" for name in said.files)
+            yield from (f"  call {call.id} {call.name}({call.arguments})" for call in said.calls)
+
+
+def call_id(entry: Entry) -> str:
+    return entry.key[:12]
+
+
+def cut_of(item: Record) -> Cut:
+    return Cut(*(item.info or {}).get("cut", ()))
+
+
+def spec_of(trace: Trace, item: Record) -> dict[str, Any]:
+    blob = Blob.stored(item.spec or "", 0, reader(trace.store), trace.store)
+    return msgspec.json.decode(blob.read(), type=dict[str, Any])
+
+
+def _call(trace: Trace, entry: Entry, branch: str) -> Call:
+    item, node = entry.record, trace.place(entry.record)
+    error = failure(item)
+    if node and item.node and (chunks := node._made.chunks) and chunks[0]._detail.failed:
+        error = chunks[0].text
+    where = node._branch if node else branch, node and node.id
+    figures = item.started, item.seconds, spent(item)
+    return Call(
+        call_id(entry), item.kind, item.name, item.agent, *where, *figures, error, item.reused
+    )
+
+
+def calls_of(trace: Trace, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Call]]:
+    branches = {} if all(entry.record.input for entry in entries) else _branches(trace)
+    for entry in entries:
+        scopes = () if entry.record.input else _enclosing(entry.scope)
+        branch = next((branches[s] for s in scopes if s in branches), trace.input._branch)
+        yield entry, _call(trace, entry, branch)
+
+
+def timeline(trace: Trace) -> Timeline:
+    entries = [
+        entry
+        for entry in trace.results
+        if entry.record.kind not in _BOOKKEEPING
+        and (entry.record.kind, entry.record.name) != ("memory", "plan")
+    ]
+    calls = [call for _, call in calls_of(trace, entries)]
+    return Timeline(trace.id, tuple(sorted(calls, key=lambda call: call.started)))
+
+
+def _enclosing(scope: str) -> Iterator[str]:
+    """A scope and those around it, as far as the fan-out that started its branch."""
+    path = scope.rstrip("/")
+    while path and not path.endswith(_FAN_OUTS):
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def _branches(trace: Trace) -> dict[str, str]:
+    """By scope. A step is given no Session, so its branch is that of its neighbours."""
+    branches: dict[str, str] = {}
+    for entry in trace.results:
+        if node := trace.place(entry.record):
+            for scope in _enclosing(entry.scope):
+                branches.setdefault(scope, node._branch)
+    return branches
+
+
+def spending(trace: Trace) -> Spending:
+    calls = timeline(trace).calls
+    agents, branches = _shares(calls, lambda c: c.agent), _shares(calls, lambda c: c.branch)
+    return Spending(trace.id, trace.row.usage, agents, branches)
+
+
+def _shares(calls: Sequence[Call], key: Callable[[Call], str]) -> tuple[Share, ...]:
+    groups: dict[str, list[Call]] = defaultdict(list)
+    for call in calls:
+        groups[key(call)].append(call)
+    shares = [
+        Share(name, len(own), sum((c.usage for c in own), NOTHING), sum(c.seconds for c in own))
+        for name, own in groups.items()
+    ]
+    return tuple(sorted(shares, key=lambda s: (-(s.usage.cost or 0), -s.usage.tokens, s.name)))
+
+
+def request(trace: Trace, call: str) -> Request:
+    entry = next((e for e in trace.results if call_id(e) == call), None)
+    if entry is None and isinstance(call, str) and call.startswith(TAG):
+        entry = trace.made_by.get(trace.find(call).id)
+    if entry is None or entry.record.kind != "model":
+        raise NotFound(
+            f"{call!r} names no model call of run {trace.id}. Give a call's id from the run's "
+            "timeline, or the id of the Session that holds the model's reply."
+        )
+    item, spec = entry.record, spec_of(trace, entry.record)
+    seen_by = Reader(spec["agent"], head_of(spec), cut_of(item))
+    prompt = project(trace.sessions[item.input or ""], seen_by)
+    return Request(
+        call_id(entry),
+        item.agent,
+        item.name,
+        spec["instructions"],
+        tuple(spec["tools"]),
+        spec["output"],
+        tuple(map(_message, prompt.messages())),
+        fingerprint(prompt.digest, item.spec) == item.digest,
+    )
+
+
+def _message(said: message.Message) -> Message:
+    return Message(
+        said.role,
+        said.text,
+        tuple(f"{file.name} ({file.media_type})" for file in said.files),
+        tuple(ToolCall(call.id, call.name, call.arguments) for call in said.calls),
+        said.call and said.call.id,
+        said.failed,
+        said.reasoning and said.reasoning.text,
+    )

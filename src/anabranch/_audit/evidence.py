@@ -1,0 +1,217 @@
+"""What memory brought in, and what compression and views kept out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from anabranch import _objects
+from anabranch._audit.calls import Call, call_id, calls_of, cut_of, spec_of
+from anabranch._audit.report import Report, brief, count, quoted, short
+from anabranch._audit.trace import Role, Trace, wording
+from anabranch._run.journal import Entry
+from anabranch._session import graph, rendering
+from anabranch._session.chunk import Chunk
+from anabranch._session.projection import hiding
+from anabranch._session.session import Session
+from anabranch.stores.transfer import reader
+
+_VERBS = {
+    "recall": "recalled",
+    "commit": "committed",
+    "search": "found",
+    "facts": "listed",
+    "add": "added",
+}
+_HOW = {
+    "summarised": "{by} replaced {chunks} by a summary",
+    "merged": "A merge of answers only left out {chunks}",
+    "dropped": "{by} was not shown {chunks} in {calls}",
+    "masked": "{by} saw only a reference to {chunks} in {calls}",
+    "clipped": "{by} saw only the start and end of {chunks} in {calls}",
+}
+
+
+@dataclass(frozen=True)
+class Original:
+    """A chunk, with all its text."""
+
+    id: str
+    kind: str
+    author: str
+    tool: str | None
+    text: str
+
+    @classmethod
+    def _of(cls, chunk: Chunk) -> Original:
+        return cls(chunk.id, chunk.kind, chunk.author, chunk._detail.tool or None, wording(chunk))
+
+    def _title(self) -> str:
+        return f"{self.kind}{f' of {self.tool}' if self.tool else ''} by {self.author}"
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A memory. `run` committed it, from `sources`: those of its chunks that the store has."""
+
+    id: str
+    text: str
+    score: float | None
+    run: str | None
+    sources: tuple[Original, ...]
+    supersedes: str | None
+
+
+@dataclass(frozen=True)
+class MemoryEvent:
+    """One use of a memory. Only a recall and a commit make a Session, and so have a `node`."""
+
+    action: str
+    """The method: `recall`, `commit`, `search`, `facts` or `add`."""
+    scope: str
+    agent: str
+    branch: str
+    node: str | None
+    role: Role | None
+    facts: tuple[Fact, ...]
+
+
+@dataclass(frozen=True)
+class Recalled(Report):
+    """Every fact that a run read or wrote, on any branch."""
+
+    run: str
+    events: tuple[MemoryEvent, ...]
+
+    def _lines(self) -> Iterator[str]:
+        if not self.events:
+            yield f"Run {self.run} recalled and committed nothing."
+        for event in self.events:
+            what = f"{event.agent} {_VERBS[event.action]} {count(len(event.facts), 'fact')}"
+            where = _where(event.branch, event.role)
+            yield f"{short(event.node or ''):11}  {what} in scope {event.scope}, {where}"
+            for fact in event.facts:
+                notes = [f"from run {fact.run}" if fact.run else "from no stored run"]
+                notes += [] if fact.score is None else [f"score {fact.score:.2f}"]
+                notes += [f"supersedes {fact.supersedes}"] if fact.supersedes else []
+                yield f"  {fact.id}: {', '.join(notes)}"
+                yield from quoted(fact.text, 4)
+                for source in fact.sources[-3:]:
+                    yield f"    source, {source._title()}: {brief(source.text)}"
+
+
+@dataclass(frozen=True)
+class Omission:
+    """Chunks that models did not see whole. `node` is where that began."""
+
+    how: Literal["summarised", "merged", "dropped", "masked", "clipped"]
+    by: str
+    """The compressor, or the agent whose view it was."""
+    branch: str
+    node: str
+    role: Role
+    chunks: tuple[Original, ...]
+    summary: str | None = None
+    calls: tuple[str, ...] = ()
+    """The ids of the model calls whose view hid any of them."""
+
+
+@dataclass(frozen=True)
+class Dropped(Report):
+    """All that was kept from the models of a run, on any branch."""
+
+    run: str
+    omissions: tuple[Omission, ...]
+
+    def _lines(self) -> Iterator[str]:
+        if not self.omissions:
+            yield f"Run {self.run} kept nothing from its models."
+        shown: set[str] = set()
+        for item in self.omissions:
+            chunks, calls = count(len(item.chunks), "chunk"), count(len(item.calls), "call")
+            what = _HOW[item.how].format(by=item.by, chunks=chunks, calls=calls)
+            yield f"{short(item.node)}  {what}, {_where(item.branch, item.role)}"
+            if item.summary is not None:
+                yield from ("  the summary", *quoted(item.summary, 4))
+            for chunk in item.chunks:
+                yield f"  {short(chunk.id)}  {chunk._title()}{', as above' * (chunk.id in shown)}"
+                yield from () if chunk.id in shown else quoted(chunk.text, 4)
+                shown.add(chunk.id)
+
+
+def _where(branch: str, role: Role | None) -> str:
+    return f"on branch {branch}{' (discarded)' * (role == 'discarded')}"
+
+
+def recalled(trace: Trace) -> Recalled:
+    entries = [e for e in trace.results if e.record.kind == "memory" and e.record.name in _VERBS]
+    calls = calls_of(trace, [entry for entry in entries if entry.record.fault is None])
+    return Recalled(trace.id, tuple(memory_event(trace, entry, call) for entry, call in calls))
+
+
+def memory_event(trace: Trace, entry: Entry, call: Call) -> MemoryEvent:
+    item = entry.record
+    items = trace.sessions[item.node]._meta["items"] if item.node else item.value
+    facts = tuple(_fact(trace, one) for one in ([items] if isinstance(items, dict) else items))
+    scope, role = (item.info or {})["scope"], trace.roles[call.node] if call.node else None
+    return MemoryEvent(item.name, scope, call.agent, call.branch, call.node, role, facts)
+
+
+def _fact(trace: Trace, item: dict[str, Any]) -> Fact:
+    # A fact outlives its run, and may come from another store.
+    ids = [id for id in item.get("chunks") or () if _objects.is_id(id)]
+    found = trace.store.read(ids)
+    sources = tuple(
+        Original._of(Chunk._load(id, found[id], reader(trace.store), trace.store))
+        for id in ids
+        if found.get(id, b"").startswith(_objects.CHUNK)
+    )
+    origin = item.get("run"), sources, item.get("supersedes")
+    return Fact(item["id"], item["text"], item.get("score"), *origin)
+
+
+def dropped(trace: Trace) -> Dropped:
+    found = [item for node in trace.own if (item := omitted_at(trace, node))]
+    found += _unseen(trace)
+    order = {node.id: at for at, node in enumerate(trace.nodes)}
+    return Dropped(trace.id, tuple(sorted(found, key=lambda item: order[item.node])))
+
+
+def omitted_at(trace: Trace, node: Session) -> Omission | None:
+    """What a summary or a merge took out of the conversation."""
+    where = node._branch, node.id, trace.roles[node.id]
+    if node._made.op == "summary":
+        summary = node._made.chunks[0]
+        old = _originals(graph.replaced(node))
+        return Omission("summarised", summary.author, *where, old, summary.text)
+    if node._made.op == "merge" and node._meta.get("chunks") == "answers":
+        kept = set(graph.added(node))
+        left = [e for e in graph.merged_entries(node._parents, False) if e not in kept]
+        return Omission("merged", "", *where, _originals(left)) if left else None
+    return None
+
+
+def _originals(entries: Iterable[graph.Entry]) -> tuple[Original, ...]:
+    return tuple(Original._of(entry.chunk) for entry in entries)
+
+
+def _unseen(trace: Trace) -> Iterator[Omission]:
+    clips = any(rendering.is_clipped(c) for node in trace.nodes for c in node._made.chunks)
+    groups: dict[tuple[Any, ...], tuple[Session, dict[Chunk, None], dict[str, None]]] = {}
+    agents: dict[str | None, str] = {}
+    for entry in trace.results:
+        item = entry.record
+        if item.kind != "model" or not (any(cut := cut_of(item)) or clips):
+            continue
+        if item.spec not in agents:
+            agents[item.spec] = spec_of(trace, item)["agent"]
+        agent, node = agents[item.spec], trace.place(item) or trace.input
+        for position, said in enumerate(graph.conversation(trace.sessions[item.input or ""])):
+            if how := hiding(said, position, agent, cut):
+                key = how, agent, node._branch, trace.roles[node.id]
+                _, chunks, calls = groups.setdefault(key, (node, {}, {}))
+                chunks[said.chunk] = calls[call_id(entry)] = None
+    for (kind, agent, branch, role), (node, chunks, calls) in groups.items():
+        originals = tuple(map(Original._of, chunks))
+        yield Omission(kind, agent, branch, node.id, role, originals, None, tuple(calls))

@@ -1,0 +1,104 @@
+"""A run's graph as plain data, and its export."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anabranch._audit.report import Report, Spent, brief, escaped, short, table, to_json
+from anabranch._audit.trace import Role, Trace, spent, wording
+from anabranch._session.session import Session
+from anabranch._session.usage import NOTHING
+
+_STYLES = {
+    "kept": "fill:#d7f5ee,stroke:#0b8a73,color:#10231f",
+    "discarded": "fill:#f1f1f1,stroke:#b5b5b5,color:#6b6b6b",
+    "aside": "stroke-dasharray:4 3",
+}
+_MERMAID_SYNTAX = re.compile(r"[^\w .,/-]|_")
+
+
+@dataclass
+class Node:
+    """One Session of a run."""
+
+    id: str
+    parents: tuple[str, ...]
+    op: str
+    """What made it: `root`, `say`, `fork`, `call`, `tool`, `answer`, `merge`, `summary`, …"""
+    name: str
+    """The author, the tool, the option that was chosen or the branch that was started."""
+    branch: str
+    role: Role
+    text: str
+    """The start of what it adds to the conversation."""
+    failed: bool
+    wrote: bool
+    """Whether its files differ from its first parent's."""
+    usage: Spent | None
+
+
+@dataclass(frozen=True)
+class Lineage(Report):
+    """Every Session of a run, discarded ones too, parents before children."""
+
+    run: str
+    input: str
+    result: str | None
+    nodes: tuple[Node, ...]
+
+    def to_jsonl(self) -> str:
+        """One JSON object for each node, one to a line."""
+        return "".join(f"{to_json(node)}\n" for node in self.nodes)
+
+    def to_mermaid(self) -> str:
+        """A flowchart, with the result's lineage drawn bold."""
+        names = {node.id: f"n{at}" for at, node in enumerate(self.nodes)}
+        lines = ["flowchart TD"]
+        for node in self.nodes:
+            label = escaped(brief(f"{node.op} {node.name}", 60))
+            label = _MERMAID_SYNTAX.sub(lambda match: f"#{ord(match[0])};", label)
+            style = f":::{node.role}" if node.role in _STYLES else ""
+            arrow = {"kept": "==>", "aside": "-.->"}.get(node.role, "-->")
+            lines.append(f'{names[node.id]}["{label}"]{style}')
+            lines += [f"{names[parent]} {arrow} {names[node.id]}" for parent in node.parents]
+        lines += [f"classDef {role} {style}" for role, style in _STYLES.items()]
+        return "\n    ".join(lines) + "\n"
+
+    def _lines(self) -> Iterator[str]:
+        rows = [[short(n.id), n.role, n.branch, n.op, n.name, n.text] for n in self.nodes]
+        yield from table(rows)
+
+
+def lineage(trace: Trace) -> Lineage:
+    nodes = tuple([node_of(trace, session) for session in trace.nodes])
+    return Lineage(trace.id, trace.input.id, trace.result and trace.result.id, nodes)
+
+
+def node_of(trace: Trace, session: Session) -> Node:
+    step, entry = session._made, trace.made_by.get(session.id)
+    name = text = ""
+    failed = session.id in trace.notes and any(e.record.fault for e in trace.notes[session.id])
+    if step.chunks:
+        chunk = step.chunks[-1]
+        name, text = chunk._detail.tool or chunk.author, wording(chunk)
+        failed = failed or chunk._detail.failed
+    if step.op == "decision":
+        name, text = str(session._meta["choice"]), session._meta["reason"]
+    elif step.op in ("recall", "commit"):
+        name = session._meta.get("scope", "")
+        text = " ".join(item["text"] for item in session._meta.get("items", ()))
+    usage = spent(entry.record) if entry else NOTHING
+    return Node(
+        session.id,
+        tuple([parent.id for parent in trace.parents(session)]),
+        step.op,
+        step.branch or name,
+        session._branch,
+        trace.roles[session.id],
+        brief(text, 80),
+        failed,
+        step.tree is not None and bool(session._parents),
+        None if usage is NOTHING else usage,
+    )

@@ -1,0 +1,202 @@
+"""A stored run as one graph: its Sessions, the records that made them, and what became of each."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from anabranch._run import record
+from anabranch._run.journal import Entry, read_entries
+from anabranch._run.record import Record, State
+from anabranch._run.run import Run
+from anabranch._session.chunk import Chunk
+from anabranch._session.loading import load_graph
+from anabranch._session.session import Session
+from anabranch._session.usage import NOTHING, Usage
+from anabranch.errors import NotFound, UsageError
+from anabranch.stores.transfer import reader
+
+Role: TypeAlias = Literal["earlier", "kept", "aside", "discarded", "open"]
+"""`earlier`: history that the input brought. `kept`: in the result's lineage. `aside`: work for a
+kept Session that adds nothing to it, such as a selector's. `open`: the run has no result yet."""
+
+_SHORTEST_PREFIX = 6
+
+
+class Trace:
+    """One reading of a run. It does not follow later writes."""
+
+    def __init__(self, run: Run) -> None:
+        if not isinstance(run, Run):
+            raise UsageError(
+                f"An audit takes a Run, not {type(run).__name__}. Open one with ab.load_run(id)."
+            )
+        # The row comes first: a journal that is read later holds all that the row refers to.
+        self.id, self.store, self.row = run.id, run._store, run._row
+        self.state = record.decode(self.row.data, State)
+        self.entries = read_entries(self.store, run.id)
+        self.results = [entry for entry in self.entries if not entry.record.phase]
+        linked = (self.state, *[entry.record for entry in self.entries])
+        ids = {id for item in linked for id in (item.input, item.node) if id}
+        self.sessions = load_graph(ids, reader(self.store), self.store)
+        self.input = self.sessions[self.state.input or ""]
+        self.result = self.sessions[self.state.node] if self.state.node else None
+        self._finals = _finals(self.sessions.values())
+        self.made_by = {self.final(e.record.node): e for e in self.results if e.record.node}
+
+    def final(self, id: str) -> str:
+        """The id by which a Session is shown: a draft goes by that of its final form."""
+        return self._finals.get(id, id)
+
+    def place(self, item: Record) -> Session | None:
+        """The Session that a record made, or else the one that it was given."""
+        id = item.node or item.input
+        return self.sessions[self.final(id)] if id else None
+
+    def parents(self, node: Session) -> tuple[Session, ...]:
+        if not node._parents:
+            return self._detached.get(node.id, ())
+        if not self._finals:
+            return node._parents
+        return tuple([self.sessions[self.final(parent.id)] for parent in node._parents])
+
+    @cached_property
+    def _detached(self) -> dict[str, tuple[Session, ...]]:
+        """`detach` keeps no link, so its source is found by what the two have in common."""
+        wanted: dict[str, list[Session]] = defaultdict(list)
+        for node in self.sessions.values():
+            if node._made.op == "detach" and node._made.chunks and node is not self.input:
+                wanted[node._made.chunks[-1].id].append(node)
+        sources: dict[str, tuple[Session, ...]] = {}
+        for id in self.made_by if wanted else ():
+            source = self.sessions[id]
+            for node in wanted.get(source._made.chunks[-1].id, ()) if source._made.chunks else ():
+                below = source._root is node._made
+                if not below and (node.id not in sources or source._tree == node._tree):
+                    sources[node.id] = (source,)
+        return sources
+
+    def lineage(self, tips: Iterable[Session]) -> list[Session]:
+        """The tips and their ancestors, parents first, with each merged branch in one piece."""
+        order: list[Session] = []
+        seen: set[str] = set()
+        stack = [(tip, False) for tip in reversed(list(tips))]
+        while stack:
+            node, expanded = stack.pop()
+            if expanded:
+                order.append(node)
+            elif node.id not in seen:
+                seen.add(node.id)
+                stack.append((node, True))
+                stack += [(parent, False) for parent in reversed(self.parents(node))]
+        return order
+
+    @cached_property
+    def nodes(self) -> list[Session]:
+        """Every Session but the drafts, parents first, and otherwise in the order of recording."""
+        ids = [id for e in self.entries for id in (e.record.input, e.record.node) if id]
+        tips = [self.input, *[self.sessions[self.final(id)] for id in ids]]
+        return self.lineage([*tips, self.result or self.input])
+
+    @cached_property
+    def own(self) -> list[Session]:
+        """The Sessions that this run made."""
+        return [n for n in self.nodes if self.roles[n.id] != "earlier" and n is not self.input]
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        roles: dict[str, Role] = {}
+        if self.result is not None:
+            roles = {node.id: "kept" for node in self.lineage([self.result])}
+        roles |= {node.id: "earlier" for node in self.lineage([self.input])}
+        roles[self.input.id] = "open" if self.result is None else "kept"
+        for node in self.nodes:
+            if node.id not in roles:
+                above = roles.get(node._parents[0].id) if node._parents else None
+                if above == "aside" or (above != "discarded" and _starts_aside(node)):
+                    roles[node.id] = "aside"
+                else:
+                    roles[node.id] = "open" if self.result is None else "discarded"
+        return roles
+
+    @cached_property
+    def notes(self) -> dict[str, list[Entry]]:
+        """By Session, the results that were given it and made none: decisions and failures."""
+        notes: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self.results:
+            if entry.record.input and not entry.record.node:
+                notes[self.final(entry.record.input)].append(entry)
+        return notes
+
+    @cached_property
+    def by_key(self) -> dict[str, Entry]:
+        return {entry.key: entry for entry in self.entries}
+
+    @cached_property
+    def ends(self) -> list[Session]:
+        """The result; or else where the run waits, failed or last got to."""
+        if self.result is not None:
+            return [self.result]
+        keys = [key for key in (*self.state.pending, *self.state.retry) if key in self.by_key]
+        for entries in [self.by_key[key] for key in keys], self.results[::-1]:
+            if places := [place for e in entries if (place := self.place(e.record))]:
+                return places[:1] if len(entries) > len(keys) else places
+        return [self.input]
+
+    def find(self, id: str) -> Session:
+        """The Session with this id, or with the only id that starts so."""
+        found = {id} if id in self.sessions else _starting(id, self.sessions)
+        if len(found) != 1:
+            problem = "several Sessions" if found else "no Session"
+            raise NotFound(f"Run {self.id} has {problem} with the id {id!r}. Give a whole id.")
+        return self.sessions[self.final(found.pop())]
+
+    def is_stale(self) -> bool:
+        last = self.entries[-1].seq if self.entries else 0
+        return self.store.run(self.id) != self.row or bool(self.store.rows(self.id, after=last))
+
+
+def _starting(prefix: object, ids: Iterable[str]) -> set[str]:
+    if not isinstance(prefix, str) or len(prefix) < _SHORTEST_PREFIX:
+        return set()
+    return {id for id in ids if id.startswith(prefix)}
+
+
+def _starts_aside(node: Session) -> bool:
+    # A workflow that is called as a tool gets a branch. Summarising and extracting facts do not.
+    step = node._made
+    return step.op == "aside" or (step.op == "delegate" and step.branch is None)
+
+
+def _finals(sessions: Iterable[Session]) -> dict[str, str]:
+    """The results of one turn's calls are recorded as they come, and then put in order."""
+    forms: dict[object, list[Session]] = defaultdict(list)
+    for node in sessions:
+        step = node._made
+        if step.op == "tool" and step.chunks[0]._detail.index:
+            turn, results = node, 0
+            while turn._made.op == "tool":
+                turn, results = turn._parents[0], results + 1
+            same = forms[turn.id, step.receipt, step.chunks[0].id]
+            same.insert(0 if results > step.chunks[0]._detail.index else len(same), node)
+    return {draft.id: same[0].id for same in forms.values() for draft in same[1:]}
+
+
+def spent(item: Record) -> Usage:
+    """What a record cost this run. A result that a rerun took over cost it nothing."""
+    return NOTHING if item.usage is None or item.reused else item.usage
+
+
+def failure(item: Record) -> str | None:
+    fault = item.fault
+    return fault and f"{fault.type.rpartition('.')[2].rpartition(':')[2]}: {fault.message}"
+
+
+def wording(chunk: Chunk) -> str:
+    """A chunk's text, with the calls that it makes."""
+    if chunk.kind != "tool_call":
+        return chunk.text
+    calls = [f"{call.name}({call.arguments})" for call in chunk._detail.calls]
+    return "\n".join(filter(None, [chunk.text, *calls]))

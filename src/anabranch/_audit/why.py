@@ -1,0 +1,251 @@
+"""Which branch produced the result, by what decisions, and what was thrown away."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from anabranch._audit.report import Report, Spent, abridged, brief, count, money, short, table
+from anabranch._audit.trace import Trace, failure, spent, wording
+from anabranch._run.journal import Entry
+from anabranch._session import graph
+from anabranch._session.merge_files import merge_files
+from anabranch._session.session import Session
+from anabranch._session.usage import NOTHING, Usage
+from anabranch.stores.protocol import Status
+
+_VERBS = {"approve": "approved", "reject": "rejected", "answer": "answered"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step towards the result. All of an agent's consecutive turns are one step."""
+
+    kind: Literal[
+        "agent", "tool", "decision", "approval", "merge", "summary", "recall", "commit", "failure"
+    ]
+    by: str
+    """The agent, selector or person."""
+    branch: str
+    node: str
+    text: str
+    """What was answered, called, chosen, settled or merged."""
+    reason: str = ""
+    tools: tuple[str, ...] = ()
+    usage: Spent = field(default_factory=Usage)
+
+
+@dataclass(frozen=True)
+class Discarded:
+    """A branch that is not in the result's lineage. `node` and `text` are its last."""
+
+    branch: str
+    node: str
+    agents: tuple[str, ...]
+    text: str
+    error: str | None
+    usage: Spent
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Why(Report):
+    """The way to a run's result or, while it has none, to where it stopped."""
+
+    run: str
+    status: Status
+    result: str | None
+    branch: str | None
+    path: tuple[Step, ...]
+    discarded: tuple[Discarded, ...]
+    usage: Spent
+    discarded_usage: Spent
+
+    def _lines(self) -> Iterator[str]:
+        if self.result is None:
+            yield f"Run {self.run} is {self.status} and has no result. The path so far:"
+        else:
+            yield f"Run {self.run} gave {short(self.result)}, on branch {self.branch}."
+        yield ""
+        rows = [[short(s.node), s.branch, s.kind, s.by, _told(s)] for s in self.path]
+        yield from abridged(table(rows)) or ["No agent or tool had a part in it."]
+        if self.discarded:
+            yield ""
+            yield f"Discarded {count(len(self.discarded), 'branch', 'branches')}:"
+            rows = [
+                [
+                    short(lost.node),
+                    lost.branch,
+                    count(lost.usage.tokens, "token"),
+                    money(lost.usage.cost),
+                    f"{lost.seconds:.1f} s",
+                    brief(lost.error or lost.text, 70),
+                ]
+                for lost in self.discarded
+            ]
+            yield from abridged(table(rows, right=(2, 3, 4)))
+        yield ""
+        yield f"Spent {self.usage}."
+        if self.discarded:
+            yield f"Of that, on discarded branches: {self.discarded_usage}."
+
+
+def _told(step: Step) -> str:
+    used = Counter(step.tools if step.kind == "agent" else ())
+    tools = ", ".join(name if times == 1 else f"{name} x{times}" for name, times in used.items())
+    reason = f": {brief(step.reason, 300)}" if step.reason else ""
+    return f"{f'[{tools}] ' if tools else ''}{brief(step.text)}{reason}"
+
+
+def why(trace: Trace) -> Why:
+    lost, result = discarded(trace), trace.result
+    return Why(
+        trace.id,
+        trace.row.status,
+        result and result.id,
+        result and result._branch,
+        tuple(_path(trace)),
+        lost,
+        trace.row.usage,
+        sum((branch.usage for branch in lost), NOTHING),
+    )
+
+
+def _path(trace: Trace) -> list[Step]:
+    steps: list[Step] = []
+    words = verdicts(trace)
+    tip = ""  # the latest Session of the last step, while that is an agent's and may go on
+    for node in trace.lineage(trace.ends):
+        if trace.roles[node.id] == "earlier":
+            continue
+        steps += words.get(node.id, ())
+        made = None if node is trace.input else _step(trace, node)
+        follows = bool(node._parents) and node._parents[0].id == tip
+        if made and follows and (made.kind, made.by) == (steps[-1].kind, steps[-1].by):
+            last = steps.pop()
+            made = replace(made, tools=last.tools + made.tools, usage=last.usage + made.usage)
+        if made:
+            steps.append(made)
+        if (made and made.kind == "agent") or (follows and node._made.op == "feedback"):
+            tip = node.id
+        steps += remarks(trace, node)
+    return steps
+
+
+def _step(trace: Trace, node: Session) -> Step | None:
+    op, chunks, entry = node._made.op, node._made.chunks, trace.made_by.get(node.id)
+    where, usage = (node._branch, node.id), spent(entry.record) if entry else NOTHING
+    if op == "merge":
+        return Step("merge", "", *where, merged(node))
+    if op == "summary":
+        replaced = count(node._meta["end"] - node._meta["start"], "chunk")
+        return Step("summary", chunks[0].author, *where, f"replaced {replaced}")
+    if op in ("recall", "commit"):
+        facts = count(len(node._meta.get("items", ())), "fact")
+        by = entry.record.agent if entry else ""
+        return Step("recall" if op == "recall" else "commit", by, *where, facts, usage=usage)
+    if op not in ("call", "answer", "tool"):
+        return None
+    chunk, detail = chunks[-1], chunks[-1]._detail
+    if op == "tool" and detail.index is None:
+        call = "".join(f"{call.name}({call.arguments})" for call in detail.calls)
+        return Step("tool", chunk.author, *where, call, tools=(detail.tool,))
+    tools = (detail.tool,) if op == "tool" else ()
+    text = "" if op == "tool" else wording(chunk)
+    return Step("agent", chunk.author, *where, text, tools=tools, usage=usage)
+
+
+def merged(node: Session) -> str:
+    """What a merge took. It does not record whose files won, so that is worked out again."""
+    receiver, *branches = node._parents
+    names = graph.labels(receiver, branches)
+    parts = [", ".join(names) or "nothing"]
+    same = [at for at, parent in enumerate(node._parents) if parent._tree == node._tree]
+    if 0 < len(same) < len(node._parents) and merge_files(receiver, branches) != node._tree:
+        parts.insert(0, f"files only from {[receiver._branch, *names][same[0]]}")
+    if node._meta.get("chunks") == "answers":
+        parts.insert(0, "answers only")
+    if node.conflicts:
+        parts.insert(0, f"{count(len(node.conflicts), 'file')} in conflict")
+    return "; ".join([*parts[:-1], f"merged {parts[-1]}"])
+
+
+def remarks(trace: Trace, node: Session) -> Iterator[Step]:
+    """The decisions that were made about a Session, and the calls that failed on it."""
+    for entry in trace.notes.get(node.id, ()):
+        item = entry.record
+        if error := failure(item):
+            again = "tried afresh on resume" * (entry.key_in("void") in trace.by_key)
+            yield Step("failure", item.agent, node._branch, node.id, error, again, (), spent(item))
+        elif item.kind == "decision":
+            yield decision(node, item.value)
+
+
+def decision(node: Session, note: dict[str, Any]) -> Step:
+    if "question" in note:
+        text = f"{note['question']} {'yes' if note['choice'] else 'no'}"
+    else:
+        text = f"chose {note['choice']} from {', '.join(note['options'])}"
+    return Step("decision", note["selector"], node._branch, node.id, text, note["reason"])
+
+
+def verdicts(trace: Trace) -> dict[str, list[Step]]:
+    """What people settled, by the Session that came of it, or else the one that waited."""
+    steps: dict[str, list[Step]] = defaultdict(list)
+    for entry in trace.entries:
+        if not entry.record.phase.startswith("settled"):
+            continue
+        asked = trace.by_key[entry.key_in(entry.record.phase.replace("settled", "pending", 1))]
+        node = trace.place(trace.by_key.get(entry.key_in(""), asked).record) or trace.input
+        word, info = entry.record.value, asked.record.info or {}
+        name = entry.record.name
+        subject = f"{name}({word.get('args', info.get('args', ''))})" if name else info["question"]
+        text = f"{_VERBS[word['action']]} {subject}"
+        reason = word.get("reason") or "the arguments were changed" * ("args" in word)
+        if "value" in word:
+            reason = value if isinstance(value := json.loads(word["value"]), str) else word["value"]
+        by, tools = word["by"] or "a person", (name,) if name else ()
+        steps[node.id].append(Step("approval", by, node._branch, node.id, text, reason, tools))
+    return steps
+
+
+def discarded(trace: Trace) -> tuple[Discarded, ...]:
+    """A branch here is a connected piece of the discarded graph that has one label."""
+    pieces: dict[str, list[Session]] = {}
+    starts: list[list[Session]] = []
+    for node in trace.nodes:
+        if trace.roles[node.id] == "discarded":
+            above = trace.parents(node)
+            piece = pieces.get(above[0].id) if above and node._made.branch is None else None
+            if piece is None:
+                starts.append(piece := [])
+            piece.append(node)
+            pieces[node.id] = piece
+    found = (_summed(trace, piece) for piece in starts)
+    return tuple(branch for branch in found if branch)
+
+
+def _records(trace: Trace, nodes: Iterable[Session]) -> Iterator[Entry]:
+    for node in nodes:
+        if entry := trace.made_by.get(node.id):
+            yield entry
+        yield from trace.notes.get(node.id, ())
+
+
+def _summed(trace: Trace, piece: list[Session]) -> Discarded | None:
+    items = [entry.record for entry in _records(trace, piece)]
+    if not items:
+        return None
+    said = next((node._made.chunks[-1] for node in reversed(piece) if node._made.chunks), None)
+    return Discarded(
+        piece[0]._branch,
+        piece[-1].id,
+        tuple(dict.fromkeys(item.agent for item in items)),
+        wording(said) if said else "",
+        failure(items[-1]),
+        sum(map(spent, items), NOTHING),
+        sum(item.seconds for item in items),
+    )

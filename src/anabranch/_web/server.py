@@ -1,0 +1,37 @@
+"""Running the application."""
+
+from __future__ import annotations
+
+import socket
+from contextlib import suppress
+
+import uvicorn
+from fastapi import FastAPI
+
+from anabranch.errors import UsageError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A socket that already takes connections, so that a printed address works at once."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise UsageError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --port; 0 is any."
+        ) from None
+
+
+def serve(app: FastAPI, listener: socket.socket) -> None:
+    """Serves until interrupted."""
+    config = uvicorn.Config(
+        app,
+        access_log=False,  # an address may hold the token
+        log_level="warning",
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=2,
+        ws="none",
+    )
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])

@@ -1,0 +1,150 @@
+"""The routes that the viewer's page reads. They serve that page, and may change with it."""
+
+import threading
+import time
+from collections import OrderedDict
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Query, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json
+
+from anabranch._audit import blame, calls, evidence, lineage, why
+from anabranch._audit.trace import Trace
+from anabranch._run.run import load_run
+from anabranch._session.session import Session
+from anabranch._web import details, listing
+from anabranch._web.replies import reply
+from anabranch.errors import UsageError
+from anabranch.stores.protocol import Store
+
+_KEPT_TRACES = 4
+
+
+class Traces:
+    """The latest runs that were opened, so that each click does not read a whole run again."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._lock = store, threading.Lock()
+        self._kept: OrderedDict[str, tuple[Trace, float]] = OrderedDict()
+
+    def get(self, run: str) -> Trace:
+        with self._lock:
+            trace, rests_until = self._kept.pop(run, (None, 0.0))
+            began = time.monotonic()
+            if trace is None or (began >= rests_until and trace.is_stale()):
+                trace = Trace(load_run(run, store=self._store))
+                # A large live run is always stale, and must not be read again for every request.
+                rests_until = began + 3 * (time.monotonic() - began)
+            self._kept[run] = trace, rests_until
+            if len(self._kept) > _KEPT_TRACES:
+                self._kept.popitem(last=False)
+            return trace
+
+
+class Settlement(BaseModel):
+    """A person's word on a pending item. `json_text` holds changed arguments, or the answer."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    run: str
+    id: str
+    action: Literal["approve", "reject", "answer"]
+    json_text: str | None = None
+    reason: str = ""
+    by: str | None = None
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"That is not valid JSON: {error}.") from None
+
+
+def router(store: Store) -> APIRouter:
+    routes, traces = APIRouter(prefix="/viewer", tags=["viewer"]), Traces(store)
+    # A run's id may hold slashes and dots, so it goes in the query and not in the path.
+    Opened = Annotated[Trace, Depends(traces.get)]
+
+    def session(trace: Opened, node: str | None = None) -> Session:
+        return trace.ends[0] if node is None else trace.find(node)
+
+    Chosen = Annotated[Session, Depends(session)]
+
+    @routes.get("/runs", response_model=listing.Listing)
+    def list_runs(search: str = "", limit: Annotated[int, Query(ge=1)] = 100) -> Response:
+        return reply(listing.listing(store, search, limit))
+
+    @routes.get("/head", response_model=listing.Head)
+    def get_head(trace: Opened) -> Response:
+        return reply(listing.head(trace, load_run(trace.id, store=store)))
+
+    @routes.post("/settle", status_code=204)
+    def settle(word: Settlement) -> None:
+        run = load_run(word.run, store=store)
+        given = None if word.json_text is None else _parsed(word.json_text)
+        if word.action == "approve":
+            run.approve(word.id, args=given, by=word.by)
+        elif word.action == "reject":
+            run.reject(word.id, word.reason, by=word.by)
+        elif word.json_text is None:
+            raise UsageError("An answer needs json_text.")
+        else:
+            run.answer(word.id, given, by=word.by)
+
+    @routes.get("/lineage", response_model=lineage.Lineage)
+    def get_lineage(trace: Opened) -> Response:
+        return reply(lineage.lineage(trace))
+
+    @routes.get("/export", response_class=PlainTextResponse)
+    def export(trace: Opened, format: Literal["jsonl", "mermaid"]) -> str:
+        graph = lineage.lineage(trace)
+        return graph.to_jsonl() if format == "jsonl" else graph.to_mermaid()
+
+    @routes.get("/why", response_model=why.Why)
+    def get_why(trace: Opened) -> Response:
+        return reply(why.why(trace))
+
+    @routes.get("/blame", response_model=blame.Blame)
+    def get_blame(trace: Opened, path: str, node: str | None = None) -> Response:
+        return reply(blame.blame(trace, path, node))
+
+    @routes.get("/recalled", response_model=evidence.Recalled)
+    def get_recalled(trace: Opened) -> Response:
+        return reply(evidence.recalled(trace))
+
+    @routes.get("/dropped", response_model=evidence.Dropped)
+    def get_dropped(trace: Opened) -> Response:
+        return reply(evidence.dropped(trace))
+
+    @routes.get("/request", response_model=calls.Request)
+    def get_request(trace: Opened, call: str) -> Response:
+        return reply(calls.request(trace, call))
+
+    @routes.get("/timeline", response_model=calls.Timeline)
+    def get_timeline(trace: Opened) -> Response:
+        return reply(calls.timeline(trace))
+
+    @routes.get("/spending", response_model=calls.Spending)
+    def get_spending(trace: Opened) -> Response:
+        return reply(calls.spending(trace))
+
+    @routes.get("/node", response_model=details.Detail)
+    def get_node(trace: Opened, at: Chosen) -> Response:
+        return reply(details.detail(trace, at))
+
+    @routes.get("/conversation", response_model=details.Conversation)
+    def get_conversation(
+        trace: Opened, at: Chosen, before: Annotated[int | None, Query(ge=0)] = None
+    ) -> Response:
+        return reply(details.conversation(trace, at, before))
+
+    @routes.get("/changes", response_model=details.Changes)
+    def get_changes(
+        trace: Opened, at: Chosen, since: Literal["parent", "input"] = "input"
+    ) -> Response:
+        return reply(details.changes(trace, at, since))
+
+    return routes
