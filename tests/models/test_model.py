@@ -40,7 +40,7 @@ def test_presets_know_their_address(spec, url):
 def test_a_host_brings_its_quirks_and_its_need_of_a_key():
     model = Model("openai:m", base_url="https://api.deepseek.com/", api_key="k")
     assert (resolve(model).vendor, resolve(model).api) == ("deepseek", "chat")
-    with pytest.raises(ModelError, match="anthropic:m needs an API key. Set ANTHROPIC_API_KEY"):
+    with pytest.raises(ModelError, match=r"anthropic:m needs an API key\. Set ANTHROPIC_API_KEY"):
         resolve(Model("anthropic:m"))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from operator import attrgetter
 from typing import Any
 
 from anabranch._session.attachment import File
@@ -14,6 +15,7 @@ from anabranch.models._wire import Json, count
 from anabranch.models.protocol import Reply, Request, Transient
 
 _MISTRAL = re.compile(r"(mi[sx]|magis|minis|codes|devs|pix)tral", re.IGNORECASE)
+_FILES = attrgetter("files")
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 _ACKNOWLEDGED = b'{"role":"assistant","content":"OK"}'
 _BROKEN = ("error", "abort", "network_error", "insufficient_system_resource")
@@ -32,7 +34,7 @@ class Chat(_wire.Dialect):
             changes["cache_control"] = {"type": "ephemeral"}
         turns = self.encoded(request)
         mistral = self.vendor == "mistral" or bool(_MISTRAL.search(self.name))
-        if mistral or any(m.files for m in request.messages):
+        if mistral or any(map(_FILES, request.messages)):
             turns = self._spaced(request, turns, mistral)
         if request.instructions:
             role = "user" if self.name.startswith(("o1-mini", "o1-preview")) else "system"

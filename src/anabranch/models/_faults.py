@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -155,12 +155,13 @@ def _over_whole_budget(clues: str, headers: Mapping[str, str]) -> bool:
 def _hint(headers: Mapping[str, str], clues: str) -> float | None:
     """The seconds that the server asks us to wait."""
     in_body = re.search(r"'retrydelay': '([\d.]+)s'", clues)
-    for read in (
+    readings: tuple[Callable[[], float], ...] = (
         lambda: float(headers["retry-after-ms"]) / 1000,
         lambda: float(headers["retry-after"]),
         lambda: parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
         lambda: float(in_body[1] if in_body else ""),
-    ):
+    )
+    for read in readings:
         with suppress(KeyError, ValueError, OverflowError):
             if 0 <= (seconds := read()) < math.inf:
                 return seconds

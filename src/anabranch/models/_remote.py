@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from anabranch._secrets import scrub_json
 from anabranch._session.message import Message
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _wire
@@ -229,4 +230,6 @@ def _take_document(reader: _wire.Reader, data: bytes) -> None:
 def _finish(reader: _wire.Reader) -> Reply:
     usage, billed = reader.usage()
     billed = {name: number for name, number in billed.items() if number}
-    return replace(reader.finish(), usage=usage, billed=billed or None)
+    reply = reader.finish()
+    reasoning = reply.reasoning and replace(reply.reasoning, data=scrub_json(reply.reasoning.data))
+    return replace(reply, reasoning=reasoning, usage=usage, billed=billed or None)

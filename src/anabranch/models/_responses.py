@@ -84,7 +84,7 @@ class Responses(_wire.Dialect):
                 content = [{"type": "output_text", "text": value, "annotations": []}]
                 said = {"role": "assistant", "status": "completed", "content": content}
                 items.append({"type": "message", **said, **fields})
-            else:
+            elif value:
                 items.append({"type": "message", "role": "assistant", "content": value, **fields})
         while items and items[-1].get("type") == "reasoning":
             items.pop()  # it is refused without the item that it led to
@@ -105,7 +105,9 @@ class Responses(_wire.Dialect):
         return {"type": "message", "role": "user", "content": content}
 
     def reader(self, request: Request) -> ResponsesReader:
-        return ResponsesReader(self.origin, typed=request.output is not None)
+        # llama.cpp calls a reply complete that it cut at the limit, so only the count shows it.
+        limit = None if self._official else self.max_tokens
+        return ResponsesReader(self.origin, typed=request.output is not None, limit=limit)
 
 
 def _part(file: File) -> Json:
@@ -119,9 +121,9 @@ def _part(file: File) -> Json:
 
 
 class ResponsesReader(_wire.Reader):
-    def __init__(self, origin: str, *, typed: bool) -> None:
+    def __init__(self, origin: str, *, typed: bool, limit: int | None) -> None:
         super().__init__(origin)
-        self._typed = typed
+        self._typed, self._limit = typed, limit
         self._items: list[Json] = []
         self._response: Json = {}
 
@@ -196,6 +198,8 @@ class ResponsesReader(_wire.Reader):
         if status == "incomplete":
             reason = (self._response.get("incomplete_details") or {}).get("reason") or status
             raise (_faults.refused if reason == "content_filter" else _faults.truncated)(reason)
+        if self._limit and count(self.counts, "output_tokens") == self._limit:
+            raise _faults.truncated("max_output_tokens")
         if status in ("queued", "in_progress", "cancelled"):
             raise ModelError(
                 f"The response is {status}, not complete. Leave out the background setting."

@@ -201,13 +201,17 @@ class Dialect(ABC):
         layout = self.own(message) or ()
         lengths = [size for kind, size, _ in layout if kind == "text"]
         calls = sum(kind == "call" for kind, _, _ in layout)
-        if sum(lengths) != len(message.text) or calls != len(message.calls):
+        # Blank text beside calls is left out of a turn, which alters nothing that was signed.
+        if calls != len(message.calls) or len(message.text) not in (0, sum(lengths)):
             # There is no layout, or the turn has been altered, which voids its signatures.
             layout = [("text", len(message.text), {})] * bool(message.text)
             layout += [("call", 0, {})] * len(message.calls)
         start, pending = 0, iter(message.calls)
         for kind, size, fields in layout:
-            yield kind, next(pending) if kind == "call" else message.text[start:][:size], fields
+            if kind == "call":
+                yield kind, next(pending), fields
+            elif (text := message.text[start : start + size]) or fields:
+                yield kind, text, fields
             start += size
 
 

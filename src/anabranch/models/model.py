@@ -44,9 +44,9 @@ class Model:
         _presets.hide_keys()
         if base_url is not None:
             _settings.check_url(base_url, "base_url")
-        fallbacks = settings.pop("fallbacks", None) or ()
-        several = isinstance(fallbacks, list | tuple)
-        self._fallbacks = tuple(map(Model._of, fallbacks if several else [fallbacks]))
+        given = settings.pop("fallbacks", None) or []
+        fallbacks: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+        self._fallbacks = tuple(map(Model._of, fallbacks))
         self.spec = spec
         self.base_url = base_url
         self.settings: Mapping[str, Any] = MappingProxyType(_settings.checked(settings))
