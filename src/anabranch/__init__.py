@@ -49,6 +49,8 @@ from anabranch.models.model import Model
 
 # Imported on first use, which keeps `import anabranch` quick.
 _LAZY = {
+    "Fact": "anabranch.memory",
+    "Line": "anabranch._session.blame",
     "Files": "anabranch._files.view",
     "Memory": "anabranch._flow.memory",
     "Workspace": "anabranch.sandboxes",
@@ -57,6 +59,8 @@ _LAZY = {
 if TYPE_CHECKING:
     from anabranch._files.view import Files
     from anabranch._flow.memory import Memory
+    from anabranch._session.blame import Line
+    from anabranch.memory import Fact
     from anabranch.sandboxes import Workspace
 else:
 
@@ -82,9 +86,11 @@ __all__ = [
     "Diverged",
     "Error",
     "Event",
+    "Fact",
     "Failure",
     "File",
     "Files",
+    "Line",
     "Memory",
     "MissingExtra",
     "Model",

@@ -49,7 +49,7 @@ def test_an_agent_s_identity_does_not_change_with_nesting():
     alone = ab.run(Pair(), GO, model=echo_model()).result
     assert nested.chunks[1].text == "NOTE"
     assert nested.chunks[2:] == alone.chunks[2:] and nested.chunks[2].author == "first"
-    assert [e.agent for e in events if e.type == "usage"][0] == "Outer.pair.first"  # noqa: RUF015
+    assert next(e.agent for e in events if e.type == "usage") == "Outer.pair.first"
 
 
 def test_sequential_chains_agents_and_functions():

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints requirements.lock
+
+export UV_SYSTEM_CERTS := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test check services bench cluster lock
+
+demo: $(VENV)/.demo  ## The showcase, on the embedded model. FOLDER=... runs it on your own code.
+	$(BIN)/python examples/implement.py $(FOLDER)
+
+test: $(VENV)/.dev  ## All tests. Those that need a service skip until `make services`.
+	$(BIN)/pytest -q -ra -n auto --dist loadfile $(TESTS)
+
+check: $(VENV)/.dev  ## Lint, format, types and the direction of imports.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache
+
+services: $(VENV)/.dev  ## The servers and programs that tests run against. Needs root, on Debian.
+	set -e; for script in .ci/install.d/*.sh; do echo "$$script"; bash "$$script"; done
+
+bench: $(VENV)/.dev  ## Every benchmark. Use a quiet machine.
+	set -e; for file in benchmarks/[a-z]*.py; do echo "== $$file"; $(BIN)/python "$$file"; done
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/peers/run.py --repeat 3
+
+lock: $(BIN)/uv  ## Pins every dependency afresh.
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group dev pyproject.toml -o requirements.lock
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/.demo: pyproject.toml requirements.lock | $(BIN)/uv
+	$(INSTALL) --editable ".[local,web]" pytest
+	touch $@
+
+$(VENV)/.dev: pyproject.toml requirements.lock | $(BIN)/uv
+	$(INSTALL) --editable . --requirements requirements.lock
+	touch $@
