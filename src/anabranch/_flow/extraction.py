@@ -35,7 +35,7 @@ _COMPARE = (
 )
 _PART = 2_000
 _READING = 24_000
-_QUESTION = re.compile(r"[^.!\n\u3002\uff01]*[?\uff1f]")
+_QUESTION = re.compile(r"[^.,;:!\n\u3002\uff01\uff0c]*[?\uff1f]")
 
 
 class Draft(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
@@ -61,15 +62,19 @@ class Toolbox:
     @classmethod
     async def of(cls, scope: Scope, toolsets: Iterable[Toolset]) -> Toolbox:
         box = cls()
-        for toolset in toolsets:
-            for spec, tool in await toolset._offer(scope):
-                if spec.name in box._tools or spec.name == EXPAND.name:
-                    raise UsageError(
-                        f"{scope.agent} has two tools named {spec.name!r}. "
-                        "Rename one with ab.tool(f, name=...) or flow.as_tool(name=...)."
-                    )
-                box.specs += (spec,)
-                box._tools[spec.name] = tool
+        offers = [offer for toolset in toolsets for offer in await toolset._offer(scope)]
+        taken = Counter([EXPAND.name, *[spec.name for spec, _ in offers]])
+        for spec, tool in offers:
+            if taken[spec.name] > 1 and (other := tool._renamed(taken)):
+                spec, tool = other
+                taken[spec.name] += 1
+            if spec.name in box._tools or spec.name == EXPAND.name:
+                raise UsageError(
+                    f"{scope.agent} has two tools named {spec.name!r}. "
+                    "Rename one with ab.tool(f, name=...) or flow.as_tool(name=...)."
+                )
+            box.specs += (spec,)
+            box._tools[spec.name] = tool
         return box
 
     def _find(self, name: str) -> Responder:

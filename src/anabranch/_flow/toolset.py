@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from anabranch._run.scope import Scope
 from anabranch._session.chunk import Chunk, Detail
@@ -32,6 +32,10 @@ class Responder:
     async def _respond(self, scope: Scope, session: Session, call: Call) -> Session:
         """The Session with the call's result added. A failure of the tool is a result too."""
         raise NotImplementedError
+
+    def _renamed(self, taken: Container[str]) -> tuple[ToolSpec, Responder] | None:
+        """This tool under a free name, if its own was not the user's choice."""
+        return None
 
 
 class Call:
