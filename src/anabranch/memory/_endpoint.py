@@ -31,6 +31,8 @@ _PROBES = (
     "Restart that compiler, please.",
     "Octopuses have three hearts.",
     "Who won yesterday's match?",
+    "purple socks",
+    "tax law",
 )
 
 
@@ -50,8 +52,9 @@ class Endpoint:
         self._width = 0
         probes = self._request(_PROBES)
         self._width = len(probes[0])
-        unrelated = fmean(sum(map(mul, a, b)) for a, b in combinations(probes, 2))
-        self.floor = unrelated + (1 - unrelated) / 4
+        unrelated = [sum(map(mul, a, b)) for a, b in combinations(probes, 2)]
+        usual = fmean(unrelated)
+        self.floor = min(0.99, max(usual + (1 - usual) / 4, *unrelated))
         # A server may put another model behind the same name. Where a vector differs most from
         # the next one tells models apart, and is steady under rounding.
         peaks = [

@@ -12,6 +12,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from threading import Lock
 from typing import Any, TypeVar
@@ -32,6 +33,8 @@ T = TypeVar("T")
 _FORMAT = 1
 _PATIENCE = 60.0
 _PAGE = 1000
+_THRESHOLD = 0.65
+"""The server scores (1 + cosine) / 2, so unrelated texts get about 0.5."""
 _NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
 _USAGE = (
     "An OpenViking memory is openviking+http://HOST:PORT or openviking+https://HOST, with at most "
@@ -85,7 +88,7 @@ class OpenVikingMemory:
         try:
             parts = urlsplit(url.removeprefix("openviking+"))
             options = dict(parse_qsl(parts.query))
-            self._threshold = float(options.pop("threshold", 0.3))
+            self._threshold = float(options.pop("threshold", _THRESHOLD))
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             raise UsageError(_USAGE) from None
@@ -170,26 +173,35 @@ class OpenVikingMemory:
         self._call("POST", "content/batch-write", batch)
 
     def add(self, scope: str, facts: Sequence[Fact]) -> list[Fact]:
-        def change(ledger: _Ledger) -> tuple[list[Fact], set[str]]:
-            stored = list(map(ledger.add, facts))
-            marks = {fingerprint(fact.text) for fact in stored}
-            versions = [fact for mark in marks for fact in ledger.threads.get(mark, ())]
-            return stored, {fingerprint(fact.text) for fact in versions} - ledger.threads.keys()
+        def change(ledger: _Ledger) -> tuple[list[Fact], set[str], set[str]]:
+            before = set(ledger.threads)
+            return list(map(ledger.add, facts)), before, set(ledger.threads)
 
         if not facts:
             return []
         # Only spares this process's threads from retrying; the ledger's check is the guard.
         with self._turns[hash(scope) % len(self._turns)]:
-            stored, superseded = self._change(scope, change)
-        # Also for duplicates, so that adding again completes an add that was cut short.
+            stored, before, after = self._change(scope, change)
         for mark, text in {fingerprint(fact.text): fact.text for fact in stored}.items():
-            if mark not in superseded:
-                file = {"uri": self._file(scope, mark), "content": text, "wait": True}
-                if self._call("POST", "content/write", file).get("vector_status") == "failed":
-                    raise self._error("it could not embed the fact")
-        for mark in superseded:
+            uri = self._file(scope, mark)
+            # A duplicate's file is missing if the first add was cut short.
+            if mark in after and not (mark in before and self._call("GET", "fs/stat", uri=uri)):
+                self._publish(uri, text)
+        for mark in before - after:
             self._call("DELETE", "fs", uri=self._file(scope, mark))
         return stored
+
+    def _publish(self, uri: str, text: str) -> None:
+        try:
+            result = self._call(
+                "POST", "content/write", {"uri": uri, "content": text, "wait": True}
+            )
+            if result.get("vector_status") == "failed":
+                raise self._error("it could not embed the fact, so add it again")
+        except StoreError:
+            with suppress(StoreError):  # a file that is there counts as indexed
+                self._call("DELETE", "fs", uri=uri)
+            raise
 
     def search(self, scope: str, query: str, k: int) -> list[Fact]:
         if not (threads := self._read(self._ledger(scope))[0].threads):

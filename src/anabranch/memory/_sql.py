@@ -10,6 +10,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from threading import Lock
 from typing import Any, TypeAlias
 
 from msgspec.structs import replace
@@ -168,6 +169,7 @@ class SqlMemory(ABC):
     def __init__(self, embeddings: Embeddings) -> None:
         self._embeddings = embeddings
         self._embedder: Embedder | None = None
+        self._embedding = [Lock() for _ in range(16)]
 
     @abstractmethod
     def _transaction(self, *, write: bool = False) -> AbstractContextManager[Sql]: ...
@@ -215,6 +217,11 @@ class SqlMemory(ABC):
 
     def _embed_the_rest(self, scope: str, model: Embedder) -> None:
         """Embeds what this model has not seen: new facts, or all of them for a new model."""
+        # In turns, or each of a hundred branches would embed the facts of all the others.
+        with self._embedding[hash(scope) % len(self._embedding)]:
+            self._embed_batches(scope, model)
+
+    def _embed_batches(self, scope: str, model: Embedder) -> None:
         while True:
             with self._transaction() as sql:
                 if not (here := self._scope(sql, scope)):
@@ -275,6 +282,8 @@ class SqlMemory(ABC):
         return list(map(_fact, rows))
 
     def forget(self, scope: str, id: str) -> bool:
+        if not self.history(scope, id):  # without the write lock, and without creating a file
+            return False
         with self._transaction(write=True) as sql:
             if not (here := self._scope(sql, scope, write=True)) or not (latest := here.latest(id)):
                 return False

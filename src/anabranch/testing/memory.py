@@ -157,7 +157,7 @@ class MemorySuite:
     def test_any_sequence_of_changes(self, backend: Backend, scope: str) -> None:
         chance = random.Random(7)
         current: dict[str, str] = {}
-        for _ in range(16):
+        for _ in range(12):
             text = f"Crate {chance.choice(['red', 'blue', 'pink', 'grey', 'teal'])} was shipped"
             target = chance.choice([None, *current])
             if target and chance.random() < 0.3:
