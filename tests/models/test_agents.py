@@ -8,7 +8,7 @@ from itertools import count, cycle
 
 import pytest
 from support import free_port, wire_rules
-from support.provider import APIS, DROP, Raw, Say
+from support.provider import APIS, DROP, Raw, Say, sse
 
 import anabranch as ab
 
@@ -161,6 +161,18 @@ def test_an_exhausted_quota_fails_at_once_and_the_run_resumes(provider):
     run = ab.run(flow, id="job")
     assert [chunk.text for chunk in run.result.chunks] == ["Go.", "One.", "Fine."]
     assert len(provider.requests) == 3
+
+
+def test_a_cut_reply_runs_no_tool_but_is_paid_for(provider):
+    events = Say("", [("look", "{}")]).events("messages")
+    events[-2]["delta"]["stop_reason"] = "max_tokens"
+    provider.script = [Raw(sse(*events))]
+    with pytest.raises(ab.Truncated) as caught:
+        ab.run(
+            ab.Agent("Work.", provider.model("messages"), tools=[look]), ab.Session("Go."), id="a"
+        )
+    assert len(caught.value.session.chunks) == 1
+    assert ab.load_run("a").usage.cost == pytest.approx(450e-6)
 
 
 def test_cost_is_known_by_agent_and_by_branch(provider):

@@ -12,8 +12,9 @@ from support.provider import Provider, Raw, Say, asking, chunk, sse
 
 from anabranch._secrets import Secret
 from anabranch.errors import ModelError, UsageError
-from anabranch.models import Model
+from anabranch.models import Model, Reply
 from anabranch.models._endpoint import resolve
+from anabranch.models.model import _default
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,7 @@ def test_a_host_brings_its_quirks_and_its_need_of_a_key():
             "/openai/v1/responses",
             "api-key",
         ),
+        ("anthropic:m", "ANTHROPIC_BASE_URL ANTHROPIC_AUTH_TOKEN", "/v1/messages", "authorization"),
         ("ollama:m", "OLLAMA_HOST OLLAMA_API_KEY", "/v1/chat/completions", "authorization"),
     ],
 )
@@ -127,6 +129,33 @@ async def test_a_restored_model_does_not_send_the_providers_key_in_place_of_its_
     assert keys == [None, "Bearer for-the-gateway"] and restored._describe() == model._describe()
 
 
+async def test_a_credential_among_the_settings_is_sent_but_not_recorded(provider):
+    servers = [{"name": "wiki", "authorization_token": "token-of-the-wiki"}]
+    model = provider.model("messages", mcp_servers=servers)
+    await model.complete(asking())
+    assert provider.last["mcp_servers"] == servers
+    assert "token-of" not in json.dumps([model._identity, model._describe()])
+    assert Model._restore(model._describe())._identity == model._identity
+
+
+async def test_the_default_model_is_announced_once_at_its_first_call(monkeypatch, capsys):
+    class Stand:
+        def __init__(self, model):
+            pass
+
+        async def complete(self, request, emit):
+            return Reply("Hi")
+
+    monkeypatch.setattr("anabranch._plugins.find", lambda *names: Stand)
+    model = _default.__wrapped__()
+    assert Model._of(None).spec == model.spec == "local" and capsys.readouterr().err == ""
+    for _ in range(2):
+        await model.complete(asking())
+    assert capsys.readouterr().err.count("ANABRANCH_MODEL") == 1
+    monkeypatch.setenv("ANABRANCH_MODEL", "a:b")
+    assert Model._of(None) is Model._of("a:b")
+
+
 def python(code, *arguments, **options):
     command = [sys.executable, "-W", "error::ResourceWarning", "-c", code, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, **options)
@@ -153,6 +182,19 @@ assert not [o for o in gc.get_objects() if isinstance(o, aiohttp.ClientSession)]
 assert "genai_prices" not in sys.modules
 """
     assert python(ASK + code, provider.url).stderr == ""
+
+
+def test_blocking_calls_and_loops_closed_by_hand_leave_no_open_session(provider):
+    code = """
+import anabranch as ab
+model = Model("openai:m", base_url=sys.argv[1])
+loop = asyncio.new_event_loop()
+loop.run_until_complete(model.complete(request))
+loop.close()
+print(ab.Agent("Work.", model)(ab.Session("Go.")).text)
+"""
+    done = python(ASK + code, provider.url)
+    assert done.stdout == "Fine.\n" and "Unclosed" not in done.stderr
 
 
 async def test_a_thousand_calls_are_in_flight_at_once(provider):

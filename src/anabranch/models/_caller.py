@@ -134,7 +134,7 @@ class _Route:
                 else:
                     gate.answered()
                     break
-            spent += await self._price.add(_usage_of(failure), vars(failure).get("billed"))
+            spent += await self._price.add(_usage_of(failure), vars(failure).get("_billed"))
             cause = scrub(str(failure))
             cause = cause if self._spec in cause else f"{self._spec}: {cause}"
             if delay is None:

@@ -128,9 +128,9 @@ def _address(model: Model, prefix: str) -> SplitResult:
 
 
 def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dict[str, str]:
-    key = model.api_key
+    variable, key = "", model.api_key
     if key is None and not model._key_withheld:
-        key = _first_set(PRESETS[model.spec.partition(":")[0]].keys)[1]
+        variable, key = _first_set(PRESETS[model.spec.partition(":")[0]].keys)
     key = (key or "").strip()
     hide(key)
     if not (key.isascii() and key.isprintable()):
@@ -142,7 +142,8 @@ def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dic
     if key:
         own = {"messages": "x-api-key", "gemini": "x-goog-api-key"}.get(api)
         own = own or ("api-key" if vendor == "azure" else None)
-        headers = {own: key} if own else {"authorization": f"Bearer {key}"}
+        bearer = {"authorization": f"Bearer {key}"}
+        headers = {own: key} if own and not variable.endswith("_TOKEN") else bearer
     if parts.username is not None:
         login = b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
         hide(login)

@@ -23,8 +23,9 @@ _OVERFLOW = re.compile(
 )
 _NO_QUOTA = re.compile(
     r"insufficient_quota|spend_limit|usage_limit_exceeded|billing_hard_limit|billing_not_active"
-    r"|credit_balance|credit balance|insufficient (balance|credits)|perday|per[- ]day"
+    r"|credit_balance|credit balance|insufficient (balance|credits)"
 )
+_DAILY = re.compile(r"per[- ]?day")
 _BAD_KEY = re.compile(r"api_key_invalid|api key not valid|invalid_api_key")
 _NO_MODEL = re.compile(r"model_not_found|invalid_model|not a valid model|model not exist")
 _FILTERED = re.compile(r"content_filter|content_policy|cyber_policy|invalid_prompt")
@@ -106,7 +107,7 @@ def classify(
     fault: ModelError
     if status != 429 and _OVERFLOW.search(clues):
         fault = overflow(said)
-    elif status == 402 or _NO_QUOTA.search(clues):
+    elif status == 402 or _NO_QUOTA.search(clues) or (status == 429 and _DAILY.search(clues)):
         fault = ModelError(f"{summary} The quota or credit is used up. Add more, or resume later.")
     elif status == 413 or (status == 429 and _over_whole_budget(clues, headers)):
         fault = ModelError(f"{summary} The request is larger than the server allows. Send less.")

@@ -23,7 +23,12 @@ def _usual(api: str, url: str, name: str) -> Preset:
 
 PRESETS = {
     "openai": _usual("responses", "https://api.openai.com/v1", "OPENAI"),
-    "anthropic": _usual("messages", "https://api.anthropic.com", "ANTHROPIC"),
+    "anthropic": Preset(
+        "messages",
+        "https://api.anthropic.com",
+        ("ANTHROPIC_BASE_URL",),
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+    ),
     "google": Preset(
         "gemini",
         "https://generativelanguage.googleapis.com",

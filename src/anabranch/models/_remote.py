@@ -108,7 +108,7 @@ class RemoteBackend:
         except ModelError as error:
             with suppress(*_WRONG_SHAPE):
                 if (spent := reader.usage())[0].tokens:
-                    vars(error).update(usage=spent[0], billed=spent[1])
+                    vars(error).update(usage=spent[0], _billed=spent[1])
             raise
         if self._endpoint.vendor == "ollama":
             self._warn_if_cut(request, reply)

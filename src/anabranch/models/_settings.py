@@ -21,6 +21,10 @@ _PUBLIC_HEADERS = re.compile(
     re.IGNORECASE,
 )
 _CREDENTIAL = re.compile(r"auth|key|token|secret|cookie|pass|sig|cred|code", re.IGNORECASE)
+_CREDENTIAL_FIELD = re.compile(
+    r"authorization|(.*[_-])?(api[_-]?key|secret|password|(access|auth\w*|bearer)[_-]?token)",
+    re.IGNORECASE,
+)
 
 
 def _whole(least: int) -> Callable[[Any], bool]:
@@ -74,12 +78,27 @@ def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     return copy
 
 
+def _public(value: Any) -> Any:
+    """Hides and leaves out the credentials in a body, such as the token of a hosted tool."""
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    public = {}
+    for name, item in value.items():
+        if isinstance(item, str) and _CREDENTIAL_FIELD.fullmatch(name):
+            hide(item.rpartition(" ")[2])
+        else:
+            public[name] = _public(item)
+    return public
+
+
 def of_answer(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name not in DELIVERY}
+    return dict(_public({name: item for name, item in settings.items() if name not in DELIVERY}))
 
 
 def of_record(settings: Mapping[str, Any]) -> dict[str, Any]:
-    record = dict(settings)
+    record = dict(_public(dict(settings)))
     headers = record.pop("headers", {})
     if public := {name: text for name, text in headers.items() if _PUBLIC_HEADERS.fullmatch(name)}:
         record["headers"] = public

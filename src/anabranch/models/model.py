@@ -75,6 +75,9 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({self.spec!r})"
 
+    def __copy__(self) -> Model:
+        return self
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         return self
 

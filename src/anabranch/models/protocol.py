@@ -30,7 +30,7 @@ class Request(msgspec.Struct, frozen=True):
     """The JSON Schema of an object that the final answer's text must match. The instructions
     already state it and the caller validates it, so enforcing it is a best effort."""
     shared: int = 0
-    """How many leading messages other requests are likely to start with: where a cache mark pays."""
+    """How many leading messages other requests are likely to share: where a cache mark pays."""
     shared_key: str = ""
     """A digest of the instructions, the tools and those shared messages."""
     cache_key: str = ""
