@@ -1,0 +1,60 @@
+"""Commands that look after a store: rm, gc, verify, pack and unpack."""
+
+from __future__ import annotations
+
+from anabranch._cli.commands import DONE, FAILED, Args, Commands, spell
+from anabranch._cli.output import count, note, say, say_json
+
+
+def register(commands: Commands) -> None:
+    commands.add("rm", rm, "remove a run, or let go of a saved Session", json=False)
+    commands.add("gc", gc, "delete what no run or saved Session uses", run=False)
+    commands.add("verify", verify, "check every byte of the store", run=False)
+    commands.add("pack", pack, "write a run as one portable file", json=False).add_argument(
+        "file", metavar="FILE"
+    )
+    commands.add("unpack", unpack, "add a packed run to the store", run=False).add_argument(
+        "file", metavar="FILE"
+    )
+
+
+def rm(args: Args) -> None:
+    from anabranch.stores import care
+
+    care.remove(args.id, store=args.store)
+    note(f"Removed {args.id}. To delete its data: {spell(args, 'gc')}")
+
+
+def gc(args: Args) -> None:
+    from anabranch.stores import care
+
+    freed = care.gc(store=args.store)
+    if args.json:
+        say_json({"objects": freed.objects, "bytes": freed.bytes})
+    else:
+        say(f"Deleted {count(freed.objects, 'object')}, {count(freed.bytes, 'byte')}.")
+
+
+def verify(args: Args) -> int:
+    from anabranch.stores import care
+
+    problems = care.verify(store=args.store)
+    if args.json:
+        say_json({"problems": problems})
+    else:
+        say("\n".join(problems) or f"Nothing in {args.store.url} is damaged or missing.")
+    return FAILED if problems else DONE
+
+
+def pack(args: Args) -> None:
+    from anabranch.stores import care
+
+    care.pack(args.id, args.file, store=args.store)
+    note(f"Packed {args.id} into {args.file}.")
+
+
+def unpack(args: Args) -> None:
+    from anabranch.stores import care
+
+    id = care.unpack(args.file, store=args.store)
+    say_json({"id": id}) if args.json else say(id)

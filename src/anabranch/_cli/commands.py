@@ -1,0 +1,83 @@
+"""The table of commands, and what they all take."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from collections.abc import Callable
+from typing import NoReturn, TypeAlias
+
+from anabranch._cli.output import note
+from anabranch.stores import open_store
+
+DONE, FAILED, WRONG_USAGE, PAUSED = range(4)
+
+Args: TypeAlias = argparse.Namespace
+"""A command's arguments. `store` is the opened store."""
+Handler: TypeAlias = Callable[[Args], int | None]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        note(f"{self.format_usage()}error: {message}")
+        self.exit(WRONG_USAGE)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *given: object, **named: object) -> None:
+        from importlib.metadata import version
+
+        print(f"anabranch {version('anabranch')}")
+        parser.exit()
+
+
+class Commands:
+    def __init__(self) -> None:
+        self._parser = _Parser(
+            prog="anabranch",
+            description="Run workflows of agents, and look at what they did.",
+            epilog="Exit codes: 0 done, 1 failed, 2 wrong usage, 3 paused.",
+            allow_abbrev=False,
+        )
+        self._parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
+        self._group = self._parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(
+        self, name: str, handler: Handler, summary: str, *, run: bool = True, json: bool = True
+    ) -> argparse.ArgumentParser:
+        """Adds a command. With `run`, its first argument is a run's id."""
+        parser = self._group.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser.set_defaults(handler=handler, json=False)
+        if run:
+            parser.add_argument("id", metavar="ID", help="the run's id")
+        parser.add_argument(
+            "--store",
+            dest="location",
+            metavar="STORE",
+            help="a folder or postgresql:// URL (default: $ANABRANCH_STORE, else ./.anabranch)",
+        )
+        if json:
+            parser.add_argument("--json", action="store_true", help="report as JSON")
+        return parser
+
+    def dispatch(self, argv: list[str]) -> int:
+        try:
+            if not argv:
+                note(self._parser.format_help())
+                return WRONG_USAGE
+            # Only the command's own parser lets a flag stand before an optional positional.
+            if parser := self._group.choices.get(argv[0]):
+                plain = "--" in argv  # which the intermixed parser loses before Python 3.13
+                args = (parser.parse_args if plain else parser.parse_intermixed_args)(argv[1:])
+            else:
+                args = self._parser.parse_args(argv)
+        except SystemExit as leaving:
+            return int(leaving.code or DONE)
+        args.store = open_store(args.location)
+        return args.handler(args) or DONE
+
+
+def spell(args: Args, *words: str) -> str:
+    """A command to copy, for the same store as this one."""
+    store = () if args.location is None else ("--store", args.store.url)
+    return shlex.join(["anabranch", *words, *store])

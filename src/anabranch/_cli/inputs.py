@@ -1,0 +1,93 @@
+"""The flags that make a run's input Session and its budget."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from typing import Any
+
+from msgspec.structs import replace
+
+from anabranch import _text_input
+from anabranch._cli.commands import Args
+from anabranch._run.budget import Budget
+from anabranch._session.session import Session
+from anabranch.errors import UsageError
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", nargs="?", help="the first turn; - reads standard input")
+    add("--prompt-file", metavar="FILE", help="read the prompt from this file")
+    add("--files", metavar="FOLDER", help="work on a copy of this folder")
+    add("--sandbox", help="local (the default), local:unconfined or opensandbox:IMAGE")
+    add("--id", dest="new_id", metavar="ID", help="a name for the new run")
+
+
+def gives_input(args: Args) -> bool:
+    return {args.prompt, args.prompt_file, args.files, args.sandbox} != {None}
+
+
+def _prompt(args: Args) -> str | None:
+    if args.prompt is not None and args.prompt_file is not None:
+        raise UsageError("Give a PROMPT or --prompt-file, not both.")
+    if "-" in (args.prompt, args.prompt_file):
+        text = _text_input.read_stream(sys.stdin.buffer, "Standard input")
+    elif args.prompt_file is not None:
+        text = _text_input.read_file(args.prompt_file)
+    elif (text := args.prompt) is None:
+        return None
+    if not text.strip():
+        raise UsageError("The prompt is empty. Give some text, or leave the prompt out.")
+    return text.rstrip().lstrip("\n")
+
+
+def new_session(args: Args) -> Session:
+    if args.files == "":  # an unset shell variable, which would mean the current folder
+        raise UsageError("--files is empty. Name a folder; the current one is `.`.")
+    parts = [] if (prompt := _prompt(args)) is None else [prompt]
+    return Session(*parts, files=args.files, sandbox=args.sandbox)
+
+
+def changed_session(args: Args, old: Session) -> Session:
+    """An earlier input, with whatever the flags give in place of its own."""
+    new = new_session(args)._made
+    changes: dict[str, Any] = {}
+    if new.chunks:
+        if old._made.op not in ("root", "say"):
+            raise UsageError("That run's input does not end in a prompt. Rerun it from Python.")
+        attached = [file for chunk in old._made.chunks for file in chunk.files]
+        author = old._made.chunks[0].author if old._made.chunks else "user"
+        changes["chunks"] = old.say(new.chunks[0].text, *attached, author=author)._made.chunks
+    if args.files is not None:
+        if old.parents or old._made.op != "root":
+            raise UsageError("That run's input has a history, so its files cannot be swapped.")
+        changes |= {"tree": new.tree, "base": new.base, "meta": new.meta}
+    if args.sandbox is not None:
+        changes["sandbox"] = new.sandbox
+    return Session.__new__(Session)._join(old._parents, replace(old._made, **changes))
+
+
+def limit(text: str) -> tuple[str, float | None]:
+    """One `--budget NAME=LIMIT`."""
+    name, _, value = text.partition("=")
+    if name not in Budget.__struct_fields__:
+        names = ", ".join(Budget.__struct_fields__)
+        raise argparse.ArgumentTypeError(f"give NAME=LIMIT, where NAME is one of {names}")
+    if value == "none":
+        return name, None
+    whole = name in ("tokens", "requests")
+    try:
+        number = float(value)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < 2**53 or (whole and not number.is_integer()):
+        kind = "a whole number" if whole else "a number"
+        raise argparse.ArgumentTypeError(f"{name} is {kind}, zero or more, or none; not {value!r}")
+    return name, int(number) if whole else number
+
+
+def budget(args: Args, recorded: dict[str, Any] | None) -> Budget | None:
+    """The limits given, laid over those that the run has: raising one must not lift the rest."""
+    return Budget(**{**(recorded or {}), **dict(args.budget)}) if args.budget else None

@@ -1,0 +1,142 @@
+"""Finding the workflow that `file.py:Name` or `module:Name` names."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from anabranch._flow.workflow import Workflow, workflow
+from anabranch._run.run import Run
+from anabranch.errors import NotFound, UsageError
+
+
+def load_flow(spec: str) -> Workflow[Any]:
+    """The workflow, marked with a name that finds it again from any folder."""
+    place, _, name = spec.rpartition(":")
+    if not place or "/" in name or "\\" in name:
+        place, name = spec, ""
+    try:
+        if place.endswith(".py") or os.sep in place or "/" in place:
+            place = os.path.abspath(os.path.expanduser(place))
+            module = _import_file(Path(place))
+        else:
+            module = _import_module(place)
+            file = getattr(module, "__file__", None)
+            place = file if file and _home(Path(file)) == (Path.cwd(), place) else place
+    except SystemExit:
+        raise UsageError(
+            f'{place} exits when it is imported. Put its script under `if __name__ == "__main__":`.'
+        ) from None
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            problem = f"{place} has no {name!r}" if name else f"FLOW needs a name: {place}:NAME"
+            raise NotFound(f"{problem}. Its workflows are: {_candidates(module)}.")
+        found = getattr(found, part)
+    flow = _as_flow(found, name, module)
+    flow._given_source = f"{place}:{name}"
+    return flow
+
+
+def flow_of(run: Run[Any], given: str | None) -> Workflow[Any]:
+    """The workflow of a stored run: the one given, or else the one that it remembers."""
+    if given is not None:
+        return load_flow(given)
+    way = "Name the workflow with --flow file.py:Name."
+    if (source := run._state.source) is None:
+        raise UsageError(f"Run {run.id} does not know where its code is. {way}")
+    try:
+        return load_flow(source)
+    except UsageError as error:
+        error.add_note(f"Run {run.id} was made by {source}. {way}")
+        raise
+
+
+def _as_flow(found: Any, name: str, module: ModuleType) -> Workflow[Any]:
+    if isinstance(found, Workflow):
+        return found
+    is_class = isinstance(found, type) and issubclass(found, Workflow)
+    if not (is_class or inspect.isroutine(found)):
+        raise UsageError(
+            f"{name} is not a Workflow, an Agent or a function of a Session. "
+            f"The workflows there are: {_candidates(module)}."
+        )
+    try:
+        inspect.signature(found).bind(*[] if is_class else [None])
+    except (TypeError, ValueError) as error:
+        way = (
+            f"Make an instance in its module, `flow = {name}(...)`, and name that."
+            if is_class
+            else "A workflow's function takes one Session."
+        )
+        raise UsageError(f"{name} cannot be used as it is: {error}. {way}") from None
+    return found() if is_class else workflow(found)
+
+
+def _candidates(module: ModuleType) -> str:
+    names = [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, Workflow)
+        or (
+            isinstance(value, type)
+            and issubclass(value, Workflow)
+            and not value.__module__.startswith("anabranch.")
+        )
+    ]
+    return ", ".join(names) or "none"
+
+
+def _home(file: Path) -> tuple[Path, str]:
+    """The folder from which a file is imported, and its module's name there."""
+    folder, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
+        folder, parts = folder.parent, [folder.name, *parts]
+    return folder, ".".join(parts)
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _import_module(name: str) -> ModuleType:
+    _search(Path.cwd())
+    missing = NotFound(f"There is no module {name!r}. FLOW is file.py:Name or module:Name.")
+    if not name or name.startswith("."):
+        raise missing
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise missing from None
+        raise
+
+
+def _import_file(file: Path) -> ModuleType:
+    if not file.is_file():
+        raise NotFound(f"There is no file {file}. FLOW is file.py:Name or module:Name.")
+    folder, name = _home(file)
+    if folder != file.parent and str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # last, since a package's modules may shadow others
+    _search(folder)
+    top = name.partition(".")[0]
+    known = find_spec(top) if top.isidentifier() and top != "__main__" else None
+    if known and known.origin and _home(Path(known.origin))[0] == folder and "." not in file.stem:
+        return import_module(name)
+    # Its name is taken, or is not one that `import` accepts.
+    name = f"_flow_{file.stem.replace('.', '_')}"
+    loader = SourceFileLoader(name, str(file))
+    found = spec_from_file_location(name, file, loader=loader)
+    assert found is not None
+    # Dataclasses and Pydantic look a class's module up while it is still being executed.
+    module = sys.modules[name] = module_from_spec(found)
+    loader.exec_module(module)
+    return module

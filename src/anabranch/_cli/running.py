@@ -1,0 +1,204 @@
+"""Commands that execute a workflow: run, resume, rerun and replay; and cancel."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from typing import Any, TextIO
+
+from anabranch._cli import asking, failures, inputs
+from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, spell
+from anabranch._cli.loading import flow_of, load_flow
+from anabranch._cli.output import count, note, say, say_json
+from anabranch._cli.reports import describe_pending, summary
+from anabranch._flow.workflow import Workflow
+from anabranch._run import start
+from anabranch._run.events import Event
+from anabranch._run.execution import run_id
+from anabranch._run.run import FINISHED, Run, load_run
+from anabranch._session.session import Session
+from anabranch.errors import Error, UsageError
+from anabranch.progress import Progress
+
+_FLOW = "file.py:Name or module:Name"
+
+
+def register(commands: Commands) -> None:
+    new = commands.add("run", run, "start a run", run=False)
+    new.add_argument("flow", metavar="FLOW", help=_FLOW)
+    resumed = commands.add("resume", resume, "go on with a run that stopped")
+    replayed = commands.add("replay", replay, "execute a run again from its record, offline")
+    again = commands.add("rerun", rerun, "start a new run that computes only what changed")
+    again.add_argument(
+        "--redo",
+        metavar="TOOL",
+        action="append",
+        default=[],
+        help="let this tool be called anew although it is not repeatable",
+    )
+    commands.add("cancel", cancel, "end a run for good")
+    for parser in (new, again):
+        inputs.add_input_flags(parser)
+    for parser in (new, resumed, again):
+        _add_live_flags(parser)
+    for parser in (resumed, replayed, again):
+        parser.add_argument("--flow", help=f"{_FLOW} (default: as the run remembers)")
+
+
+def _add_live_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="for agents that name none, such as openai:gpt-5")
+    parser.add_argument(
+        "--budget",
+        metavar="NAME=LIMIT",
+        type=inputs.limit,
+        action="append",
+        help="limit tokens, requests, cost (US dollars) or seconds; none lifts a limit",
+    )
+    parser.add_argument("--events", action="store_true", help="print events as lines of JSON")
+
+
+def run(args: Args) -> int:
+    id = run_id(args.new_id)
+    with _stdout_kept(args):
+        flow = load_flow(args.flow)
+    if args.store.run(id) is None:
+        session = asking.offer_unconfined(args, inputs.new_session(args))
+    elif inputs.gives_input(args):
+        session = inputs.changed_session(args, load_run(id, store=args.store).input)
+    else:
+        session = None
+    return _execute(args, flow, session, id)
+
+
+def resume(args: Args) -> int:
+    stored = load_run(args.id, store=args.store)
+    if stored.status in FINISHED:
+        return _conclude(args, stored)
+    with _stdout_kept(args):
+        flow = flow_of(stored, args.flow)
+    return _execute(args, flow, None, args.id)
+
+
+def rerun(args: Args) -> int:
+    id, earlier = run_id(args.new_id), load_run(args.id, store=args.store)
+    if args.store.run(id) and load_run(id, store=args.store)._state.reuse != earlier.id:
+        raise UsageError(f"There is already a run {id}. Give the new one another --id.")
+    with _stdout_kept(args):
+        flow = flow_of(earlier, args.flow)
+    session = inputs.changed_session(args, earlier.input) if inputs.gives_input(args) else None
+    return _execute(args, flow, session, id, reuse=earlier.id, redo=args.redo)
+
+
+def replay(args: Args) -> int:
+    stored = load_run(args.id, store=args.store)
+    with _stdout_kept(args):
+        replayed = start.replay(flow_of(stored, args.flow), args.id, store=args.store)
+    note(f"Run {args.id} was replayed from its record, with no model or tool.")
+    return _conclude(args, replayed)
+
+
+def cancel(args: Args) -> int:
+    stored = load_run(args.id, store=args.store)
+    if stored.status == "done":
+        raise Error(f"Run {stored.id} is already done, so there is nothing to cancel.")
+    stored.cancel()
+    if args.json:
+        say_json(summary(stored))
+    else:
+        say(f"Run {stored.id} {'is stopping' if stored.status == 'running' else 'is cancelled'}.")
+    return DONE
+
+
+def _stdout_kept(args: Args) -> AbstractContextManager[object]:
+    """What the workflow prints must not get among JSON."""
+    machine = args.json or getattr(args, "events", False)
+    return redirect_stdout(sys.stderr) if machine else nullcontext()
+
+
+@contextmanager
+def _terminated_gently() -> Iterator[None]:
+    """A supervisor's SIGTERM stops child processes and is recorded, as Ctrl-C is."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _execute(
+    args: Args, flow: Workflow[Any], session: Session | None, id: str, **options: Any
+) -> int:
+    """Runs until the end, or until it waits for something that nobody settles here."""
+    recorded = load_run(id, store=args.store)._state.budget if args.store.run(id) else None
+    options |= {"model": args.model, "budget": inputs.budget(args, recorded)}
+    stdout, started = sys.stdout, False
+    postponed: set[str] = set()
+
+    def on_event(event: Event) -> None:
+        nonlocal started
+        started = True
+        _print_event(event, stdout) if args.events else progress(event)
+
+    try:
+        while True:
+            shown = nullcontext(Progress()) if args.events else Progress()
+            with _stdout_kept(args), _terminated_gently(), shown as progress:
+                ran = start.run(
+                    flow, session, id=id, store=args.store, on_event=on_event, **options
+                )
+            if not (ran.status == "paused" and asking.settle_inline(ran, postponed)):
+                break
+    except (Exception, KeyboardInterrupt, SystemExit) as error:
+        if not started or failures.reader_left(error):
+            raise
+        return _stopped(args, id, error)
+    return _conclude(args, ran)
+
+
+def _print_event(event: Event, stdout: TextIO) -> None:
+    print(json.dumps(json.loads(event.to_json())), file=stdout, flush=True)
+
+
+def _stopped(args: Args, id: str, error: BaseException) -> int:
+    # The library's own advice knows nothing of --store.
+    notes = getattr(error, "__notes__", [])
+    notes[:] = [line for line in notes if not line.startswith(f"In run {id}.")]
+    code = failures.report(error)
+    note(f"The work so far is kept. To go on: {spell(args, 'resume', id)}")
+    if args.json:
+        say_json(summary(load_run(id, store=args.store)))
+    return code if code == failures.INTERRUPTED else FAILED
+
+
+def _conclude(args: Args, ran: Run[Any]) -> int:
+    status = ran.status
+    if args.json:
+        say_json(summary(ran))
+    elif status == "done" and not getattr(args, "events", False):
+        say(ran.result.text)
+    sys.stdout.flush()
+    note(f"Run {ran.id} is {status}: {ran.usage}.")
+    if (earlier := ran._state.reuse) is not None:
+        calls, saved = count(ran.reused.requests, "model call"), count(ran.reused.tokens, "token")
+        price = f" (${ran.reused.cost:,.4f})" if ran.reused.cost else ""
+        note(f"It reused {calls} of {earlier}, which saved {saved}{price}.")
+    if status == "paused":
+        for item in ran.pending:
+            note(describe_pending(args, ran, item))
+        note(f"Then: {spell(args, 'resume', ran.id)}")
+        return PAUSED
+    if status != "done":
+        return FAILED
+    note(f"Its result is Session {ran.result.id}.")
+    if ran.result._tree.id != ran.input._tree.id:
+        diff, export = spell(args, "diff", ran.id), spell(args, "export", ran.id, "FOLDER")
+        note(f"It changed files. See them: {diff}\nKeep them: {export}")
+    return DONE

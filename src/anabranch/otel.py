@@ -1,0 +1,208 @@
+"""OpenTelemetry spans in the GenAI conventions. It needs the `otel` extra."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from anabranch import _plugins
+from anabranch._run import events
+from anabranch._run.events import Event
+
+with _plugins.extra("otel", "Tracing"):
+    from opentelemetry import context, trace
+
+__all__ = ["instrument", "uninstrument"]
+
+_PROVIDERS = {"google": "gcp.gemini", "azure": "azure.ai.openai", "mistral": "mistral_ai"}
+_ENDS = {
+    "run_end": "run_start",
+    "agent_end": "agent_start",
+    "usage": "request",
+    "tool_result": "tool_call",
+}
+_NO_FAULT = {"Paused": "paused", "CancelledError": "stopped"}
+_EXCEPTION = re.compile(r"[A-Z]\w*(?:Error|Exception)(?=:|$)")
+_INNERMOST = context.create_key("anabranch")
+
+
+def instrument(
+    tracer_provider: trace.TracerProvider | None = None, *, content: bool = False
+) -> None:
+    """Traces the runs and bare calls that start from now on. A second call replaces the first.
+
+    Args:
+        tracer_provider: By default the global one.
+        content: Whether spans hold replies, tools' arguments and results, and error messages.
+    """
+    uninstrument()
+    events.everywhere.append(_Spans(trace.get_tracer("anabranch", None, tracer_provider), content))
+
+
+def uninstrument() -> None:
+    """Stops tracing the runs that start from now on."""
+    events.everywhere[:] = [one for one in events.everywhere if not isinstance(one, _Spans)]
+
+
+class _Open:
+    """A span that has started. It is the current one, so that a tool's own spans go below it."""
+
+    def __init__(self, start: Event, span: trace.Span, parent: _Open | None) -> None:
+        self.start, self.span, self.parent = start, span, parent
+        self.before = context.get_current()
+        self.children: set[_Open] = set()
+        self.said: dict[str, list[str]] = {"reasoning": [], "text": []}
+        self.ended = self.is_agent = False
+        if parent is not None and parent.start.run == start.run:
+            parent.children.add(self)
+        context.attach(context.set_value(_INNERMOST, self, trace.set_span_in_context(span)))
+
+    def end(self) -> None:
+        if not self.ended:
+            self.ended = True
+            # A call that paused or was cancelled has no last event of its own.
+            for child in list(self.children):
+                child.span.set_attribute("anabranch.unfinished", True)
+                child.end()
+            if self.parent is not None:
+                self.parent.children.discard(self)
+            self.span.end()
+
+
+class _Spans:
+    """Events arrive in the task that they are about, so its context says which span is open.
+
+    Their run and scope cannot: those of two bare calls may be equal.
+    """
+
+    def __init__(self, tracer: trace.Tracer, content: bool) -> None:
+        self._tracer, self._content = tracer, content
+        self._speaking: dict[tuple[str, str], _Open] = {}
+
+    def __call__(self, event: Event) -> None:
+        inner: Any = context.get_value(_INNERMOST)
+        if event.type in ("text", "reasoning", "retry"):
+            self._hear(inner, event)
+            return
+        while (
+            inner and inner.start.run == event.run and not event.scope.startswith(inner.start.scope)
+        ):
+            if not inner.ended:
+                inner.span.set_attribute("anabranch.unfinished", True)
+            inner.end()
+            context.attach(inner.before)
+            inner = inner.parent
+        if event.type in _ENDS.values():
+            self._start(inner, event)
+        elif _is(inner, _ENDS.get(event.type), event):
+            self._finish(inner, event)
+            inner.end()
+            # Not `detach`: spans that were left open above this one were never detached.
+            context.attach(inner.before)
+        elif inner and event.type == "usage":
+            _mark_as_agent(inner)  # the call came from a record, so it gets no span
+        elif inner and event.type in ("decision", "pause"):
+            self._remark(inner, event)
+
+    def _start(self, parent: _Open | None, event: Event) -> None:
+        attributes = {"anabranch.branch": event.branch}
+        if event.run:
+            attributes["gen_ai.conversation.id"] = event.run
+        operation, subject, kind = "invoke_workflow", event.agent, trace.SpanKind.INTERNAL
+        if event.type == "request":
+            provider, _, model = event.name.partition(":")
+            operation, subject = "chat", model or provider
+            kind = kind if provider == "local" else trace.SpanKind.CLIENT
+            attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
+            attributes |= {"gen_ai.request.model": subject, "gen_ai.agent.name": event.agent}
+            if parent is not None:
+                _mark_as_agent(parent)
+                parent.span.set_attribute(
+                    "gen_ai.provider.name", attributes["gen_ai.provider.name"]
+                )
+        elif event.type == "tool_call":
+            operation, subject = "execute_tool", event.name
+            attributes |= {"gen_ai.tool.name": subject, "gen_ai.tool.type": "function"}
+            if self._content:
+                attributes["gen_ai.tool.call.arguments"] = event.text
+        elif event.type == "run_start":
+            operation = "run"
+        if operation != "run":
+            attributes["gen_ai.operation.name"] = operation
+        span = self._tracer.start_span(f"{operation} {subject}", kind=kind, attributes=attributes)
+        opened = _Open(event, span, parent)
+        if event.type == "request":
+            self._speaking[event.run, event.scope] = opened
+
+    def _hear(self, inner: _Open | None, event: Event) -> None:
+        # A back end may pass pieces on from a task or a thread of its own.
+        call = (
+            inner if _is(inner, "request", event) else self._speaking.get((event.run, event.scope))
+        )
+        if call is None or event.replayed:
+            return
+        if event.type == "retry":
+            call.said = {"reasoning": [], "text": []}
+            self._remark(call, event)
+        elif self._content:
+            call.said[event.type].append(event.text)
+
+    def _remark(self, opened: _Open, event: Event) -> None:
+        attributes = {"name": event.name, "text": event.text if self._content else ""}
+        given = {f"anabranch.{key}": value for key, value in attributes.items() if value}
+        opened.span.add_event(f"anabranch.{event.type}", given)
+
+    def _finish(self, opened: _Open, event: Event) -> None:
+        span, put = opened.span, opened.span.set_attribute
+        if event.type == "run_end":
+            put("anabranch.status", event.name)
+        elif event.type == "usage":
+            self._speaking.pop((event.run, event.scope), None)
+            self._account(opened, event)
+        elif event.type == "tool_result":
+            put("anabranch.replayed", event.replayed)
+            if self._content and not event.error:
+                put("gen_ai.tool.call.result", event.text)
+        elif not opened.is_agent:
+            put("gen_ai.workflow.name", event.agent)
+        if status := _NO_FAULT.get(event.error.partition(":")[0]):
+            put("anabranch.status", status)
+        elif event.error:
+            named = _EXCEPTION.match(event.error)
+            put("error.type", named[0] if named else "_OTHER")
+            # A message may quote a prompt, an argument or an answer.
+            span.set_status(trace.StatusCode.ERROR, event.error if self._content else None)
+
+    def _account(self, call: _Open, event: Event) -> None:
+        put = call.span.set_attribute
+        if (usage := event.usage) is not None:
+            put("gen_ai.usage.input_tokens", usage.input_tokens)
+            put("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
+            put("gen_ai.usage.output_tokens", usage.output_tokens)
+            if usage.cost is not None:
+                put("anabranch.cost", usage.cost)
+        if not event.error:
+            put("gen_ai.response.model", event.name.partition(":")[2] or event.name)
+        if parts := [{"type": k, "content": "".join(v)} for k, v in call.said.items() if v]:
+            message = {"role": "assistant", "parts": parts}
+            message["finish_reason"] = "error" if event.error else "stop"
+            put("gen_ai.output.messages", json.dumps([message], ensure_ascii=False))
+
+
+def _is(opened: _Open | None, start: str | None, event: Event) -> bool:
+    """Whether this span began with such an event, at this event's place."""
+    return opened is not None and (start, event.run, event.scope) == (
+        opened.start.type,
+        opened.start.run,
+        opened.start.scope,
+    )
+
+
+def _mark_as_agent(opened: _Open) -> None:
+    """Events do not tell an agent from a workflow: an agent is one that calls a model itself."""
+    if opened.start.type == "agent_start" and not opened.is_agent:
+        opened.is_agent, name = True, opened.start.agent
+        opened.span.update_name(f"invoke_agent {name}")
+        opened.span.set_attribute("gen_ai.operation.name", "invoke_agent")
+        opened.span.set_attribute("gen_ai.agent.name", name)

@@ -1,0 +1,80 @@
+"""A lazy connection to one MCP server, for callers on any thread, task or loop.
+
+The SDK must be entered and left by one task. So each connection has a task of its own, on the
+library's background loop, which outlives those of its callers.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine
+from contextvars import Context
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from anabranch import _plugins
+from anabranch._bridge import background_loop, in_thread
+from anabranch._objects import Blob
+from anabranch.tools._mcp_server import Server
+
+if TYPE_CHECKING:
+    from anabranch.tools._mcp_client import Connection, Result
+
+T = TypeVar("T")
+
+
+class Link:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self._connection: Connection | None = None
+        self._keeper: AsyncGenerator[None, None] | None = None
+
+    async def listing(self) -> Blob:
+        """The server's name and tools, as JSON."""
+        return await _there(self._listing())
+
+    async def call(self, tool: str, args: dict[str, Any]) -> Result:
+        return await _there(self._call(tool, args))
+
+    async def close(self) -> None:
+        if self._connection is not None:
+            await _there(self._connection.close())
+
+    async def _listing(self) -> Blob:
+        return await (await self._connected()).listing()
+
+    async def _call(self, tool: str, args: dict[str, Any]) -> Result:
+        connection = await self._connected()
+        try:
+            return await connection.call(tool, args)
+        except connection.Expired:  # the server did nothing, so the call is safe to make again
+            return await (await self._connected()).call(tool, args)
+
+    async def _connected(self) -> Connection:
+        if self._connection is None:
+            with _plugins.extra("mcp", "MCP"):  # on a thread, since it takes a second
+                await in_thread(lambda: import_module("anabranch.tools._mcp_client"))
+        from anabranch.tools._mcp_client import Connection
+
+        connection = self._connection
+        if connection is None or not connection.usable:
+            connection = self._connection = Context().run(Connection, self.server.resolved())
+            self._keeper = _keep(connection)
+            await anext(self._keeper)
+        await connection.opened()
+        return connection
+
+
+async def _keep(connection: Connection) -> AsyncGenerator[None, None]:
+    """The loop closes a generator when it is dropped or at exit, and so ends the server."""
+    try:
+        yield
+    finally:
+        await connection.close()
+
+
+async def _there(work: Coroutine[Any, Any, T]) -> T:
+    loop = background_loop()
+    if asyncio.get_running_loop() is loop:
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

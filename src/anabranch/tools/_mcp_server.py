@@ -1,0 +1,164 @@
+"""How to reach one MCP server, and which parts of that are secret."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import TypeAlias
+from urllib.parse import unquote, unquote_plus, urlsplit
+
+from anabranch._secrets import Secret, hide, scrub
+from anabranch.errors import UsageError
+
+Value: TypeAlias = str | Secret
+Address: TypeAlias = "Value | os.PathLike[str] | Sequence[Value | os.PathLike[str]]"
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_CREDENTIAL = re.compile(r"key|token|secret|passw|auth|credential|cookie|sig(nature)?$", re.I)
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.=+-]{20,}")
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
+
+
+@dataclass(frozen=True, repr=False)
+class Server:
+    """A command or a URL. Secrets and variables are read on connecting, so a replay needs none."""
+
+    name: str = ""
+    command: tuple[Value, ...] = ()
+    url: Value = ""
+    env: Mapping[str, Value] = field(default_factory=dict)
+    headers: Mapping[str, Value] = field(default_factory=dict)
+    cwd: str | None = None
+    sse: bool | None = None
+    """Whether it speaks the older HTTP transport. By default, if its path ends in /sse."""
+    expands: bool = False
+    """Whether `${NAME}` stands for an environment variable, as it does in a settings file."""
+    included: frozenset[str] | None = None
+    excluded: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        values = [*self.command, self.url, *self.env.values(), *self.headers.values()]
+        if not all(isinstance(value, str | Secret) for value in values):
+            raise UsageError("An MCP server's command, env and headers hold text or ab.Secrets.")
+        if (self.url and (self.env or self.cwd)) or (self.command and self.headers):
+            raise UsageError("An MCP server's env and cwd go with a command, headers with a URL.")
+        if isinstance(self.url, str) and self.url and not (self.expands and "${" in self.url):
+            _check_url(self.url)
+        words = [word if isinstance(word, str) else "" for word in self.command]
+        named = [*self.env.items(), *self.headers.items()]
+        named += [
+            (flag, value) for flag, value in pairwise(words) if re.fullmatch(r"-[\w-]+", flag)
+        ]
+        named += [(flag, value) for flag, _, value in (word.partition("=") for word in words)]
+        for name, value in [*named, *(("", value) for value in values)]:
+            if isinstance(value, str) and not (self.expands and "${" in value):
+                _hide(name, value)
+
+    @classmethod
+    def at(cls, address: Address, name: str, env: object, headers: object, cwd: object) -> Server:
+        if not (isinstance(env, Mapping | None) and isinstance(headers, Mapping | None)):
+            raise UsageError("An MCP server's env and headers are mappings of name to text.")
+        if not (isinstance(cwd, str | os.PathLike | None) and isinstance(name, str)):
+            raise UsageError("An MCP server's cwd is a folder, and its name is text.")
+        url: Value = ""
+        if isinstance(address, Secret) or (isinstance(address, str) and _URL.match(address)):
+            url, words = address, []
+        else:
+            words = _words(address)
+        folder = None if cwd is None else os.path.abspath(os.path.expanduser(cwd))
+        return cls(name, tuple(words), url, dict(env or {}), dict(headers or {}), folder)
+
+    @property
+    def label(self) -> str:
+        """Names it in messages. A path, a query or an argument may be a token, so none is shown."""
+        first = self.url or self.command[0]
+        if self.name or isinstance(first, Secret):
+            return self.name or repr(first)
+        return _origin(first) if self.url else os.path.basename(first)
+
+    @property
+    def identity(self) -> list[object]:
+        """What tells it from another server, without its credentials."""
+        values = [self.url, *self.command, *self.env.values(), self.cwd or ""]
+        return [scrub(value) if isinstance(value, str) else value.variable for value in values]
+
+    def resolved(self) -> Server:
+        """With plain text in place of every secret and variable."""
+        return replace(
+            self,
+            name=self.label,
+            command=tuple(map(self._read, self.command)),
+            url=self._read(self.url),
+            env={name: self._read(value) for name, value in self.env.items()},
+            headers={name: self._read(value).strip() for name, value in self.headers.items()},
+            cwd=self.cwd and os.path.expanduser(self._read(self.cwd)),
+            expands=False,
+        )
+
+    def _read(self, value: Value) -> str:
+        if isinstance(value, Secret):
+            return value.reveal()
+        return _VARIABLE.sub(self._variable, value) if self.expands else value
+
+    def _variable(self, found: re.Match[str]) -> str:
+        name, default = found.groups()
+        value = os.environ.get(name)
+        if value is None and default is None:
+            raise UsageError(
+                f"The MCP server {self.label} needs {found[0]}. Set that environment variable."
+            )
+        _hide(name, value or "")
+        return value or default or ""
+
+
+def _words(address: object) -> list[Value]:
+    path = os.fspath(address) if isinstance(address, str | os.PathLike) else ""
+    if path.endswith(".json") and (" " not in path or os.path.isfile(path)):
+        raise UsageError("To read a settings file, use MCP.from_file(path).")
+    if isinstance(address, str):
+        try:
+            address = shlex.split(address, posix=os.name != "nt")
+        except ValueError as error:
+            raise UsageError(f"The MCP command cannot be split ({error}). Give a list.") from None
+    address = [address] if isinstance(address, os.PathLike) else address
+    if not (isinstance(address, list | tuple) and address and address[0]):
+        raise UsageError('An MCP server is a URL, or a command such as ["uvx", "mcp-server-time"].')
+    return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in address]
+
+
+def _origin(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{re.split('[/?#]', rest)[0].rpartition('@')[2]}"
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:  # the value is left out, since it may hold a token
+        raise UsageError("An MCP server's URL must be like https://example.com/mcp.")
+
+
+def _hide(name: str, value: str) -> None:
+    """Hides what looks like a credential. Hiding every value would mangle ordinary text."""
+    if not _URL.match(value):
+        if _CREDENTIAL.search(name) and not value.startswith(("/", "-")):
+            hide(value.strip())
+            hide(value.strip().rpartition(" ")[2])  # the token of "Bearer TOKEN"
+        return
+    front, _, query = value.partition("://")[2].partition("?")
+    authority, *segments = front.split("/")
+    tokens = [authority.rpartition("@")[0].split(":", 1)[-1]]
+    tokens += [segment for segment in segments if _RANDOM.fullmatch(segment)]
+    for key, _, given in (pair.partition("=") for pair in query.split("&")):
+        if _CREDENTIAL.search(key) or _RANDOM.fullmatch(given or key):
+            tokens.append(given or key)
+    for token in tokens:
+        for spelling in {token, unquote(token), unquote_plus(token)}:
+            hide(spelling)

@@ -1,0 +1,124 @@
+"""One tool of an MCP server, as an action of the journal."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Container, Mapping
+from functools import cached_property
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import msgspec
+
+from anabranch._flow.action import Action, Invocation
+from anabranch._flow.toolset import Call
+from anabranch._objects import canonical
+from anabranch._plugins import extra
+from anabranch._run.effect import Outcome
+from anabranch._run.record import fingerprint
+from anabranch._run.scope import Scope
+from anabranch._session.attachment import File
+from anabranch._session.session import Session
+from anabranch._session.values import Invalid
+from anabranch.errors import ToolError
+from anabranch.models.protocol import ToolSpec
+from anabranch.tools._mcp_link import Link
+
+
+class Listed(NamedTuple):
+    """A tool as its server describes it."""
+
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+class Policy(NamedTuple):
+    repeatable: bool
+    approve: bool | Callable[..., bool]
+    timeout: float | None
+    version: str | int | None
+
+
+def legal_name(*parts: str) -> str:
+    """A name that every provider takes. One that is cut short keeps a digest of the whole."""
+    whole = "_".join(filter(None, parts))
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", whole if re.match("[A-Za-z_]", whole) else f"_{whole}")
+    return name if len(name) <= 64 else f"{name[:55]}_{fingerprint(canonical(whole)).hex()[:8]}"
+
+
+class RemoteTool(Action):
+    def __init__(self, name: str, listed: Listed, server: str, link: Link, policy: Policy) -> None:
+        self._listed, self._server, self._link, self._policy = listed, server, link, policy
+        schema = fingerprint(json.dumps(listed.schema, sort_keys=True)).hex()
+        super().__init__(
+            name,
+            {"source": f"MCP tool {listed.name}, schema {schema}", "version": policy.version},
+            repeatable=policy.repeatable,
+            approve=policy.approve,
+            timeout=policy.timeout,
+        )
+
+    @cached_property
+    def _spec(self) -> ToolSpec:
+        schema = {key: value for key, value in self._listed.schema.items() if key != "$schema"}
+        schema |= {"type": "object", "properties": schema.get("properties") or {}}
+        return ToolSpec(self.name, self._listed.description, schema)
+
+    def _renamed(self, taken: Container[str]) -> tuple[ToolSpec, RemoteTool]:
+        stem = self._server or "mcp"
+        names = (legal_name(f"{stem}{n if n > 1 else ''}", self._listed.name) for n in count(1))
+        name = next(name for name in names if name not in taken)
+        tool = RemoteTool(name, self._listed, self._server, self._link, self._policy)
+        return tool._spec, tool
+
+    def _parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
+        try:
+            args = msgspec.json.decode(given.strip() or "{}") if isinstance(given, str) else given
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise Invalid(f"Invalid arguments: {error}") from None
+        if not isinstance(args, Mapping):
+            raise Invalid("Invalid arguments: give a JSON object.")
+        if problems := _problems(self._listed.schema, args):
+            raise Invalid(f"Invalid arguments: {'; '.join(problems)}")
+        return dict(args)
+
+    async def _respond(self, scope: Scope, session: Session, call: Call) -> Session:
+        invocation = _Invocation(self, scope, session, call, call.arguments)
+        # A resume may find the server at another address; a rerun must not take it for the same.
+        invocation.effect.record.variant = fingerprint(json.dumps(self._link.server.identity))[:6]
+        return await invocation.run()
+
+    async def _execute(self, invocation: Invocation, args: dict[str, Any]) -> object:
+        assert isinstance(invocation, _Invocation)
+        async with invocation.timed():
+            text, invocation.attached, failed = await self._link.call(self._listed.name, args)
+        if failed:
+            raise ToolError(text or f"{self.name} failed, and gave no reason.")
+        return text
+
+
+class _Invocation(Invocation):
+    """A call whose result may have images beside its text."""
+
+    attached: tuple[File, ...] = ()
+
+    def _result(self, text: str, value: str | None = None, **how: Any) -> Outcome:
+        return super()._result(text, value, **{**how, "files": self.attached})
+
+
+def _problems(schema: dict[str, Any], args: Mapping[str, object]) -> list[str]:
+    """Checked here so that neither a person nor a predicate is asked about a malformed call."""
+    with extra("mcp", "MCP"):
+        from jsonschema import Draft202012Validator, validators
+        from referencing import Registry
+
+    try:
+        kind = validators.validator_for(schema, Draft202012Validator)
+        # Patterns are in JavaScript's dialect. The empty registry fetches no remote $ref.
+        lenient = validators.extend(kind, {"pattern": lambda *_: ()})  # type: ignore[no-untyped-call]
+        errors = list(islice(lenient(schema, registry=Registry()).iter_errors(args), 10))
+    except Exception:  # the schema itself is faulty, so the server must judge
+        return []
+    return [f"{'.'.join(map(str, e.path))}: {e.message[:300]}".removeprefix(": ") for e in errors]

@@ -1,0 +1,199 @@
+"""The tools of MCP servers, for an agent's `tools=`. Connecting needs the `mcp` extra."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypedDict, Unpack
+
+import msgspec
+
+from anabranch._bridge import wait
+from anabranch._flow.toolset import Responder, Toolset
+from anabranch._objects import Blob
+from anabranch._run.effect import Effect, Outcome
+from anabranch._run.scope import Scope
+from anabranch._secrets import Secret
+from anabranch.errors import NotFound, UsageError
+from anabranch.models.protocol import ToolSpec
+from anabranch.stores.transfer import reader
+from anabranch.tools._mcp_link import Link
+from anabranch.tools._mcp_server import Address, Server
+from anabranch.tools._mcp_settings import read_settings
+from anabranch.tools._mcp_tool import Listed, Policy, RemoteTool, legal_name
+
+__all__ = ["MCP"]
+
+_TIMEOUT = 600
+
+
+class _Options(TypedDict, total=False):
+    only: Collection[str] | None
+    repeatable: bool | Collection[str]
+    approve: bool | Collection[str] | Mapping[str, bool | Callable[..., bool]]
+    timeout: float | None
+    version: str | int | None
+
+
+class _Listing(msgspec.Struct):
+    server: str
+    tools: list[Listed]
+
+
+class MCP(Toolset):
+    """An MCP server's tools. It connects when first needed, and stays so until closed or dropped.
+
+    A server runs outside the sandbox, and every branch shares it.
+
+    Args:
+        server: An `http(s)://` URL, or the command that starts a stdio server.
+        name: Put before its tools' names. Without one they are as the server has them, unless
+            another of the agent's tools has the same.
+        env: For a command, which inherits only `PATH`, `HOME` and the like.
+        cwd: The folder in which a command starts.
+        headers: For a URL.
+        only: The tools to offer; by default all.
+        repeatable: True, or the tools that are harmless to run twice. By default none is.
+        approve: True, or the tools that wait for a person, or a mapping of tool to a predicate
+            on its arguments.
+        timeout: Seconds after which a call counts as failed; 600 by default.
+        version: Change it to keep a rerun from reusing earlier results.
+    """
+
+    def __init__(
+        self,
+        server: Address,
+        *,
+        name: str = "",
+        env: Mapping[str, str | Secret] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        headers: Mapping[str, str | Secret] | None = None,
+        **options: Unpack[_Options],
+    ) -> None:
+        self._set_up([Server.at(server, name, env, headers, cwd)], options)
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike[str], *servers: str, **options: Unpack[_Options]
+    ) -> Self:
+        """The servers of an `mcpServers` JSON file: those named, or else all that are enabled."""
+        listed = {server.name: server for server in read_settings(path)}
+        if unknown := [name for name in servers if name not in listed]:
+            raise NotFound(
+                f"{os.fspath(path)} has no enabled server {unknown[0]!r}. "
+                f"It has: {', '.join(listed) or 'none'}."
+            )
+        self = cls.__new__(cls)
+        self._set_up([listed[name] for name in sorted(set(servers) or listed)], options)
+        return self
+
+    def _set_up(self, servers: list[Server], options: _Options) -> None:
+        if unknown := options.keys() - _Options.__optional_keys__:
+            raise UsageError(f"MCP has no option {min(unknown)!r}.")
+        self._links = [Link(server) for server in servers]
+        self._timeout, self._version = options.get("timeout", _TIMEOUT), options.get("version")
+        if not (
+            self._timeout is None or (type(self._timeout) in (int, float) and self._timeout > 0)
+        ):
+            raise UsageError(f"timeout is a number of seconds above zero, not {self._timeout!r}.")
+        only = options.get("only")
+        self._choices = {
+            "only": _choice("only", True if only is None else only),
+            "repeatable": _choice("repeatable", options.get("repeatable", False)),
+            "approve": _choice("approve", options.get("approve", False)),
+        }
+        self._built: dict[tuple[str, ...], list[tuple[ToolSpec, Responder]]] = {}
+
+    def __repr__(self) -> str:
+        return f"<MCP {', '.join(link.server.label for link in self._links)}>"
+
+    async def _offer(self, scope: Scope) -> Sequence[tuple[ToolSpec, Responder]]:
+        blobs = [await scope.child("mcp").enter(partial(_listing, link)) for link in self._links]
+        key = tuple(blob.id for blob in blobs)
+        if key not in self._built:
+            self._built = {key: self._build(blobs)}
+        return self._built[key]
+
+    def _build(self, blobs: list[Blob]) -> list[tuple[ToolSpec, Responder]]:
+        tools: list[tuple[ToolSpec, Responder]] = []
+        known: set[str] = set()
+        for link, blob in zip(self._links, blobs, strict=True):
+            server, listing = link.server, msgspec.json.decode(blob.read(), type=_Listing)
+            for listed in listing.tools:
+                name = legal_name(server.name, listed.name)
+                known |= {name, listed.name}
+                only, repeatable, approve = (
+                    given if isinstance(given, bool) else given.get(name, given.get(listed.name))
+                    for given in self._choices.values()
+                )
+                included = server.included is None or listed.name in server.included
+                if only and included and listed.name not in server.excluded:
+                    policy = Policy(
+                        bool(repeatable), approve or False, self._timeout, self._version
+                    )
+                    tool = RemoteTool(name, listed, server.name or listing.server, link, policy)
+                    tools.append((tool._spec, tool))
+        # A misspelt name in `approve` would let a call through that was meant to wait.
+        for option, given in self._choices.items():
+            if not isinstance(given, bool) and (unknown := given.keys() - known):
+                raise UsageError(
+                    f"{option} names {min(unknown)!r}, but {self} has no such tool. "
+                    f"It has: {', '.join(sorted(known)) or 'none'}."
+                )
+        return tools
+
+    async def aclose(self) -> None:
+        """The async form of `close`."""
+        await asyncio.gather(*(link.close() for link in self._links))
+
+    def close(self) -> None:
+        """Disconnects, and ends the processes that it started. A later use connects again."""
+        wait(self.aclose(), "mcp.aclose")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *details: object) -> None:
+        await self.aclose()
+
+
+def _choice(option: str, given: Any) -> bool | dict[str, Any]:
+    """All tools or none, or else a setting for each of some."""
+    if isinstance(given, bool):
+        return given
+    names = [given] if isinstance(given, str) else given
+    if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
+        hint = ' For a predicate, give {"tool": predicate}.' if option == "approve" else ""
+        raise UsageError(f"{option} takes the names of tools, not {given!r:.80}.{hint}")
+    if not isinstance(names, Mapping):
+        return dict.fromkeys(names, True)
+    if option != "approve" and any(map(callable, names.values())):
+        raise UsageError(f"{option} takes the names of tools. Only approve takes predicates.")
+    return dict(names)
+
+
+async def _listing(link: Link, scope: Scope) -> Blob:
+    """A server's tools, through the journal, so that a replay starts no server."""
+    fresh: list[Blob] = []
+
+    async def live(effect: Effect) -> Outcome:
+        # A blob of its own, so that five hundred agents store it once.
+        fresh.append(blob := await link.listing())
+        effect.record.spec = blob.id
+        effect.roots.append(blob)
+        return Outcome(value=blob.id)
+
+    id = (await Effect(scope, "mcp", name="tools/list", reusable=False).perform(live)).value
+    if fresh:
+        return fresh[0]
+    assert scope.context.journal is not None
+    store = scope.context.journal.store
+    return Blob.stored(id, 0, reader(store), store)
