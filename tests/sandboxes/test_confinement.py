@@ -15,6 +15,7 @@ from support.confinement import require
 import anabranch as ab
 from anabranch.sandboxes import CommandResult
 from anabranch.sandboxes._local.launcher import landlock_version
+from anabranch.sandboxes._local.mechanisms import Landlock
 from anabranch.tools import shell
 
 
@@ -155,6 +156,15 @@ def test_a_listener_is_out_of_reach(run, kind):
         assert reached(spec="local:unconfined"), "the attempt is real"
         if kind != "abstract":  # bubblewrap shares those with the network.
             assert reached(network=True) == (family == socket.AF_INET)
+
+
+def test_older_landlock_gets_no_socket_that_could_name_another(monkeypatch):
+    require("landlock")
+    monkeypatch.setattr(Landlock, "_version", staticmethod(lambda: 8))
+    makers = ["socket(1, 1)", "socketpair(1, 2)", "socketpair(1, 1)"]
+    script = "; ".join(python(f"import _socket; _socket.{m}") + "; echo $?" for m in makers)
+    result = shell.call(ab.Session("Go.", sandbox="local:landlock"), command=script).output
+    assert result.stdout.split() == ["1", "1", "0"]
 
 
 def test_memory_is_limited(run):

@@ -34,6 +34,8 @@ def test_resources_reach_docker_and_a_dead_container_is_replaced():
     (container,) = docker("ps", "--quiet")
     limits = docker("inspect", "-f", "{{.HostConfig.Memory}} {{.HostConfig.NanoCpus}}", container)
     assert limits == [str(512 << 20), "1500000000"]
+    session = shell.call(session.fork(), command="true")
+    assert docker("ps", "--quiet") == [container], "a clean container serves the next branch"
     docker("kill", container)
     assert shell.call(session, command="cat file").output.stdout == "kept\n"
 

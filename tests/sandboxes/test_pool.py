@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +17,7 @@ from support.confinement import require
 
 import anabranch as ab
 from anabranch import sandboxes
+from anabranch._files.tree import EMPTY
 from anabranch.sandboxes._gate import Gate
 from anabranch.sandboxes._local import backend, disk, mechanisms
 from anabranch.sandboxes._pool import close_pools
@@ -106,6 +108,25 @@ def test_landlock_takes_over_from_bubblewrap(monkeypatch):
         return ctx.workspace._confinement
 
     assert confinement.call(ab.Session("Go.")).output == "landlock, network off"
+
+
+async def test_cancelling_does_not_wait_for_a_box_to_open_and_runs_nothing(monkeypatch):
+    opening, may_open, real = threading.Event(), threading.Event(), backend.Local.open
+
+    def slowly(self, sandbox):
+        opening.set()
+        assert may_open.wait(60)
+        return real(self, sandbox)
+
+    monkeypatch.setattr(backend.Local, "open", slowly)
+    workspace = sandboxes.Workspace(EMPTY, ab.Sandbox(concurrency=2))
+    running = asyncio.create_task(workspace.arun("touch ran ~/ran"))
+    await asyncio.to_thread(opening.wait)
+    running.cancel()
+    await asyncio.wait([running])
+    may_open.set()
+    assert (await workspace.arun("ls -A . ~ | grep -c ran")).stdout == "0\n"
+    assert len(list(Path(disk.root()).glob("*/workspace"))) == 1
 
 
 def sleepers(mark):

@@ -1,6 +1,6 @@
 """Runs one command, under Landlock if asked, and ends every process that it starts.
 
-This is a script for `python -I -S`. It starts for every command, so it imports next to nothing.
+It runs in a `python -I -S` of its own for every command, so it imports next to nothing.
 Its arguments are two descriptors. From the first it reads what to do; a further byte, or the
 death of the writer, stops the command. To the second it writes why the command could not start.
 """
@@ -208,5 +208,5 @@ def main(orders: int, faults: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-if __name__ == "__main__":
+def run() -> None:
     os._exit(main(int(sys.argv[1]), int(sys.argv[2])))

@@ -21,7 +21,9 @@ from anabranch.sandboxes._local.environment import system
 from anabranch.sandboxes._local.process import spawn, supervise
 from anabranch.sandboxes.protocol import ROOT, Command
 
-_LAUNCHER = os.path.join(os.path.dirname(__file__), "launcher.py")
+# Imported rather than run as a script, so that it is not compiled for every command.
+_LAUNCH = f"import sys; sys.path.append({os.path.dirname(__file__)!a}); "
+_LAUNCH += "import launcher; launcher.run()"
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 
@@ -74,7 +76,9 @@ class Unconfined:
             (heard, orders), (ended, told) = _pipe(stack), _pipe(stack)
             with heard, told:
                 theirs = heard.fileno(), told.fileno()
-                process = spawn([sys.executable, "-I", "-S", _LAUNCHER, *map(str, theirs)], theirs)
+                process = spawn(
+                    [sys.executable, "-I", "-S", "-c", _LAUNCH, *map(str, theirs)], theirs
+                )
 
             def send(data: bytes) -> None:
                 with suppress(BrokenPipeError):
