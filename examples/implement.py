@@ -40,20 +40,18 @@ class Implement(ab.Workflow):
 class Attempt(ab.Workflow):
     """Write one function, and test it in this branch's own copy of the files."""
 
-    coder = ab.Agent(
-        "You write Python. Reply with only the code, no explanation.",
-        view=ab.View(max_tokens=1),  # only the first turn and the latest, not earlier rounds
-    )
+    coder = ab.Agent("You write Python. Reply with only the code, no explanation.")
 
     def __init__(self, path: str, stub: ast.FunctionDef) -> None:
         self.name, self.path, self.stub = stub.name, path, stub
 
     def forward(self, session: ab.Session) -> ab.Session:
         source = session.files[self.path].decode("utf-8-sig")
+        chat = ab.Session(request(source, self.stub)).fork(session.branch)  # no earlier rounds
         with suppress(ab.Truncated, SyntaxError):  # an unusable reply just loses
-            session = self.coder(session.say(request(source, self.stub)))
-            filled = fill(source, self.stub, session.text)
-            session = write_file.call(session, path=self.path, content=filled)
+            chat = self.coder(chat)
+            filled = fill(source, self.stub, chat.text)
+            session = write_file.call(session.merge(chat), path=self.path, content=filled)
         return test(session)
 
 

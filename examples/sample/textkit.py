@@ -17,5 +17,5 @@ def longest_word(sentence: str) -> str:
 
 
 def is_anagram(first: str, second: str) -> bool:
-    """Return True if the two words have the same letters, ignoring case."""
+    """Return True if the two words are anagrams once both are turned to lower case."""
     raise NotImplementedError

@@ -17,6 +17,7 @@ from huggingface_hub import hf_hub_download
 from support import free_port
 from tokenizers import Tokenizer
 
+import anabranch as ab
 from anabranch._session.attachment import File
 from anabranch._session.message import Message
 from anabranch.errors import ContextOverflow, ModelError, Truncated, UsageError
@@ -200,6 +201,15 @@ async def test_a_reply_is_a_valid_call_or_a_valid_answer(tiny):
     for reply in replies:
         text = reply.calls[0].arguments if reply.calls else reply.text
         jsonschema.validate(json.loads(text), tool.parameters if reply.calls else output)
+
+
+@pytest.mark.parametrize("names", [['say "hi"', "ü\\", "日本"], ["agent_1", "agent_2"], ["only"]])
+def test_a_selector_gets_one_of_its_options_whatever_their_names(tiny, names):
+    router = ab.Selector(dict.fromkeys(names, ab.Agent("Help.")), ab.Model(tiny, threads=1))
+    asked = ab.Session("Hello")
+    assert router.choose(asked).name in names
+    later = router.choose(asked.say("Done.", author=names[0]))
+    assert later is None or later.name in names
 
 
 async def test_an_impossible_schema_fails_only_its_own_call(tiny):

@@ -85,18 +85,22 @@ class LocalBackend:
                 f"The request does not fit in the embedded model's {context:,} tokens. "
                 "Shorten it with a Compressor or a View, or use a larger model."
             )
+        settings, grammar, cached = self._settings, _chat.grammar(request), len(prompt)
+        if _choice.options(request):
+            settings = self._choice_settings
+            grammar, cached = _choice.grammar(request, prompt, engine, cancelled)
         draft = Draft(
             prompt,
             min(self._settings.max_tokens, context - len(prompt)),
             engine.vocabulary,
-            self._choice_settings if _choice.answers(request) else self._settings,
-            grammar=_chat.grammar(request),
+            settings,
+            grammar=grammar,
             typed=request.output is not None,
             on_text=on_text,
             cancelled=cancelled,
         )
-        engine.write(draft)
-        usage = Usage(1, len(prompt), draft.cached, draft.written, 0.0)
+        engine.run(draft)
+        usage = Usage(1, len(prompt), min(cached, draft.cached), draft.written, 0.0)
         if draft.error:
             draft.error.usage = usage  # type: ignore[attr-defined]
             raise draft.error

@@ -43,7 +43,7 @@ _EXAMPLES = [
 
 def turns(request: Request) -> list[tuple[str, str]]:
     """The request as (role, text) pairs."""
-    if _choice.answers(request):
+    if _choice.options(request):
         return [*_choice.preamble(request), *map(_turn, request.messages)]
     system = request.instructions or "You are a helpful assistant."
     if request.tools:
@@ -77,8 +77,6 @@ def grammar(request: Request) -> str | None:
     """A Lark grammar for one tool call or a final answer. None where any text will do."""
     if not request.tools and request.output is None:
         return None
-    if answers := _choice.answers(request):
-        return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in answers)
     options = [_json(request.output) if request.output is not None else r"/[^<\s](.|\n)*/"]
     for tool in request.tools:
         before, _, after = _call(tool.name, "\0").partition("\0")

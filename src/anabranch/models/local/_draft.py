@@ -17,8 +17,32 @@ from anabranch.models.local._vocabulary import Vocabulary
 _CANDIDATES = 50
 
 
-class Draft:
-    """`tokens` is the prompt and then the reply. The network has seen the first `fed` of them."""
+class Job:
+    """Work for the engine. This plain kind ends once it has the `logits` that follow its prompt.
+
+    The network has seen the first `fed` of `tokens`, and `cached` of those came from the cache.
+    """
+
+    logits: NDArray[np.float32]
+
+    def __init__(self, prompt: list[int], cancelled: Callable[[], bool]) -> None:
+        self.tokens, self.fed, self.cached = list(prompt), 0, 0
+        self.error: ModelError | None = None
+        self._done, self._cancelled = False, cancelled
+
+    @property
+    def ended(self) -> bool:
+        return self._done or self._cancelled()
+
+    def fail(self, error: ModelError) -> None:
+        self.error, self._done = error, True
+
+    def advance(self, logits: NDArray[np.float32]) -> None:
+        self.logits, self._done = logits, True
+
+
+class Draft(Job):
+    """A job that goes on until it has a reply."""
 
     def __init__(
         self,
@@ -32,24 +56,15 @@ class Draft:
         on_text: Callable[[str], None],
         cancelled: Callable[[], bool],
     ) -> None:
-        self.tokens, self.text = list(prompt), ""
-        self.fed = self.cached = self.written = 0
-        self.error: ModelError | None = None
+        super().__init__(prompt, cancelled)
+        self.text, self.written = "", 0
         self._limit, self._vocabulary, self._settings = limit, vocabulary, settings
-        self._typed, self._on_text, self._cancelled = typed, on_text, cancelled
-        self._done, self._sent = False, 0
+        self._typed, self._on_text, self._sent = typed, on_text, 0
         self._random = np.random.default_rng(settings.seed)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         stops = (settings.stop,) if isinstance(settings.stop, str) else settings.stop
         self._stops = () if typed else stops
         self._matcher = LLMatcher(vocabulary.guide, grammar, log_level=0) if grammar else None
-
-    @property
-    def ended(self) -> bool:
-        return self._done or self._cancelled()
-
-    def fail(self, error: ModelError) -> None:
-        self.error, self._done = error, True
 
     def advance(self, logits: NDArray[np.float32]) -> None:
         """Picks the next token, and adds whatever the grammar then leaves no choice about."""

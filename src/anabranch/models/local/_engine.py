@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anabranch.errors import ModelError
-from anabranch.models.local._draft import Draft
+from anabranch.models.local._draft import Job
 from anabranch.models.local._network import ROWS, Network
 from anabranch.models.local._vocabulary import Vocabulary
 
@@ -27,24 +27,26 @@ class Engine:
         self.network = Network(folder, threads)
         self.vocabulary = Vocabulary(folder / "tokenizer.json", self.network.vocabulary)
         self._lock = threading.Lock()
-        self._waiting: deque[Draft] = deque()
-        self._active: list[Draft] = []  # in the order of the cache's rows
+        self._waiting: deque[Job] = deque()
+        self._active: list[Job] = []  # in the order of the cache's rows
         self._kept: deque[tuple[list[int], NDArray[np.float32]]] = deque()
         self._closed = False
         atexit.register(self._close)
 
-    def write(self, draft: Draft) -> None:
-        """Blocks until the draft has ended."""
-        self._waiting.append(draft)
-        while not draft.ended and not self._closed:
+    def run(self, job: Job) -> None:
+        """Blocks until the job has ended."""
+        self._waiting.append(job)
+        while not job.ended and not self._closed:
             with self._lock:
                 try:
-                    if not draft.ended and not self._closed:
+                    if not job.ended and not self._closed:
                         self._step()
                 except Exception as error:  # onnxruntime's errors have no common base
                     for lost in self._active:
                         lost.fail(ModelError(f"The embedded model failed: {error}"))
                     self._active.clear()
+        if not job.ended:  # half a reply must not be recorded as a whole one
+            job.fail(ModelError("The embedded model was stopped, because Python is exiting."))
 
     def _close(self) -> None:
         # A daemon thread that is inside onnxruntime when Python exits aborts the process.
@@ -56,51 +58,51 @@ class Engine:
         self._retire()
         # One at a time, after the others' prompts are read, so that the newcomer can copy them.
         while self._waiting and not self._reading() and self._has_room(self._waiting[0]):
-            if not (draft := self._waiting.popleft()).ended:
-                self._admit(draft)
-        if draft_in_prompt := self._reading():
-            self._read(draft_in_prompt)
+            if not (job := self._waiting.popleft()).ended:
+                self._admit(job)
+        if job_in_prompt := self._reading():
+            self._read(job_in_prompt)
         elif active := self._active:
-            tokens = [draft.tokens[-1:] for draft in active]
-            logits = self.network.feed(0, tokens, [draft.fed for draft in active])
-            for draft, row in zip(active, logits, strict=True):
-                draft.fed += 1
-                draft.advance(row)
+            tokens = [job.tokens[-1:] for job in active]
+            logits = self.network.feed(0, tokens, [job.fed for job in active])
+            for job, row in zip(active, logits, strict=True):
+                job.fed += 1
+                job.advance(row)
         self._retire()
 
-    def _reading(self) -> Draft | None:
-        """A draft with a prompt, or text forced by its grammar, still to be read."""
-        return next((draft for draft in self._active if draft.fed < len(draft.tokens) - 1), None)
+    def _reading(self) -> Job | None:
+        """A job with a prompt, or text forced by its grammar, still to be read."""
+        return next((job for job in self._active if job.fed < len(job.tokens) - 1), None)
 
-    def _read(self, draft: Draft) -> None:
-        chunk = draft.tokens[draft.fed : -1][:_CHUNK]
-        self.network.feed(self._active.index(draft), [chunk], [draft.fed])
-        draft.fed += len(chunk)
+    def _read(self, job: Job) -> None:
+        chunk = job.tokens[job.fed : -1][:_CHUNK]
+        self.network.feed(self._active.index(job), [chunk], [job.fed])
+        job.fed += len(chunk)
 
-    def _has_room(self, draft: Draft) -> bool:
+    def _has_room(self, job: Job) -> bool:
         layers, rows, heads, positions, width = self.network.cache.shape
-        rows, positions = max(rows, len(self._active) + 1), max(positions, len(draft.tokens))
+        rows, positions = max(rows, len(self._active) + 1), max(positions, len(job.tokens))
         fits = 4 * layers * rows * heads * positions * width <= _BATCH_BYTES
         return not self._active or (len(self._active) < ROWS and fits)
 
-    def _admit(self, draft: Draft) -> None:
+    def _admit(self, job: Job) -> None:
         row = len(self._active)
-        self._active.append(draft)
-        self.network.reserve(row + 1, len(draft.tokens))
+        self._active.append(job)
+        self.network.reserve(row + 1, len(job.tokens))
         cache = self.network.cache
         known = [(other.tokens[: other.fed], cache[:, i]) for i, other in enumerate(self._active)]
-        wanted = draft.tokens[:-1]  # the last token is always fed, for its logits
+        wanted = job.tokens[:-1]  # the last token is always fed, for its logits
         tokens, states = max([*known, *self._kept], key=lambda pair: _shared(pair[0], wanted))
-        draft.fed = draft.cached = count = _shared(tokens, wanted)
+        job.fed = job.cached = count = _shared(tokens, wanted)
         cache[:, row, :, :count] = states[:, :, :count]
 
     def _retire(self) -> None:
         cache = self.network.cache
         for row in reversed(range(len(self._active))):
-            if (draft := self._active[row]).ended:
-                self._keep(draft.tokens[: draft.fed], cache[:, row, :, : draft.fed].copy())
+            if (job := self._active[row]).ended:
+                self._keep(job.tokens[: job.fed], cache[:, row, :, : job.fed].copy())
                 # A batch is a run of neighbouring rows, so the last one fills the gap.
-                if (last := self._active.pop()) is not draft:
+                if (last := self._active.pop()) is not job:
                     self._active[row] = last
                     cache[:, row, :, : last.fed] = cache[:, len(self._active), :, : last.fed]
         if not self._active:

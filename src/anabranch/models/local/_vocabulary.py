@@ -28,11 +28,11 @@ class Vocabulary:
 
     def prompt(self, turns: Iterable[tuple[str, str]]) -> list[int]:
         """The tokens of (role, text) turns, and the opening of the assistant's next one."""
-        tokens, newline = [], self._encode("\n")
+        tokens, newline = [], self.encode("\n")
         for role, text in turns:
-            tokens += [self._start, *self._encode(f"{role}\n{text}"), self.end, *newline]
-        return [*tokens, self._start, *self._encode("assistant\n")]
+            tokens += [self._start, *self.encode(f"{role}\n{text}"), self.end, *newline]
+        return [*tokens, self._start, *self.encode("assistant\n")]
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)

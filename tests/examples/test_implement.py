@@ -1,0 +1,110 @@
+"""The showcase: its logic with a scripted model, and the whole of it on the embedded one."""
+
+import re
+import runpy
+import subprocess
+import sys
+from collections import defaultdict
+
+import pytest
+from support import ROOT
+
+import anabranch as ab
+from anabranch.testing import ScriptedModel
+
+SCRIPT = ROOT / "examples/implement.py"
+Implement = runpy.run_path(str(SCRIPT))["Implement"]
+
+SHAPES = '''\
+def area(radius):
+    """The area of a circle."""
+    raise NotImplementedError
+
+
+class Can:
+    def volume(self, radius, height):
+        raise NotImplementedError("later")
+'''
+TESTS = """\
+import unittest
+from geometry.shapes import Can, area
+
+def test_flat():
+    assert round(area(1), 2) == 3.14
+
+class Solid(unittest.TestCase):
+    def test_tall(self):
+        self.assertAlmostEqual(Can().volume(1, 2), 6.28, places=2)
+"""
+AREA = "Here:\n```python\nimport math\n\ndef area(radius):\n    return math.pi * radius**2\n```"
+VOLUME = (
+    '    def volume(self, radius, height):\n        "Doc."\n        return area(radius) * height'
+)
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True, cwd=ROOT)
+
+
+def coder(**replies):
+    """Gives each function's replies in order, and then the last one again."""
+    asked = defaultdict(int)
+
+    def answer(request):
+        name = re.search(r"function `(\w+)", request.messages[-1].text)[1]
+        asked[name] += 1
+        return replies[name][min(asked[name], len(replies[name])) - 1]
+
+    return ScriptedModel(answer)
+
+
+def test_it_merges_the_attempts_that_pass_and_goes_on_with_the_rest():
+    task = ab.Session(files={"geometry/shapes.py": SHAPES, "test_shapes.py": TESTS})
+    # `volume` needs `area`, so it can only pass in the second round.
+    model = coder(
+        area=["def area(radius):\n    return 3", AREA, "I cannot do that."],
+        volume=[ab.Truncated("cut off"), VOLUME],
+    )
+    run = ab.run(Implement(), task, model=model)
+
+    assert run.result.output.exit_code == 0 and not run.result.conflicts
+    assert len(model.requests) == 9
+    lines = run.result.blame("geometry/shapes.py")
+    written = {line.text: line.branch.partition("[")[0] for line in lines if line.branch != "main"}
+    assert written == {
+        "    import math": "area",
+        "    return math.pi * radius**2": "area",
+        "        return area(radius) * height": "volume#2",
+    }
+    assert set(run.result.files) == set(task.files)
+    assert ab.replay(Implement(), run.id).result == run.result
+
+
+def test_it_fails_when_no_attempt_passes(monkeypatch):
+    monkeypatch.setitem(Implement.forward.__globals__, "ROUNDS", 1)
+    task = ab.Session(files={"geometry/shapes.py": SHAPES, "test_shapes.py": TESTS})
+    model = coder(area=[AREA], volume=["def volume(self, radius, height):\n    return 0"])
+    with pytest.raises(ab.Error, match=r"(?s)do not pass.*test_tall") as caught:
+        ab.run(Implement(), task, model=model)
+    kept = caught.value.session.files["geometry/shapes.py"]
+    assert b"math.pi" in kept and b"return 0" not in kept
+
+
+@pytest.mark.parametrize(("folder", "message"), [("", "do not pass"), ("missing", "missing")])
+def test_a_folder_with_no_tests_is_a_failure_without_a_traceback(tmp_path, folder, message):
+    done = python(SCRIPT, tmp_path / folder)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_sample_passes_on_the_embedded_model_and_replays_without_it():
+    sample = ab.Session(files=ROOT / "examples/sample")
+    done = python(SCRIPT)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("-    raise NotImplementedError") == 4
+    assert re.search(r"longest_word\S*\[\d+\] \| +return", done.stdout)
+    assert ab.Session(files=ROOT / "examples/sample").files == sample.files
+
+    run, session = re.search(r"Run (\S+) gave Session (\S+)", done.stdout).groups()
+    replayed = python("-X", "importtime", "-m", "anabranch", "replay", run)
+    assert replayed.returncode == 0 and session in replayed.stdout
+    assert "onnxruntime" not in replayed.stderr
