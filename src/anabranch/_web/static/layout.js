@@ -1,0 +1,90 @@
+// Where each item goes. Time runs to the right, and a branch is a straight lane beside its parent.
+//
+// A general layered layout spends its time on reducing crossings, bends branches to do so, and
+// rearranges all of them when one node is added. Forks and merges nest, so lanes can be stacked
+// directly: in about linear time, in the order of the code, and steadily while a run grows.
+
+export const LANE = 62;
+const [GAP, BEND] = [8, 46];
+
+/** Sets `x`, `y` and `bend` (the room for curves on either side) on items that have a `width`. */
+export function layout(items) {
+  const lanes = [];
+  for (const item of items) {
+    item.column = item.above ? item.above.column + 1 : 0;
+    for (const parent of item.parents) item.column = Math.max(item.column, parent.column + 1);
+    if (item.above?.heir === item) item.lane = item.above.lane;
+    else {
+      item.lane = { from: item.above, start: item.above?.column ?? 0, end: 0, sides: [] };
+      item.above?.lane.sides.push(item.lane);
+      lanes.push(item.lane);
+    }
+    // A lane is taken until its merge, or else one column further, for its caption.
+    item.lane.end = Math.max(item.lane.end, item.column + (item.caption ? 2 : 1));
+    for (const { lane } of item.parents) lane.end = Math.max(lane.end, item.column);
+  }
+  for (const lane of lanes.toReversed()) stack(lane);
+  for (const lane of lanes) lane.row = lane.from ? lane.from.lane.row + lane.offset : 0;
+
+  const columns = [];
+  for (const item of items) {
+    const column = (columns[item.column] ??= { width: 0, rise: 0 });
+    column.width = Math.max(column.width, item.width);
+    item.y = item.lane.row * LANE;
+    item.parents.forEach((parent, at) => {
+      const bent = at === 0 ? columns[parent.column + 1] : column;
+      bent.rise = Math.max(bent.rise, Math.abs(parent.y - item.y));
+    });
+  }
+  let x = 0;
+  for (const column of columns) {
+    column.gapStart = x;
+    column.left = x + (column.rise ? BEND + Math.min(70, column.rise / 12) : GAP);
+    x = column.left + column.width;
+  }
+  const box = { left: 0, right: x, top: 0, bottom: 0 };
+  for (const item of items) {
+    const column = columns[item.column];
+    item.x = column.left + column.width / 2;
+    box.top = Math.min(box.top, item.y);
+    box.bottom = Math.max(box.bottom, item.y);
+    if (item.caption) box.right = Math.max(box.right, item.x + item.width / 2 + 90);
+  }
+  const edges = items.flatMap((item) => item.parents.map((from, at) => edge(from, item, at, columns)));
+  return { box, edges };
+}
+
+/** Puts a lane's side lanes above and below it, each as near as what is already there allows. */
+function stack(lane) {
+  lane.up = lane.down = 0;
+  const taken = { up: [], down: [] };
+  const groups = new Map();
+  for (const side of lane.sides) groups.get(side.from)?.push(side) ?? groups.set(side.from, [side]);
+  for (const sides of [...groups.values()].sort((a, b) => a[0].start - b[0].start)) {
+    const half = Math.floor(sides.length / 2);
+    for (const [way, near, sign, chosen] of [
+      ["up", "down", -1, sides.slice(0, half).reverse()],
+      ["down", "up", 1, sides.slice(half)],
+    ]) {
+      taken[way] = taken[way].filter(({ end }) => end > sides[0].start + 1);
+      let reach = taken[way].at(-1)?.reach ?? 0;
+      for (const side of chosen) {
+        side.offset = sign * (reach + 1 + side[near]);
+        reach += 1 + side[near] + side[way];
+        taken[way].push({ end: side.span, reach });
+      }
+      lane[way] = Math.max(lane[way], reach);
+    }
+  }
+  lane.span = lane.sides.reduce((end, side) => Math.max(end, side.span), lane.end);
+}
+
+/** A fork bends as soon as it leaves, and a merge just before it arrives. */
+function edge(from, to, at, columns) {
+  const gap = columns[at === 0 ? from.column + 1 : to.column];
+  const start = at === 0 || from.heir ? from.x : gap.gapStart;
+  const end = at === 0 ? gap.left : to.x;
+  const middle = (start + end) / 2;
+  const bend = from.y === to.y ? "" : `H${start}C${middle} ${from.y} ${middle} ${to.y} ${end} ${to.y}`;
+  return { from, to, path: `M${from.x} ${from.y}${bend}H${to.x}` };
+}

@@ -1,0 +1,135 @@
+// The page of one run: its graph, its timeline and the panel. It follows the run while that lasts.
+
+import { ANSWERS } from "./answers.js";
+import { get, link, place, poll, send } from "./api.js";
+import { text } from "./blocks.js";
+import { duration, empty, fill, h, icon, money, notice, number, status, tokens } from "./dom.js";
+import { connect } from "./fold.js";
+import { Graph } from "./graph.js";
+import { inspect } from "./inspector.js";
+import { pendingCard } from "./pending.js";
+import { Timeline } from "./timeline.js";
+
+const PENDING_SHOWN = 20;
+
+function heading({ run }, nodes) {
+  const download = (format, name, ending) => {
+    const onclick = async () => {
+      const href = URL.createObjectURL(await (await send("export", { run: run.id, format })).blob());
+      h("a", { href, download: `${run.id}.${ending}` }).click();
+      URL.revokeObjectURL(href);
+    };
+    return h("button.ghost", { onclick, title: `Save the lineage as ${name}` }, icon("down"), name);
+  };
+  const forks = nodes.filter((node) => node.op === "fork").length;
+  const totals = [
+    [number(forks), forks === 1 ? "branch" : "branches"],
+    [number(run.usage.requests), "model calls"],
+    [number(tokens(run.usage)), "tokens"],
+    [money(run.usage.cost), "cost"],
+    run.seconds > 0 && [duration(run.seconds), "run time"],
+  ];
+  return [
+    h("h1", run.flow),
+    h("code.quiet", run.id),
+    status(run.status),
+    h(".totals", totals.map((pair) => pair && h("span", h("b", pair[0]), pair[1]))),
+    h(".exports", download("jsonl", "JSONL", "jsonl"), download("mermaid", "Mermaid", "mmd")),
+  ];
+}
+
+/** Fills `bar` and `main`, and gives what to call when the address changes. */
+export function runPage(run, bar, main, signal) {
+  const [graph, timeline] = [new Graph(), new Timeline(signal)];
+  const [tabs, body] = [h("nav.tabs", { "aria-label": "Questions" }), h(".body", { tabindex: "0" })];
+  const [trouble, state, waiting] = [h("div"), h("div"), h("div")];
+  const panel = h("aside", h(".alerts", trouble, state, waiting), tabs, body);
+  const close = ({ key, target }) => key === "Escape" && !target.matches("input, textarea") && (location.hash = link({}));
+  fill(main, h(".workspace", { onkeydown: close }, h(".picture", graph.element, timeline.element), panel));
+
+  let [version, byId, view, turns, shown] = [null, null, "step", 0, ""];
+  const [answers, cards] = [new Map(), new Map()];
+
+  function ask(route, values = {}) {
+    if (Object.keys(values).length) return get(route, { run, ...values });
+    if (!answers.has(route)) answers.set(route, get(route, { run }));
+    return answers.get(route);
+  }
+
+  async function showPanel(node) {
+    const here = place();
+    const tab = Object.hasOwn(ANSWERS, here.tab) ? here.tab : here.node ? "node" : "why";
+    view = here.view ?? view; // stepping through the graph keeps to the same view
+    const [mine, focused] = [++turns, document.activeElement?.closest("nav a")?.textContent];
+    const titles = [["node", "Node"], ...Object.entries(ANSWERS).map(([name, [title]]) => [name, title])];
+    const href = (name) => (name === "node" ? link({ node: here.node ?? [...byId.keys()].at(-1) }) : link({ node: here.node, tab: name }));
+    fill(tabs, titles.map(([name, title]) => h("a", { href: href(name), "aria-current": name === tab && "true" }, title)));
+    const missing = async () => empty("This run has no such node.");
+    const content = await (tab !== "node" ? ANSWERS[tab][1](ask) : node ? inspect(ask, node, view) : missing()).catch(notice);
+    if (mine !== turns) return;
+    const scrolled = shown === location.hash ? body.scrollTop : 0;
+    fill(body, content).scrollTop = scrolled;
+    shown = location.hash;
+    [...panel.querySelectorAll("nav a")].find((a) => a.textContent === focused)?.focus();
+  }
+
+  function moved(panelToo = true) {
+    if (!byId) return;
+    const { node: id = "" } = place();
+    const node = byId.get(id) ?? (id.length > 5 ? [...byId.values()].find((one) => one.id.startsWith(id)) : null);
+    graph.select(node);
+    timeline.select(node?.id);
+    if (panelToo) showPanel(node);
+  }
+
+  function showState({ run: { status: now }, error, pending, resume }) {
+    const stopped = ["paused", "failed", "interrupted"].includes(now) && !pending.length;
+    const left = pending.length - PENDING_SHOWN;
+    fill(
+      state,
+      error && text(error, "p.error"),
+      stopped && h("p.resume", "To go on: ", h("code", resume)),
+      left > 0 && h("p.resume", `${number(left)} more wait behind these.`),
+    );
+    // A card stays as it is while its item waits, since somebody may be typing in it.
+    const items = pending.slice(0, PENDING_SHOWN);
+    for (const [id, card] of cards) if (!items.some((item) => item.id === id)) card.remove(), cards.delete(id);
+    for (const item of items.filter(({ id }) => !cards.has(id))) {
+      cards.set(item.id, waiting.appendChild(pendingCard(run, item, refresh)));
+    }
+  }
+
+  async function load(head) {
+    answers.clear();
+    const lineage = await ask("lineage");
+    if (signal.aborted) return;
+    const first = !byId;
+    byId = connect(lineage);
+    const flags = new Map(head.pending.slice(0, PENDING_SHOWN).map(({ node }) => [node, "waiting"]));
+    if (lineage.result) flags.set(lineage.result, "result");
+    fill(bar, heading(head, lineage.nodes));
+    showState(head);
+    graph.show(lineage.nodes, flags);
+    // A node never changes, so what is being read of one is left alone until the run ends.
+    const { node, tab } = place();
+    moved(first || head.run.status !== "running" || !node || (tab && !body.contains(document.activeElement)));
+    timeline.show((await ask("timeline")).calls, byId);
+  }
+
+  async function refresh() {
+    const began = performance.now();
+    try {
+      const head = await get("head", { run });
+      if (head.version !== version) await load(head);
+      version = head.version;
+      fill(trouble);
+      if (["done", "cancelled"].includes(head.run.status)) return Infinity;
+    } catch (error) {
+      if (trouble.textContent !== error.message) fill(trouble, notice(error));
+    }
+    return Math.max(600, 2 * (performance.now() - began));
+  }
+
+  poll(signal, refresh);
+  return moved;
+}
