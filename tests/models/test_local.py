@@ -314,6 +314,13 @@ async def test_a_converted_model_needs_no_network(tmp_path):
     assert process.communicate() == ("{}\n", "")
 
 
+def test_the_first_use_downloads_with_a_progress_bar(tmp_path):
+    fresh = dict.fromkeys(["HF_HUB_CACHE", "XDG_CACHE_HOME"], tmp_path)
+    out, err = in_process("local:135m", HF_HUB_DISABLE_PROGRESS_BARS=0, **fresh).communicate()
+    assert out == "{}\n" and f"|{'#' * 30}|" in err and err.count(" MB\n") > 1
+    shutil.rmtree(tmp_path)
+
+
 @pytest.mark.parametrize("offline", ["0", "1"])
 def test_a_failed_download_is_one_clear_error(tmp_path, offline):
     class Missing(BaseHTTPRequestHandler):

@@ -68,11 +68,16 @@ def _download(repository: str) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, snapshot_download
 
+    from anabranch.models.local._download_bar import new_bar
+
     print(f"Fetching {repository}. This happens once.", file=sys.stderr)
     try:
         # The small file first, so that an unusable model is refused before its weights come.
-        _config(Path(hf_hub_download(repository, "config.json")).parent, repository)
-        return Path(snapshot_download(repository, allow_patterns=_FILES))
+        _config(
+            Path(hf_hub_download(repository, "config.json", tqdm_class=new_bar())).parent,
+            repository,
+        )
+        return Path(snapshot_download(repository, allow_patterns=_FILES, tqdm_class=new_bar()))
     except ModelError:
         raise
     except Exception as error:  # the hub's own, its HTTP client's and the disk's
