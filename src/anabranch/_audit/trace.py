@@ -97,7 +97,7 @@ class Trace:
     def nodes(self) -> list[Session]:
         """Every Session but the drafts, parents first, and otherwise in the order of recording."""
         ids = [id for e in self.entries for id in (e.record.input, e.record.node) if id]
-        tips = [self.input, *[self.sessions[self.final(id)] for id in ids]]
+        tips = [self.input, *[self.sessions[self.final(id)] for id in dict.fromkeys(ids)]]
         return self.lineage([*tips, self.result or self.input])
 
     @cached_property
@@ -112,10 +112,12 @@ class Trace:
             roles = {node.id: "kept" for node in self.lineage([self.result])}
         roles |= {node.id: "earlier" for node in self.lineage([self.input])}
         roles[self.input.id] = "open" if self.result is None else "kept"
+        checks = set() if self.result is None else _checks(self.nodes)
         for node in self.nodes:
             if node.id not in roles:
                 above = roles.get(node._parents[0].id) if node._parents else None
-                if above == "aside" or (above != "discarded" and _starts_aside(node)):
+                starts = node.id in checks or _starts_aside(node)
+                if above == "aside" or (above != "discarded" and starts):
                     roles[node.id] = "aside"
                 else:
                     roles[node.id] = "open" if self.result is None else "discarded"
@@ -147,7 +149,8 @@ class Trace:
 
     def find(self, id: str) -> Session:
         """The Session with this id, or with the only id that starts so."""
-        found = {id} if id in self.sessions else _starting(id, self.sessions)
+        whole = isinstance(id, str) and id in self.sessions
+        found = {id} if whole else _starting(id, self.sessions)
         if len(found) != 1:
             problem = "several Sessions" if found else "no Session"
             raise NotFound(f"Run {self.id} has {problem} with the id {id!r}. Give a whole id.")
@@ -168,6 +171,20 @@ def _starts_aside(node: Session) -> bool:
     # A workflow that is called as a tool gets a branch. Summarising and extracting facts do not.
     step = node._made
     return step.op == "aside" or (step.op == "delegate" and step.branch is None)
+
+
+def _checks(nodes: list[Session]) -> set[str]:
+    """Tool steps that changed no file and led to nothing but their like, such as a run of tests."""
+    checks: set[str] = set()
+    built_on: set[str] = set()
+    for node in reversed(nodes):
+        step = node._made
+        is_step = step.op == "tool" and step.chunks[0]._detail.index is None
+        if is_step and step.tree is None and node.id not in built_on:
+            checks.add(node.id)
+        elif node._parents:
+            built_on.add(node._parents[0].id)
+    return checks
 
 
 def _finals(sessions: Iterable[Session]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from anabranch._audit.report import Report, Spent, abridged, brief, count, money, short, table
 from anabranch._audit.trace import Trace, failure, spent, wording
 from anabranch._run.journal import Entry
+from anabranch._run.run import status_of
 from anabranch._session import graph
 from anabranch._session.merge_files import merge_files
 from anabranch._session.session import Session
@@ -70,7 +71,7 @@ class Why(Report):
         else:
             yield f"Run {self.run} gave {short(self.result)}, on branch {self.branch}."
         yield ""
-        rows = [[short(s.node), s.branch, s.kind, s.by, _told(s)] for s in self.path]
+        rows = [[short(s.node), s.branch, s.kind, s.by, told(s)] for s in self.path]
         yield from abridged(table(rows)) or ["No agent or tool had a part in it."]
         if self.discarded:
             yield ""
@@ -93,7 +94,7 @@ class Why(Report):
             yield f"Of that, on discarded branches: {self.discarded_usage}."
 
 
-def _told(step: Step) -> str:
+def told(step: Step) -> str:
     used = Counter(step.tools if step.kind == "agent" else ())
     tools = ", ".join(name if times == 1 else f"{name} x{times}" for name, times in used.items())
     reason = f": {brief(step.reason, 300)}" if step.reason else ""
@@ -104,7 +105,7 @@ def why(trace: Trace) -> Why:
     lost, result = discarded(trace), trace.result
     return Why(
         trace.id,
-        trace.row.status,
+        status_of(trace.row),
         result and result.id,
         result and result._branch,
         tuple(_path(trace)),
@@ -116,15 +117,21 @@ def why(trace: Trace) -> Why:
 
 def _path(trace: Trace) -> list[Step]:
     steps: list[Step] = []
-    words = verdicts(trace)
+    words, asides = verdicts(trace), _asides(trace)
     tip = ""  # the latest Session of the last step, while that is an agent's and may go on
-    for node in trace.lineage(trace.ends):
+    on_path = {node.id: node for node in trace.lineage(trace.ends)}
+    for node in on_path.values():
         if trace.roles[node.id] == "earlier":
             continue
         steps += words.get(node.id, ())
         made = None if node is trace.input else _step(trace, node)
+        if made and made.kind == "summary":
+            # Its drafts come just before it, and are no steps of their own.
+            drafts = {draft.id for draft in node._parents[1:]}
+            while steps and steps[-1].kind == "agent" and steps[-1].node in drafts:
+                made = replace(made, usage=made.usage + steps.pop().usage)
         follows = bool(node._parents) and node._parents[0].id == tip
-        if made and follows and (made.kind, made.by) == (steps[-1].kind, steps[-1].by):
+        if made and follows and steps and (made.kind, made.by) == (steps[-1].kind, steps[-1].by):
             last = steps.pop()
             made = replace(made, tools=last.tools + made.tools, usage=last.usage + made.usage)
         if made:
@@ -132,7 +139,22 @@ def _path(trace: Trace) -> list[Step]:
         if (made and made.kind == "agent") or (follows and node._made.op == "feedback"):
             tip = node.id
         steps += remarks(trace, node)
+        for aside in asides.get(node.id, ()):
+            if aside.id not in on_path:
+                steps += [*words.get(aside.id, ()), *remarks(trace, aside)]
     return steps
+
+
+def _asides(trace: Trace) -> dict[str, list[Session]]:
+    """By the Session that they hang from. A call that a person refused may be one."""
+    asides: dict[str, list[Session]] = defaultdict(list)
+    hosts: dict[str, str] = {}
+    for node in trace.nodes:
+        if trace.roles[node.id] == "aside":
+            above = trace.parents(node)[0].id
+            hosts[node.id] = hosts.get(above, above)
+            asides[hosts[node.id]].append(node)
+    return asides
 
 
 def _step(trace: Trace, node: Session) -> Step | None:
@@ -155,7 +177,7 @@ def _step(trace: Trace, node: Session) -> Step | None:
         return Step("tool", chunk.author, *where, call, tools=(detail.tool,))
     tools = (detail.tool,) if op == "tool" else ()
     text = "" if op == "tool" else wording(chunk)
-    return Step("agent", chunk.author, *where, text, tools=tools, usage=usage)
+    return Step("agent", chunk.author, *where, text, "", tools, usage)
 
 
 def merged(node: Session) -> str:

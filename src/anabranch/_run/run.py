@@ -9,6 +9,7 @@ from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property, partial
+from importlib import import_module
 from typing import Any, Generic, TypeAlias, get_args
 
 from anabranch import _objects
@@ -68,7 +69,6 @@ class Run(Generic[T_co]):
 
     def __init__(self, store: Store, row: RunRow, result: Session[T_co] | None = None) -> None:
         self._store, self._last, self._result = store, row, result
-        self._error: BaseException | None = None
 
     @property
     def _row(self) -> RunRow:
@@ -88,7 +88,7 @@ class Run(Generic[T_co]):
     @property
     def status(self) -> Status:
         """`running`, `paused`, `done`, `failed`, `cancelled` or `interrupted`."""
-        return self._row.status
+        return status_of(self._row)
 
     @property
     def flow(self) -> str:
@@ -231,8 +231,19 @@ class Run(Generic[T_co]):
         """The async form of `cancel`."""
         return in_thread(self.cancel)
 
+    def _repr_html_(self) -> str:
+        # By name, since the audit is a layer above this one.
+        html: str = import_module("anabranch._audit.notebook").run_html(self)
+        return html
+
     def __repr__(self) -> str:
         return f"<Run {self.id!r} of {self.flow!r}: {self.status}, {self.usage}>"
+
+
+def status_of(row: RunRow) -> Status:
+    """A run on a cluster has no owner while it waits for a worker, yet it is going on."""
+    carried = row.status == "interrupted" and record.decode(row.data, State).engine
+    return "running" if carried else row.status
 
 
 def _settled(pending: Entry, **fields: Any) -> Any:
@@ -255,7 +266,7 @@ def list_runs(*, store: StoreSpec = None, status: Status | None = None) -> list[
     if status is not None and status not in get_args(Status):
         raise UsageError(f"A status is one of {', '.join(get_args(Status))}, not {status!r}.")
     opened = open_store(store)
-    return [Run(opened, row) for row in opened.runs() if status in (None, row.status)]
+    return [Run(opened, row) for row in opened.runs() if status in (None, status_of(row))]
 
 
 def save_session(session: Session, *, store: StoreSpec = None) -> str:

@@ -333,6 +333,11 @@ class Session(Stored, Generic[T_co]):
 
         return unflatten, (self.id, flatten(self))
 
+    def _repr_html_(self) -> str:
+        from anabranch._session.notebook import session_html
+
+        return session_html(self)
+
     def __repr__(self) -> str:
         chunks = self.chunks
         conflicts = f", {len(self.conflicts)} in conflict" if self.conflicts else ""

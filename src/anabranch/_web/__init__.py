@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import secrets
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -24,6 +25,8 @@ def serve_viewer(store: StoreSpec = None, port: int = 0, *, run: str | None = No
         from anabranch._web.app import create_app
         from anabranch._web.server import listen, serve
 
+    # Opening a large run makes a million objects and no garbage.
+    gc.set_threshold(200_000)
     token = secrets.token_urlsafe(24)
     app = create_app(open_store(store), tokens=[token])
     with listen("127.0.0.1", port) as listener:

@@ -16,12 +16,12 @@ async function why(ask) {
       h(".by", branch(name), h("span.quiet.end", `${spent(cost)} · ${duration(seconds)}`)),
       h("p.gist", { class: error && "bad" }, (error ?? text).slice(0, 300)),
     );
-  const waste = `${count(discarded.length, "branch", "branches")} discarded, at ${spent(lost)}`;
+  const waste = `${count(discarded.length, "branch", "branches")} discarded · ${spent(lost)}`;
   return [
-    discarded.length > 0 && h(".waste", h(".bar", bar), h("p.quiet", `${waste}: ${Math.round(share * 100)}% of the run.`)),
+    discarded.length > 0 && h(".waste", h(".bar", bar), h(".by.quiet", waste, h("span.end", `${Math.round(share * 100)}%`))),
     section(
       result ? "The path to the result" : `The path so far (${status})`,
-      path.length ? h(".path", paged(path, step, 60)) : empty("No agent or tool has had a part in it."),
+      path.length ? h(".path", paged(path, (one, at) => step(one, path[at - 1]?.branch ?? "main"), 60)) : empty("No agent or tool has had a part in it."),
     ),
     discarded.length > 0 && section("Discarded", paged(discarded, loser, 30)),
   ];

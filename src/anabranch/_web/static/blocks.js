@@ -70,18 +70,26 @@ const STEPS = {
   failure: ["failure", "bad"],
 };
 
-/** A step of the path to the result. */
-export function step({ kind, by, branch: on, node, text: said, reason, tools }) {
+function values(json) {
+  try {
+    return Object.values(JSON.parse(json)).map((one) => (typeof one === "string" ? one : JSON.stringify(one))).join(" · ");
+  } catch {
+    return json;
+  }
+}
+
+/** A step of the path to the result. It names its branch if the `previous` one differs. */
+export function step({ kind, by, branch: on, node, text: said, reason, tools }, previous) {
   const title = { tool: tools[0], merge: "merge", recall: "recalled", commit: "committed" }[kind] ?? by;
   const used = kind === "agent" && [...new Set(tools)].join(", ");
-  const shown = kind === "tool" ? said.slice(title.length + 1, -1) : said;
+  const shown = kind === "tool" ? values(said.slice(title.length + 1, -1)) : said.replace(/^```\w*$/gm, "");
   return h(
     "a.step",
     { href: link({ node }) },
     badge(...STEPS[kind]),
     h(
       "div",
-      h(".by", h("b", title), used && h("span.quiet", used), on !== "main" && branch(on, "kept")),
+      h(".by", h("b", title), used && h("span.quiet", used), previous !== undefined && on !== previous && branch(on, "kept")),
       h("p.gist", { class: kind === "tool" && "code" }, clip(shown, 400)),
       reason && h("blockquote", reason),
     ),

@@ -6,7 +6,7 @@ const LONGEST = 8; // plain steps in a row that are all shown
 const ENDS = 2; // and how many are at each end, if there are more
 const PLAIN = new Set(["say", "call", "tool", "answer", "feedback", "write"]);
 
-export const isLit = (node) => node.role === "kept" || node.role === "earlier";
+export const isLit = ({ role }) => role === "kept" || role === "earlier";
 
 /**
  * Links the nodes, which come parents first. First parents make a tree: `above` and `below`.
@@ -28,7 +28,7 @@ export function connect({ nodes, input }) {
     let best = 0;
     for (const child of node.below) {
       const stays = !["fork", "delegate", "aside"].includes(child.op) && child.from.length > 0;
-      const fits = child.from.length && child.role !== "aside" && (isLit(child) || !isLit(node));
+      const fits = child.from.length && (child.role === node.role || isLit(child) || child.role === "open");
       const score = !fits ? 0 : 1 + (stays ? 1e9 : 0) + (isLit(child) ? child.depth : 0);
       if (score > best) [best, node.heir] = [score, child];
       if (child.role === node.role) node.depth = Math.max(node.depth, child.depth + 1);

@@ -6,7 +6,7 @@ import { fold, isLit } from "./fold.js";
 import { layout } from "./layout.js";
 import { describe, dress, mark } from "./marks.js";
 
-const [SMALLEST, READABLE, NATURAL, LARGEST] = [0.2, 0.5, 1.2, 2.5];
+const [SMALLEST, READABLE, NATURAL, LARGEST] = [0.2, 0.66, 1.2, 2.5];
 const MARGIN = 56;
 const UNFOLD = 24;
 const HELP = "Graph of the run. Arrow keys move, Enter unfolds, plus and minus zoom, 0 fits.";
@@ -94,7 +94,7 @@ export class Graph {
   #fit(smallest) {
     const { left, right, top, bottom } = this.#box;
     const { clientWidth: width, clientHeight: height } = this.stage;
-    const fits = Math.min((width - MARGIN) / (right - left), (height - 2.2 * MARGIN) / (bottom - top + 1));
+    const fits = Math.min((width - MARGIN) / (right - left), (height - 2.4 * MARGIN) / (bottom - top + 1));
     const scale = Math.min(NATURAL, fits < smallest && smallest === READABLE ? 0.85 : Math.max(fits, smallest));
     const x = (width - (left + right) * scale) / 2;
     this.#view = { scale, x, y: (height - (top + bottom) * scale) / 2 - 12 };

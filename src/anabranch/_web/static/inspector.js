@@ -25,7 +25,7 @@ async function what(ask, node, detail) {
         ...(made.kind === "model" ? usageFigures(made.usage) : []),
         [made.kind === "model" ? "Model" : "Called by", made.kind === "model" ? made.name : made.agent],
       ]),
-    detail.remarks.map(step),
+    detail.remarks.map((one) => step(one)),
     node.op === "merge" && section("Parents", h(".chips", paged(node.from, merged, 40))),
     detail.conflicts.length > 0 && notice(`In conflict: ${detail.conflicts.join(", ")}`),
     detail.memory ? memory(detail.memory) : detail.turns.map((one) => turn({ ...one, node: null })),

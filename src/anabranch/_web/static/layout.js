@@ -4,10 +4,14 @@
 // rearranges all of them when one node is added. Forks and merges nest, so lanes can be stacked
 // directly: in about linear time, in the order of the code, and steadily while a run grows.
 
-export const LANE = 62;
-const [GAP, BEND] = [8, 46];
+import { isLit } from "./fold.js";
 
-/** Sets `x`, `y` and `bend` (the room for curves on either side) on items that have a `width`. */
+const [LANE, GAP, BEND] = [60, 8, 30];
+const position = ({ node }) => (node ? Number(/\[(\d+)\]$/.exec(node.name)?.[1] ?? -1) : 1e12);
+/** As the code listed the branches, whichever finished first; folds come last. */
+const inOrder = (a, b) => position(a) - position(b);
+
+/** Sets `x` and `y` on items that have a `width`. Gives their bounds, and the edges. */
 export function layout(items) {
   const lanes = [];
   for (const item of items) {
@@ -15,7 +19,8 @@ export function layout(items) {
     for (const parent of item.parents) item.column = Math.max(item.column, parent.column + 1);
     if (item.above?.heir === item) item.lane = item.above.lane;
     else {
-      item.lane = { from: item.above, start: item.above?.column ?? 0, end: 0, sides: [] };
+      const start = item.above?.column ?? 0;
+      item.lane = { first: item, from: item.above, lit: isLit(item), start, end: 0, sides: [] };
       item.above?.lane.sides.push(item.lane);
       lanes.push(item.lane);
     }
@@ -39,13 +44,13 @@ export function layout(items) {
   let x = 0;
   for (const column of columns) {
     column.gapStart = x;
-    column.left = x + (column.rise ? BEND + Math.min(70, column.rise / 12) : GAP);
+    column.left = x + (column.rise ? BEND + Math.min(80, column.rise / 7) : GAP);
     x = column.left + column.width;
   }
   const box = { left: 0, right: x, top: 0, bottom: 0 };
   for (const item of items) {
     const column = columns[item.column];
-    item.x = column.left + column.width / 2;
+    item.x = column.left + (column.width > 100 ? item.width : column.width) / 2;
     box.top = Math.min(box.top, item.y);
     box.bottom = Math.max(box.bottom, item.y);
     if (item.caption) box.right = Math.max(box.right, item.x + item.width / 2 + 90);
@@ -61,16 +66,20 @@ function stack(lane) {
   const groups = new Map();
   for (const side of lane.sides) groups.get(side.from)?.push(side) ?? groups.set(side.from, [side]);
   for (const sides of [...groups.values()].sort((a, b) => a[0].start - b[0].start)) {
-    const half = Math.floor(sides.length / 2);
-    for (const [way, near, sign, chosen] of [
-      ["up", "down", -1, sides.slice(0, half).reverse()],
-      ["down", "up", 1, sides.slice(half)],
+    sides.sort((a, b) => inOrder(a.first, b.first));
+    // Lanes that merge go innermost, so that their way back crosses no other lane.
+    const [inner, outer] = [true, false].map((lit) => sides.filter((side) => side.lit === lit));
+    const near = Math.floor(inner.length / 2);
+    const far = Math.floor(sides.length / 2) - near;
+    for (const [way, back, sign, chosen] of [
+      ["up", "down", -1, [...outer.slice(0, far), ...inner.slice(0, near)].reverse()],
+      ["down", "up", 1, [...inner.slice(near), ...outer.slice(far)]],
     ]) {
       taken[way] = taken[way].filter(({ end }) => end > sides[0].start + 1);
       let reach = taken[way].at(-1)?.reach ?? 0;
       for (const side of chosen) {
-        side.offset = sign * (reach + 1 + side[near]);
-        reach += 1 + side[near] + side[way];
+        side.offset = sign * (reach + 1 + side[back]);
+        reach += 1 + side[back] + side[way];
         taken[way].push({ end: side.span, reach });
       }
       lane[way] = Math.max(lane[way], reach);

@@ -1,0 +1,50 @@
+"""A Session as a notebook shows it. Styles are inline and colours inherited, to suit any theme."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from anabranch._session import graph
+from anabranch._terminal import printable
+
+if TYPE_CHECKING:
+    from anabranch._session.session import Session
+
+_ROWS, _CHARACTERS = 30, 2000
+_CELL = "text-align:left;vertical-align:top;padding:3px 14px 3px 0;white-space:pre-wrap"
+_BOX = "border-left:3px solid #14b8a6;padding:2px 0 2px 12px;margin:8px 0"
+# Notebooks typeset whatever stands between dollar signs, unless it is in one of these.
+_NO_MATHS = "tex2jax_ignore mathjax_ignore"
+
+
+def _text(text: str) -> str:
+    cut = f"… ({len(text):,} characters)" if len(text) > _CHARACTERS else ""
+    return escape(printable(text[:_CHARACTERS]) + cut)
+
+
+def box(title: str, about: str, rows: Sequence[Sequence[str]]) -> str:
+    """A heading, and the last rows of a table. All that it is given is text."""
+    left = len(rows) - _ROWS
+    shown: Iterable[Sequence[str]] = [[f"{left:,} earlier"], *rows[left:]] if left > 0 else rows
+    cells = ("".join(f'<td style="{_CELL}">{_text(cell)}</td>' for cell in row) for row in shown)
+    return (
+        f'<div class="{_NO_MATHS}" style="{_BOX}"><b>{_text(title)}</b> '
+        f'<span style="opacity:.7">{_text(about)}</span>'
+        f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table></div>"
+    )
+
+
+def session_html(session: Session) -> str:
+    rows = []
+    for chunk, _, block in graph.conversation(session):
+        calls = [f"{call.name}({call.arguments})" for call in chunk._detail.calls]
+        said = "\n".join(filter(None, [*calls, chunk.text, *[file.name for file in chunk.files]]))
+        rows.append([f"{chunk.author} on {block}" if block else chunk.author, chunk.kind, said])
+    html = box(f"Session {session.id[:11]}", f"on {session.branch}: {session.usage}", rows)
+    if files := len(session.files):
+        names = ", ".join(islice(session.files, _ROWS)) + ", …" * (files > _ROWS)
+        html += box(f"Files: {files:,}", names, [["in conflict", p] for p in session.conflicts])
+    return html
