@@ -245,6 +245,24 @@ def test_a_plugin_is_found_by_its_scheme(tmp_path, monkeypatch):
     assert ab.Memory(open_memory(tmp_path), scope="ada").facts() == [fact]
 
 
+def test_a_large_scope_is_searched_through_a_shortlist(monkeypatch):
+    np = pytest.importorskip("numpy")
+    monkeypatch.setattr(_matrix, "_EXACT", 500)
+    monkeypatch.setattr(_matrix, "_SHORTLIST", 100)
+    normal = np.random.default_rng(0).standard_normal
+    vectors = normal((2000, 100)) + 2  # all leaning one way
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    rows = [(n, vector.astype("<f2").tobytes()) for n, vector in enumerate(vectors)]
+    matrix = _matrix.matrix(100)
+    for start in range(0, 2000, 400):
+        matrix.extend(rows[start : start + 400])
+        for n in start, start // 2 + 1, start + 399:
+            query = (vectors[n] + normal(100) / 30).tolist()
+            assert matrix.nearest(query, 1) == {n: pytest.approx(vectors[n] @ query, abs=0.01)}
+            matrix.drop([n])
+            assert n not in matrix.nearest(query, 50)
+
+
 def test_vectors_that_change_size_are_refused(tmp_path, endpoint):
     memory = ab.Memory(tmp_path, scope="ada", embeddings=hosted(endpoint))
     memory.add("green tea")

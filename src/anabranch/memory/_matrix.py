@@ -1,4 +1,4 @@
-"""Vectors held in this process and searched exactly: with numpy, or slowly without it."""
+"""Vectors held in this process and searched with numpy, or slowly without it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from collections.abc import Iterable, Sequence
 from heapq import nlargest
 from importlib.util import find_spec
 from operator import mul
-from typing import Protocol
+from typing import Any, Protocol
 
 from anabranch.memory._embeddings import Vector
+
+_EXACT = 25_000
+_SHORTLIST = 5_000
 
 
 class Matrix(Protocol):
@@ -48,6 +51,9 @@ class _Plain:
 
 
 class _Dense:
+    """Exact up to `_EXACT` rows. Past that, reading them all is most of a search's time, so one
+    bit for each dimension picks a shortlist, which is scored exactly."""
+
     def __init__(self, width: int) -> None:
         import numpy as np
 
@@ -55,6 +61,8 @@ class _Dense:
         self._keys: list[int] = []
         self._dropped: list[int] = []
         self._rows = np.empty((0, width), np.float32)
+        self._centre: Any = None
+        self._signs: Any = None
 
     def extend(self, rows: Sequence[tuple[int, bytes]]) -> None:
         import numpy as np
@@ -78,7 +86,32 @@ class _Dense:
 
         if (limit := min(limit, len(self._keys) - len(self._dropped))) < 1:
             return {}
-        scores = self._rows[: len(self._keys)] @ np.array(vector, np.float32)
-        scores[self._dropped] = -np.inf
-        best = np.sort(np.argpartition(scores, -limit)[-limit:])[::-1]
-        return {self._keys[at]: float(scores[at]) for at in best.tolist()}
+        query, rows = np.array(vector, np.float32), self._rows[: len(self._keys)]
+        places = np.arange(len(rows))
+        if len(rows) > _EXACT and hasattr(np, "bitwise_count"):
+            places = self._shortlist(rows, query)
+            rows = rows[places]
+        scores = rows @ query
+        scores[np.isin(places, self._dropped)] = -np.inf
+        best = np.argpartition(scores, -limit)[-limit:]
+        found = zip(places[best].tolist(), scores[best].tolist(), strict=True)
+        return {self._keys[at]: score for at, score in sorted(found, reverse=True)}
+
+    def _shortlist(self, rows: Any, query: Any) -> Any:
+        import numpy as np
+
+        if self._centre is None:  # some models lean all their vectors one way
+            self._centre = rows[:_EXACT].mean(axis=0)
+            self._signs = self._signs_of(rows)
+        if (known := self._signs.shape[1]) < len(rows):
+            self._signs = np.hstack([self._signs, self._signs_of(rows[known:])])
+        distances = np.bitwise_count(self._signs ^ self._signs_of(query[None])).sum(0, np.int32)
+        distances[self._dropped] = len(query) + 1
+        return np.argpartition(distances, _SHORTLIST)[:_SHORTLIST]
+
+    def _signs_of(self, rows: Any) -> Any:
+        """A column of 64-bit words for each row."""
+        import numpy as np
+
+        packed = np.packbits(rows > self._centre, axis=1)
+        return np.pad(packed, ((0, 0), (0, -packed.shape[1] % 8))).view(np.uint64).T.copy()
