@@ -189,7 +189,8 @@ def _rows_below(node: _Node, room: int, indent: str | None) -> list[_Row]:
             ]
         )
         below = "" if indent is None else indent + ("   " if last else "│  ")
-        rows += _rows_below(child, spare // deep, below)
+        if child.state == "running" or not running:
+            rows += _rows_below(child, spare // deep, below)
     if folded:
         more = {"running": len(node.running) - len(running), "ended": node.ended_count - len(ended)}
         summary = ", ".join(f"{count:,} more {what}" for what, count in more.items() if count)

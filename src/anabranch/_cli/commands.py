@@ -67,14 +67,25 @@ class Commands:
                 return WRONG_USAGE
             # Only the command's own parser lets a flag stand before an optional positional.
             if parser := self._group.choices.get(argv[0]):
-                plain = "--" in argv  # which the intermixed parser loses before Python 3.13
-                args = (parser.parse_args if plain else parser.parse_intermixed_args)(argv[1:])
+                args = _parse_intermixed(parser, argv[1:])
             else:
                 args = self._parser.parse_args(argv)
         except SystemExit as leaving:
             return int(leaving.code or DONE)
         args.store = open_store(args.location)
         return args.handler(args) or DONE
+
+
+def _parse_intermixed(parser: argparse.ArgumentParser, argv: list[str]) -> Args:
+    # argparse forgets a `--` in this mode, so what follows it is marked with a NUL, which no real
+    # argument can hold.
+    end = argv.index("--") if "--" in argv else len(argv)
+    rest = [f"\0{word}" if word.startswith("-") else word for word in argv[end + 1 :]]
+    args = parser.parse_intermixed_args(argv[:end] + rest)
+    for name, value in vars(args).items():
+        if isinstance(value, str):
+            setattr(args, name, value.removeprefix("\0"))
+    return args
 
 
 def spell(args: Args, *words: str) -> str:

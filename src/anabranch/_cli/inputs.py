@@ -9,11 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from anabranch import _text_input
+from anabranch import _plugins, _text_input
 from anabranch._cli.commands import Args
 from anabranch._run.budget import Budget
 from anabranch._session.session import Session
 from anabranch.errors import UsageError
+from anabranch.models.model import Model
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +47,10 @@ def _prompt(args: Args) -> str | None:
 def new_session(args: Args) -> Session:
     if args.files == "":  # an unset shell variable, which would mean the current folder
         raise UsageError("--files is empty. Name a folder; the current one is `.`.")
+    if args.sandbox is not None:
+        from anabranch.sandboxes._pool import _BUILTIN
+
+        _plugins.find("sandboxes", args.sandbox.partition(":")[0], _BUILTIN)
     parts = [] if (prompt := _prompt(args)) is None else [prompt]
     return Session(*parts, files=args.files, sandbox=args.sandbox)
 
@@ -67,6 +72,16 @@ def changed_session(args: Args, old: Session) -> Session:
     if args.sandbox is not None:
         changes["sandbox"] = new.sandbox
     return Session.__new__(Session)._join(old._parents, replace(old._made, **changes))
+
+
+def model(args: Args) -> Model | None:
+    """The model given. A misspelt provider is refused here, before a run has recorded it."""
+    if args.model is None:
+        return None
+    from anabranch.models._caller import Caller
+
+    Caller(given := Model._of(args.model))
+    return given
 
 
 def limit(text: str) -> tuple[str, float | None]:

@@ -10,7 +10,7 @@ from anabranch._cli import auditing, output
 from anabranch._cli.commands import Args, Commands, spell
 from anabranch._cli.output import count, indented, note, say, say_json, table
 from anabranch._cli.reports import describe_pending, listing, outcome, summary
-from anabranch._run.run import Run, list_runs, load_run, load_session
+from anabranch._run.run import Run, list_runs, load_run, load_session, status_of
 from anabranch._session.chunk import Chunk
 from anabranch._session.session import Session
 from anabranch._terminal import one_line, printable
@@ -56,7 +56,14 @@ def runs(args: Args) -> None:
 
 def _row(run: Run[Any]) -> tuple[str, ...]:
     row, started = run._last, f"{run.created.astimezone():%Y-%m-%d %H:%M}"
-    return run.id, row.status, run.flow, started, f"{row.usage.tokens:,}", output.cost(row.usage)
+    return (
+        run.id,
+        status_of(row),
+        run.flow,
+        started,
+        f"{row.usage.tokens:,}",
+        output.cost(row.usage),
+    )
 
 
 def show(args: Args) -> None:

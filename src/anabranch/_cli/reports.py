@@ -7,7 +7,8 @@ from typing import Any
 
 from anabranch._cli.commands import Args, spell
 from anabranch._cli.output import indented
-from anabranch._run.run import Pending, Run
+from anabranch._run import faults
+from anabranch._run.run import Pending, Run, status_of
 from anabranch._session.session import Session
 from anabranch._terminal import one_line
 
@@ -17,7 +18,7 @@ def listing(run: Run[Any]) -> dict[str, Any]:
     row = run._last
     return {
         "id": run.id,
-        "status": row.status,
+        "status": status_of(row),
         "flow": run.flow,
         "created": run.created.isoformat(),
         "usage": row.usage,
@@ -34,7 +35,7 @@ def summary(run: Run[Any]) -> dict[str, Any]:
         "reuse": state.reuse,
         "reused": state.reused,
         "input": state.input,
-        "error": state.fault and (state.fault.message or state.fault.type.partition(":")[2]),
+        "error": state.fault and faults.describe(faults.revive(state.fault)),
         "pending": run.pending,
         "result": outcome(run.result) if run.status == "done" else None,
     }

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any, TextIO
 
-from anabranch._cli import asking, failures, inputs
+from anabranch._cli import asking, cluster, failures, inputs
 from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, spell
 from anabranch._cli.loading import flow_of, load_flow
 from anabranch._cli.output import count, note, say, say_json
@@ -20,6 +20,7 @@ from anabranch._flow.workflow import Workflow
 from anabranch._run import start
 from anabranch._run.events import Event
 from anabranch._run.execution import run_id
+from anabranch._run.record import State
 from anabranch._run.run import FINISHED, Run, load_run
 from anabranch._session.session import Session
 from anabranch.errors import Error, UsageError
@@ -59,6 +60,7 @@ def _add_live_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="limit tokens, requests, cost (US dollars) or seconds; none lifts a limit",
     )
+    cluster.add_flag(parser)
     parser.add_argument("--events", action="store_true", help="print events as lines of JSON")
 
 
@@ -137,8 +139,10 @@ def _execute(
     args: Args, flow: Workflow[Any], session: Session | None, id: str, **options: Any
 ) -> int:
     """Runs until the end, or until it waits for something that nobody settles here."""
-    recorded = load_run(id, store=args.store)._state.budget if args.store.run(id) else None
-    options |= {"model": args.model, "budget": inputs.budget(args, recorded)}
+    recorded = load_run(id, store=args.store)._state if args.store.run(id) else State()
+    options |= {"model": inputs.model(args), "budget": inputs.budget(args, recorded.budget)}
+    if address := args.temporal or recorded.engine:
+        options["engine"] = cluster.engine_at(address)
     stdout, started = sys.stdout, False
     postponed: set[str] = set()
 

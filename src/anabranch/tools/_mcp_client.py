@@ -23,7 +23,6 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import exceptions
 
-from anabranch._objects import Blob
 from anabranch._secrets import scrub
 from anabranch._session.attachment import File
 from anabranch._session.values import dump
@@ -52,18 +51,18 @@ class Connection:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._client: Client | None = None
-        self._listing: Blob | None = None
+        self._listing: str | None = None
         self._status = 0
         self._log: IO[bytes] | None = None
         self._problem = "The connection was closed."
         self._life = anyio.CancelScope()
         self._settled, self._listing_lock = asyncio.Event(), asyncio.Lock()
         self._loop = asyncio.get_running_loop()
-        self._task = self._loop.create_task(self._own())
+        self.task = self._loop.create_task(self._own())
 
     @property
     def usable(self) -> bool:
-        ended = self._life.cancel_called or self._task.done()
+        ended = self._life.cancel_called or self.task.done()
         return not ended and self._loop is asyncio.get_running_loop()  # which a fork replaces
 
     async def opened(self) -> None:
@@ -73,10 +72,14 @@ class Connection:
                 f"Cannot connect to the MCP server {self._server.name}. {self._problem}"
             )
 
+    def drop(self) -> None:
+        """Starts closing, from any thread."""
+        self._loop.call_soon_threadsafe(self._life.cancel)
+
     async def close(self) -> None:
         if self._loop is asyncio.get_running_loop():
             self._life.cancel()
-            await asyncio.wait([self._task])
+            await asyncio.wait([self.task])
 
     async def _own(self) -> None:
         try:
@@ -178,10 +181,10 @@ class Connection:
             problem = f"The MCP server {name} failed: {_redacted(str(error) or repr(error))}"
         raise failure(problem)
 
-    async def listing(self) -> Blob:
+    async def listing(self) -> str:
         async with self._listing_lock:
             if self._listing is None:
-                self._listing = Blob(dump(await self._ask(_list)).encode())
+                self._listing = dump(await self._ask(_list))
             return self._listing
 
     async def call(self, tool: str, args: dict[str, Any]) -> Result:

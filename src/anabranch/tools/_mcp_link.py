@@ -7,14 +7,16 @@ library's background loop, which outlives those of its callers.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+import atexit
+import weakref
+from collections.abc import Coroutine
+from contextlib import suppress
 from contextvars import Context
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from anabranch import _plugins
 from anabranch._bridge import background_loop, in_thread
-from anabranch._objects import Blob
 from anabranch.tools._mcp_server import Server
 
 if TYPE_CHECKING:
@@ -22,14 +24,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_open: set[Connection] = set()
+
 
 class Link:
     def __init__(self, server: Server) -> None:
         self.server = server
         self._connection: Connection | None = None
-        self._keeper: AsyncGenerator[None, None] | None = None
 
-    async def listing(self) -> Blob:
+    async def listing(self) -> str:
         """The server's name and tools, as JSON."""
         return await _there(self._listing())
 
@@ -40,7 +43,7 @@ class Link:
         if self._connection is not None:
             await _there(self._connection.close())
 
-    async def _listing(self) -> Blob:
+    async def _listing(self) -> str:
         return await (await self._connected()).listing()
 
     async def _call(self, tool: str, args: dict[str, Any]) -> Result:
@@ -59,18 +62,23 @@ class Link:
         connection = self._connection
         if connection is None or not connection.usable:
             connection = self._connection = Context().run(Connection, self.server.resolved())
-            self._keeper = _keep(connection)
-            await anext(self._keeper)
+            _open.add(connection)
+            connection.task.add_done_callback(lambda _: _open.discard(connection))
+            weakref.finalize(self, connection.drop).atexit = False
         await connection.opened()
         return connection
 
 
-async def _keep(connection: Connection) -> AsyncGenerator[None, None]:
-    """The loop closes a generator when it is dropped or at exit, and so ends the server."""
-    try:
-        yield
-    finally:
-        await connection.close()
+@atexit.register
+def _close_all() -> None:
+    """Runs before the loop's own clean-up, which would close the SDK's parts from other tasks."""
+
+    async def close() -> None:
+        await asyncio.gather(*(connection.close() for connection in _open))
+
+    if _open:
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(close(), background_loop()).result(10)
 
 
 async def _there(work: Coroutine[Any, Any, T]) -> T:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
@@ -14,6 +14,7 @@ from anabranch._bridge import wait
 from anabranch._flow.toolset import Responder, Toolset
 from anabranch._objects import Blob
 from anabranch._run.effect import Effect, Outcome
+from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
 from anabranch._secrets import Secret
 from anabranch.errors import NotFound, UsageError
@@ -104,23 +105,49 @@ class MCP(Toolset):
             "repeatable": _choice("repeatable", options.get("repeatable", False)),
             "approve": _choice("approve", options.get("approve", False)),
         }
-        self._built: dict[tuple[str, ...], list[tuple[ToolSpec, Responder]]] = {}
+        self._listed: tuple[list[str], Blob] = [], Blob(b'{"servers":[]}')
+        self._built: tuple[str, list[tuple[ToolSpec, Responder]]] = "", []
 
     def __repr__(self) -> str:
         return f"<MCP {', '.join(link.server.label for link in self._links)}>"
 
     async def _offer(self, scope: Scope) -> Sequence[tuple[ToolSpec, Responder]]:
-        blobs = [await scope.child("mcp").enter(partial(_listing, link)) for link in self._links]
-        key = tuple(blob.id for blob in blobs)
-        if key not in self._built:
-            self._built = {key: self._build(blobs)}
-        return self._built[key]
+        blob = await scope.child("mcp").enter(self._listing)
+        if self._built[0] != blob.id:
+            listings = msgspec.json.decode(blob.read(), type=dict[str, list[_Listing]])
+            self._built = blob.id, self._build(listings["servers"])
+        return self._built[1]
 
-    def _build(self, blobs: list[Blob]) -> list[tuple[ToolSpec, Responder]]:
+    async def _listing(self, scope: Scope) -> Blob:
+        """The servers' tools, through the journal, so that a replay starts no server."""
+        fresh: list[Blob] = []
+
+        async def live(effect: Effect) -> Outcome:
+            texts = await asyncio.gather(*(link.listing() for link in self._links))
+            # A blob of its own, so that five hundred agents store it once.
+            if self._listed[0] != texts:
+                self._listed = texts, Blob(f'{{"servers":[{",".join(texts)}]}}'.encode())
+            fresh.append(blob := self._listed[1])
+            effect.record.spec = blob.id
+            effect.roots.append(blob)
+            return Outcome(value=blob.id)
+
+        names = json.dumps([link.server.name for link in self._links])
+        effect = Effect(
+            scope, "mcp", fingerprint(names), name="tools", info={"args": names}, reusable=False
+        )
+        id = (await effect.perform(live)).value
+        if fresh:
+            return fresh[0]
+        assert scope.context.journal is not None
+        store = scope.context.journal.store
+        return Blob.stored(id, 0, reader(store), store)
+
+    def _build(self, listings: list[_Listing]) -> list[tuple[ToolSpec, Responder]]:
         tools: list[tuple[ToolSpec, Responder]] = []
         known: set[str] = set()
-        for link, blob in zip(self._links, blobs, strict=True):
-            server, listing = link.server, msgspec.json.decode(blob.read(), type=_Listing)
+        for link, listing in zip(self._links, listings, strict=True):
+            server = link.server
             for listed in listing.tools:
                 name = legal_name(server.name, listed.name)
                 known |= {name, listed.name}
@@ -178,22 +205,3 @@ def _choice(option: str, given: Any) -> bool | dict[str, Any]:
     if option != "approve" and any(map(callable, names.values())):
         raise UsageError(f"{option} takes the names of tools. Only approve takes predicates.")
     return dict(names)
-
-
-async def _listing(link: Link, scope: Scope) -> Blob:
-    """A server's tools, through the journal, so that a replay starts no server."""
-    fresh: list[Blob] = []
-
-    async def live(effect: Effect) -> Outcome:
-        # A blob of its own, so that five hundred agents store it once.
-        fresh.append(blob := await link.listing())
-        effect.record.spec = blob.id
-        effect.roots.append(blob)
-        return Outcome(value=blob.id)
-
-    id = (await Effect(scope, "mcp", name="tools/list", reusable=False).perform(live)).value
-    if fresh:
-        return fresh[0]
-    assert scope.context.journal is not None
-    store = scope.context.journal.store
-    return Blob.stored(id, 0, reader(store), store)
