@@ -1,12 +1,15 @@
 """What a large workspace costs: 10,000 files and 100 MB, then ten times the files.
 
 The larger tree has smaller files, so that both hold 100 MB. Give numbers of files to change that.
+It works in memory where it can, since some disks take minutes to delete so many files. Set TMPDIR
+to measure on a disk.
 """
 
 from __future__ import annotations
 
 import os
 import random
+import shutil
 import sqlite3
 import statistics
 import sys
@@ -127,10 +130,13 @@ def measure(files: int, home: Path, temp: Path) -> Iterator[tuple[str, float]]:
 def main() -> None:
     sizes = [int(size) for size in sys.argv[1:]] or [10_000, 100_000]
     table: dict[str, list[float]] = {}
-    with tempfile.TemporaryDirectory() as temp:
+    in_memory = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 << 30
+    parent = os.environ.get("TMPDIR") or ("/dev/shm" if in_memory else tempfile.gettempdir())
+    print(f"Working in {parent}")
+    with tempfile.TemporaryDirectory(dir=parent) as temp:
         tempfile.tempdir = temp
         for files in sizes:
-            with tempfile.TemporaryDirectory(dir=Path(temp).parent) as home:
+            with tempfile.TemporaryDirectory(dir=parent) as home:
                 for label, value in measure(files, Path(home), Path(temp)):
                     table.setdefault(label, []).append(value)
     print(f"{'files':42}" + "".join(f"{files:12,}" for files in sizes))

@@ -115,6 +115,7 @@ def test_unrelated_roots():
 def test_a_detached_session_merges_from_where_it_left():
     start = fill(ab.Session(files={"m.py": numbered(3)}), 0, "zero")
     ours, theirs = fill(start, 1, "one"), fill(start.detach(), 2, "two")
+    assert [line.author for line in theirs.blame("m.py")[1::3]] == ["detach", "detach", "user"]
     for merged in (ours.merge(theirs), theirs.merge(ours)):
         assert merged.files == fill(ours, 2, "two").files
 

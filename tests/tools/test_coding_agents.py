@@ -77,8 +77,7 @@ def test_blame_tells_apart_the_calls_of_one_turn():
 
 def test_blame_looks_inside_an_agent_that_is_a_tool():
     inner = coder("inner", call("write_file", path="f", content="one\n")).as_tool()
-    (argument,) = inner._spec.parameters["required"]
-    model = ScriptedModel(call("inner", **{argument: "Write."}), "Done.")
+    model = ScriptedModel(call("inner", task="Write."), "Done.")
     (line,) = ab.Agent("Lead.", model, name="outer", tools=[inner])(ab.Session("Go.")).blame("f")
     assert (line.author, line.tool) == ("inner", "write_file")
 

@@ -126,7 +126,7 @@ def test_an_edit_is_exact_or_a_tool_error():
 def test_list_files(tmp_path):
     files = {"a.py": "", "src/b.py": "", "src/deep/c.ts": "", "new\nline": "", "l": Link("src")}
     folder = make(tmp_path, files)
-    assert out(list_files, folder) == 'a.py\nl -> src\n"new\\012line"\nsrc/b.py\nsrc/deep/c.ts'
+    assert out(list_files, folder) == 'a.py\nl -> src\n"new\\nline"\nsrc/b.py\nsrc/deep/c.ts'
     assert out(list_files, folder, glob="**/*.py") == "a.py\nsrc/b.py"
     assert out(list_files, folder, path="l", glob="*.{py,ts}") == "src/b.py\nsrc/deep/c.ts"
     assert out(list_files, folder, glob="*.rs") == out(list_files, {}) == "No files."

@@ -90,6 +90,8 @@ def _reconcile(
         return new
     merged = _combine(start, new, found)
     if merged and merged.conflict:
+        if new == old:
+            return found
         how = "deleted" if found is None else "created" if start is None else "edited"
         raise _Clash(f"{how} there meanwhile")
     return merged

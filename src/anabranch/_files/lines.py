@@ -49,7 +49,7 @@ def diff(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Hunk]:
     _slide(old, gone, come)
     _slide(new, come, gone)
 
-    hunks = []
+    hunks: list[Hunk] = []
     i = j = 0
     while True:
         skips = [at - here for at, here in ((gone.find(1, i), i), (come.find(1, j), j)) if at >= 0]

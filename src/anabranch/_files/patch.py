@@ -29,7 +29,7 @@ def patch(old: Tree, new: Tree) -> str:
     return "".join(out)
 
 
-def quote(path: str) -> str:
+def _quote(path: str) -> str:
     """A path as git shows it: in quotes, with escapes, if it could otherwise be misread."""
     if path.isprintable() and not re.search(r'["\\]| $', path):
         return path
@@ -38,7 +38,7 @@ def quote(path: str) -> str:
 
 
 def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]:
-    a, b = quote(f"a/{path}"), quote(f"b/{path}")
+    a, b = _quote(f"a/{path}"), _quote(f"b/{path}")
     yield f"diff --git {a} {b}\n"
     if before and after:
         if before.mode != after.mode:

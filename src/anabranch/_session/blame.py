@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,7 +29,7 @@ class Line:
     text: str
     """Without its line ending. A binary file has one line, which gives its size."""
     author: str
-    """The agent or workflow; `user` for imported and written files; `merge` for markers."""
+    """The agent or workflow; `user` for imported and written files; else `merge` or `detach`."""
     tool: str | None
     branch: str
     node: str
@@ -69,9 +70,9 @@ def blame(session: Session, path: str) -> list[Line]:
             continue
 
         sources = list(_sources(node, path, entry))
-        for parent, old_path, old in sources:
-            if wanted:
-                origins = _origins(read(old), read(entry))
+        matches = _matches((read(old) for _, _, old in sources), read(entry))
+        for (parent, old_path, _), origins in zip(sources, matches, strict=True):
+            if origins:
                 send(parent, old_path, [(origins[i], at) for i, at in wanted if i in origins])
                 wanted = [(i, at) for i, at in wanted if i not in origins]
         # A merge writes nothing but markers. Any other line is a parent's, though it moved.
@@ -119,6 +120,25 @@ def _sources(node: Session, path: str, entry: Entry) -> Iterator[tuple[Session, 
         yield from versions.values()
 
 
+def _matches(versions: Iterator[list[str]], new: list[str]) -> Iterator[dict[int, int]]:
+    """`_origins` for each parent's version. Later ones offer only what the first lacks.
+
+    So each of a thousand branches is compared with its own part of the merge, not with all of it.
+    """
+    if (first := next(versions, None)) is None:
+        return
+    yield (kept := _origins(first, new))
+    in_first, in_new = list(kept.values()), [-1, *kept, len(new)]
+    for old in versions:
+        origins: dict[int, int] = {}
+        for start, end, old_start, old_end in diff(first, old):
+            low = in_new[bisect_left(in_first, start)] + 1
+            high = in_new[bisect_left(in_first, end) + 1]
+            for at, was in _origins(old[old_start:old_end], new[low:high]).items():
+                origins[low + at] = old_start + was
+        yield origins
+
+
 def _origins(old: list[str], new: list[str]) -> dict[int, int]:
     """The old index of each line that was kept, by its new one."""
     origins: dict[int, int] = {}
@@ -132,8 +152,8 @@ def _origins(old: list[str], new: list[str]) -> dict[int, int]:
 def _maker(node: Session) -> tuple[str, str | None, str | None]:
     """The author, tool and arguments of the step that made a node."""
     step = node._made
-    if step.op == "merge":
-        return "merge", None, None
+    if step.op in ("merge", "detach"):
+        return step.op, None, None
     if not node._parents or not step.chunks:
         return "user", None, None
     chunk = step.chunks[-1]

@@ -7,11 +7,11 @@ import re
 from anabranch._files.entry import Conflict, Entry
 from anabranch._files.limits import unraw
 from anabranch._files.lines import split
-from anabranch._files.patch import quote
 from anabranch._files.tree import Tree
 from anabranch._flow.tool import ToolContext, tool
 from anabranch._objects import Blob
 from anabranch.errors import ToolError
+from anabranch.tools._names import quote
 
 _AS_IS = "as-is"
 _LISTED = 20
@@ -48,7 +48,7 @@ async def resolve_conflict(ctx: ToolContext, path: str, keep: str) -> str:
         edits[home] = choices[keep]
     else:
         edits = {path: choices[keep]}
-    workspace._keep(edits)
+    workspace._tree = tree.update(edits)
     left = remaining(workspace._tree) or " No conflicts are left."
     return f"Kept {keep} for {quote(path)}.{left}"
 

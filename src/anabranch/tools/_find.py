@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 from anabranch._files.entry import Entry
 from anabranch._files.limits import unraw
-from anabranch._files.patch import quote
 from anabranch._files.text import decode, lines_of, shown
 from anabranch._flow.tool import ToolContext, tool
 from anabranch.errors import ToolError
 from anabranch.sandboxes import Workspace
 from anabranch.tools._conflicts import remaining
+from anabranch.tools._names import quote
 from anabranch.tools._text import PAGE
 
 _ROWS = 300

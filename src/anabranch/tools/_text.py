@@ -5,13 +5,13 @@ from __future__ import annotations
 import difflib
 from itertools import islice
 
-from anabranch._files.patch import quote
 from anabranch._files.text import Text, decode, lines_of, shown
 from anabranch._flow.tool import ToolContext, tool
 from anabranch._objects import canonical
 from anabranch.errors import ToolError
 from anabranch.sandboxes import Workspace
 from anabranch.tools._conflicts import explain, remaining
+from anabranch.tools._names import quote
 
 PAGE = 24_000
 """Characters in one result: under the bound on what a model is shown, so that no note is cut."""
@@ -163,7 +163,8 @@ def _crlf(text: str) -> str:
 
 
 def _places(content: str, old: str) -> str:
-    lines, at = [], -1
+    lines: list[str] = []
+    at = -1
     while len(lines) <= 10 and (at := content.find(old, at + 1)) >= 0:
         lines.append(str(content.count("\n", 0, at) + 1))
     return ", ".join(lines[:10]) + ", ..." * (len(lines) > 10)
