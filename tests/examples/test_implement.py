@@ -106,5 +106,5 @@ def test_the_sample_passes_on_the_embedded_model_and_replays_without_it():
 
     run, session = re.search(r"Run (\S+) gave Session (\S+)", done.stdout).groups()
     replayed = python("-X", "importtime", "-m", "anabranch", "replay", run)
-    assert replayed.returncode == 0 and session in replayed.stdout
+    assert replayed.returncode == 0 and session in replayed.stderr
     assert "onnxruntime" not in replayed.stderr
