@@ -145,7 +145,7 @@ class _Pack:
         if self._size > max_bytes:
             raise StoreError(
                 f"{path} unpacks to {self._size:,} bytes, past the limit of {max_bytes:,}. "
-                "If you trust it, give `unpack` a larger `max_bytes`."
+                "If you trust it, call `care.unpack` with a larger `max_bytes`."
             )
         count = 1 + self._objects + self._rows
         if (
