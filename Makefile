@@ -27,6 +27,11 @@ bench: $(VENV)/.dev  ## Every benchmark. Use a quiet machine.
 	set -e; for file in benchmarks/[a-z]*.py; do echo "== $$file"; $(BIN)/python "$$file"; done
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/peers/run.py --repeat 3
 
+cluster: $(VENV)/.dev  ## PostgreSQL, Temporal and two workers for FLOW=..., on loopback. Needs micromamba.
+	bash .ci/install.d/postgres.sh
+	bash .ci/install.d/temporal.sh
+	$(BIN)/python scripts/cluster.py $(FLOW)
+
 lock: $(BIN)/uv  ## Pins every dependency afresh.
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev pyproject.toml -o requirements.lock

@@ -209,3 +209,18 @@ async def stop(tasks: set[asyncio.Task[Any]]) -> None:
     """Cancels tasks and waits until they have ended."""
     if running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running)
+
+
+async def despite_cancellation(future: asyncio.Future[Any]) -> None:
+    """Waits for something that must finish. A cancellation that came meanwhile is made again."""
+    task, cancelled = asyncio.current_task(), False
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            cancelled = True
+    if not future.cancelled():
+        future.exception()
+    if cancelled and task is not None:
+        task.uncancel()
+        task.cancel()

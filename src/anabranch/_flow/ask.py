@@ -22,14 +22,14 @@ T = TypeVar("T")
 
 
 @overload
-def aask(session: Session, question: str) -> Coroutine[Any, Any, Session[str]]: ...
+def aask(session: Session, question: str) -> Coroutine[object, None, Session[str]]: ...
 @overload
 def aask(
     session: Session, question: str, *, output: type[T]
-) -> Coroutine[Any, Any, Session[T]]: ...
+) -> Coroutine[object, None, Session[T]]: ...
 def aask(
     session: Session, question: str, *, output: Any = str
-) -> Coroutine[Any, Any, Session[Any]]:
+) -> Coroutine[object, None, Session[Any]]:
     """The async form of `ask`."""
     codec, asked = Codec.of(output), turn([question], "question")
     schema = json.dumps({"type": "string"} if output is str else schema_of(codec))

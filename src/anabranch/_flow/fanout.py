@@ -11,6 +11,7 @@ from anabranch._bridge import check_may_block, wait
 from anabranch._flow.together import Job, is_failure, together
 from anabranch._flow.workflow import Errors, Layer, Workflow, call_in_scope, workflow
 from anabranch._run import faults
+from anabranch._run.context import Group
 from anabranch._run.run import require_session
 from anabranch._run.scope import Scope, operation
 from anabranch._session.session import MAIN, Session
@@ -28,7 +29,7 @@ class Failure:
     session: Session
 
 
-def _jobs(scope: Scope, pairs: Sequence[Pair], mapped: bool = False) -> list[Job]:
+def _jobs(scope: Scope, pairs: Sequence[Pair], group: Group, mapped: bool = False) -> list[Job]:
     """Gives every branch its scope and its label before any of them starts."""
     assert scope.parent is not None
     labels = {session._branch for _, session in pairs}
@@ -46,12 +47,14 @@ def _jobs(scope: Scope, pairs: Sequence[Pair], mapped: bool = False) -> list[Job
             label = f"{stem}{f'#{rounds[stem]}' * (rounds[stem] > 1)}[{index}]"
             # Forked now, so that the first branch to ask a model knows that it has siblings.
             session = session.fork(label)
-        jobs.append((scope.child(name), partial(_branch, flow, session, label)))
+        jobs.append((scope.child(name), partial(run_branch, flow, session, group)))
     return jobs
 
 
-async def _branch(flow: Workflow, session: Session, label: str, scope: Scope) -> Session:
-    scope.branch = label
+async def run_branch(flow: Workflow, session: Session, group: Group, scope: Scope) -> Session:
+    scope.branch = session._branch
+    if scope.dispatcher is not None:
+        await scope.dispatcher.place(scope, flow, session, group)
     scope.emit("branch_start")
     try:
         result = await flow._call(scope, session)
@@ -79,7 +82,7 @@ def _uncollectable(scope: Scope, outcome: object) -> bool:
 
 def fan_out(
     name: str, pairs: Sequence[Pair], limit: int | None, errors: Errors
-) -> Coroutine[Any, Any, list[Any]]:
+) -> Coroutine[object, None, list[Any]]:
     if errors not in ("raise", "collect"):
         raise UsageError(f'errors is "raise" or "collect", not {errors!r}.')
     if limit is not None and not (isinstance(limit, int) and limit > 0):
@@ -88,7 +91,8 @@ def fan_out(
 
     async def body(scope: Scope) -> list[Any]:
         decides = is_failure if errors == "raise" else partial(_uncollectable, scope)
-        outcomes, first = await together(scope, _jobs(scope, pairs, name == "map"), decides, limit)
+        jobs = _jobs(scope, pairs, Group(limit, errors == "raise"), name == "map")
+        outcomes, first = await together(scope, jobs, decides, limit)
         if first is not None:
             raise outcomes[first]
         return list(map(_collected, outcomes, sessions))
@@ -110,7 +114,7 @@ def aparallel(
     *,
     limit: int | None = None,
     errors: Literal["raise"] = "raise",
-) -> Coroutine[Any, Any, list[Session[T]]]: ...
+) -> Coroutine[object, None, list[Session[T]]]: ...
 @overload
 def aparallel(
     session: Session,
@@ -118,7 +122,7 @@ def aparallel(
     *,
     limit: int | None = None,
     errors: Literal["collect"],
-) -> Coroutine[Any, Any, list[Session[T] | Failure]]: ...
+) -> Coroutine[object, None, list[Session[T] | Failure]]: ...
 def aparallel(
     session: Session,
     flows: Iterable[Layer[T]],
@@ -167,7 +171,7 @@ def arace(
     flows: Iterable[Layer[T]],
     *,
     accept: Callable[[Session[T]], bool | Awaitable[bool]] | None = None,
-) -> Coroutine[Any, Any, Session[T]]:
+) -> Coroutine[object, None, Session[T]]:
     """The async form of `race`."""
     pairs = _pairs(require_session(session), flows)
 
@@ -176,7 +180,9 @@ def arace(
         return result if accept is None or await call_in_scope(scope, accept, result) else None
 
     async def body(scope: Scope) -> Session[T]:
-        jobs: list[Job] = [(child, partial(judged, run)) for child, run in _jobs(scope, pairs)]
+        scope.pinned = True
+        branches = _jobs(scope, pairs, Group(None, False))
+        jobs: list[Job] = [(child, partial(judged, run)) for child, run in branches]
         outcomes, first = await together(
             scope, jobs, lambda one: isinstance(one, Session) or _uncollectable(scope, one)
         )

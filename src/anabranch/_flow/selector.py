@@ -167,7 +167,7 @@ class Selector(Workflow[T_co]):
 
         return operation(self._label(current.get()), body, require_session(session))
 
-    def achoose(self, session: Session) -> Coroutine[Any, Any, Choice[T_co] | None]:
+    def achoose(self, session: Session) -> Coroutine[object, None, Choice[T_co] | None]:
         """The async form of `choose`."""
         return self._consult(session, lambda scope: self._choose(scope, session, may_stop=True))
 
@@ -176,7 +176,7 @@ class Selector(Workflow[T_co]):
         check_may_block("selector.achoose")
         return wait(self.achoose(session))
 
-    def adecide(self, session: Session, question: str) -> Coroutine[Any, Any, bool]:
+    def adecide(self, session: Session, question: str) -> Coroutine[object, None, bool]:
         """The async form of `decide`."""
 
         async def ask(scope: Scope) -> bool:

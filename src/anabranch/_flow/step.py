@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import json
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import copy_context
 from datetime import UTC, datetime
 from functools import partial, wraps
@@ -106,13 +106,15 @@ def random() -> float:
     return _at_once("random", SystemRandom().random)
 
 
-def asleep(seconds: float) -> Coroutine[Any, Any, None]:
+def asleep(seconds: float) -> Coroutine[object, None, None]:
     """The async form of `sleep`."""
     if not (isinstance(seconds, int | float) and seconds >= 0):
         raise UsageError(f"sleep takes a number of seconds, zero or more, not {seconds!r}.")
 
     async def body(scope: Scope) -> None:
         until = await _draw("sleep", lambda: time.time() + seconds, scope, waits=True)
+        if scope.dispatcher is not None:
+            scope.dispatcher.hold(scope, until)
         if not scope.context.replaying:
             await asyncio.sleep(min(seconds, until - time.time()))
 
@@ -123,18 +125,3 @@ def sleep(seconds: float) -> None:
     """Waits. A resume waits only for what is left, and a replay not at all."""
     check_may_block("ab.asleep")
     wait(asleep(seconds))
-
-
-def journalled(
-    kind: str, request: object, work: Callable[[], Awaitable[Any]]
-) -> Coroutine[Any, Any, Any]:
-    """Does work of our own whose result is plain data, once in a run and again in a rerun."""
-
-    async def live(effect: Effect) -> Outcome:
-        return Outcome(value=await work())
-
-    async def body(scope: Scope) -> Any:
-        effect = Effect(scope, kind, fingerprint(request), reusable=False)
-        return (await effect.perform(live)).value
-
-    return operation(kind, body)

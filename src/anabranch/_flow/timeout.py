@@ -33,6 +33,7 @@ class timeout:
             if effect.recorded() is not None:
                 scope.context.blame(effect.key, error, scope)
                 raise error
+            scope.pinned = True
             if scope.context.replaying:
                 return await body(scope)
             if (left := deadline - time.monotonic()) > 0:

@@ -63,11 +63,16 @@ class ToolContext(Generic[D_co]):
         return self._invocation.idempotency_key
 
 
+class _Predicate(Protocol):
+    # `Callable[..., bool]` would put an Any into the type of every use of the decorator.
+    def __call__(self, *args: Any, **kwargs: Any) -> bool: ...
+
+
 class ToolOptions(TypedDict, total=False):
     name: str
     description: str
     repeatable: bool | Callable[[Sandbox], bool]
-    approve: bool | Callable[..., bool]
+    approve: bool | _Predicate
     timeout: float | None
     version: str | int | None
 
@@ -149,7 +154,7 @@ class Tool(Action, Toolset, Generic[P, R, V]):
         async with scope.context.threads if counted else nullcontext(), invocation.timed():
             return await call_in_scope(scope, self._function, **args)
 
-    def acall(self, session: Session, /, **args: object) -> Coroutine[Any, Any, Session[V]]:
+    def acall(self, session: Session, /, **args: object) -> Coroutine[object, None, Session[V]]:
         """The async form of `call`."""
 
         async def body(scope: Scope) -> Session[V]:

@@ -9,7 +9,18 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from anabranch._bridge import check_may_block, in_thread, wait
 from anabranch._run import faults
@@ -22,6 +33,7 @@ if TYPE_CHECKING:
     from anabranch._flow.fanout import Failure
     from anabranch._flow.toolset import Toolset
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Errors: TypeAlias = Literal["raise", "collect"]
 Layer: TypeAlias = "Callable[[Session], Session[T] | Awaitable[Session[T]]]"
@@ -66,7 +78,7 @@ class Workflow(Generic[T_co]):
 
     def acall(
         self, session: Session, /, *args: object, **kwargs: object
-    ) -> Coroutine[Any, Any, Session[T_co]]:
+    ) -> Coroutine[object, None, Session[T_co]]:
         """The async form of a call. Several can be gathered."""
         require_session(session)
         name = self._label(current.get())
@@ -184,11 +196,11 @@ class Workflow(Generic[T_co]):
         *,
         limit: int | None = None,
         errors: Literal["raise"] = "raise",
-    ) -> Coroutine[Any, Any, list[Session[T_co]]]: ...
+    ) -> Coroutine[object, None, list[Session[T_co]]]: ...
     @overload
     def amap(
         self, sessions: Iterable[Session], *, limit: int | None = None, errors: Literal["collect"]
-    ) -> Coroutine[Any, Any, list[Session[T_co] | Failure]]: ...
+    ) -> Coroutine[object, None, list[Session[T_co] | Failure]]: ...
     def amap(
         self, sessions: Iterable[Session], *, limit: int | None = None, errors: Errors = "raise"
     ) -> Coroutine[Any, Any, Any]:
@@ -274,7 +286,9 @@ class _Function(Workflow[T]):
         return f"{self._function_name}("
 
 
-def workflow(function: Callable[..., Session[T] | Awaitable[Session[T]]]) -> Workflow[T]:
+def workflow(
+    function: Callable[Concatenate[Session[T_co], P], Session[T] | Awaitable[Session[T]]],
+) -> Workflow[T]:
     """Makes a workflow of a function whose first argument is a Session."""
     if isinstance(function, Workflow):
         return function
@@ -300,7 +314,8 @@ class Sequential(Workflow[T_co]):
         # A position is no name: the first agents of two chains are not the same agent.
         yield from ((flow.name or str(i), flow, None) for i, flow in enumerate(self._flows))
 
-    async def forward(self, session: Session) -> Session[Any]:
+    async def forward(self, session: Session) -> Session[T_co]:
+        """Calls each in turn."""
         for flow in self._flows:
             session = await flow.acall(session)
-        return session
+        return session  # type: ignore[return-value]

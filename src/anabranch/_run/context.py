@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from anabranch._run import events, faults
 from anabranch._run.budget import Budget
@@ -29,6 +29,23 @@ class Liveness:
         self.live = True
 
 
+class Dispatcher(Protocol):
+    """Lets work wait, or happen, outside this process. Both methods may raise `Paused`."""
+
+    async def place(self, scope: Scope, flow: Any, session: Any, group: Group) -> None:
+        """Returns if this branch is to run here."""
+
+    def hold(self, scope: Scope, until: float) -> None:
+        """Returns if this wait is to be spent here."""
+
+
+class Group(NamedTuple):
+    """What the branches of one fan-out have in common."""
+
+    limit: int | None
+    stops_on_failure: bool
+
+
 class Context:
     """One execution of a workflow. A bare call has neither a journal nor a writer."""
 
@@ -38,6 +55,7 @@ class Context:
         self.writer: Writer | None = None
         self.reusable: Reusable | None = None
         self.model: Model | None = None
+        self.dispatcher: Dispatcher | None = None
         self.budget = Budget()
         self.deps: Any = None
         self.listeners = [*events.everywhere, *([on_event] if on_event else [])]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from anabranch._bridge import in_thread, stop
+from anabranch._bridge import despite_cancellation, in_thread, stop
 from anabranch._objects import canonical
 from anabranch._run import budget, faults, record
 from anabranch._run.budget import Budget
@@ -31,6 +31,7 @@ from anabranch.models.model import Model
 from anabranch.stores.protocol import Batch, Lease, RunRow, Status, Store
 from anabranch.stores.transfer import commit
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _POLL_SECONDS = 0.2
@@ -113,9 +114,11 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
     return state, session
 
 
-def restore(context: Context, store: Store, state: State, row: RunRow | None) -> None:
+def restore(
+    context: Context, store: Store, state: State, row: RunRow | None, part: str = ""
+) -> None:
     """Gives a context the journal, model and budget of a stored run."""
-    entries = read_entries(store, context.id) if row else []
+    entries = read_entries(store, context.id, scope=part) if row else []
     context.journal = Journal(store, entries)
     assert state.model is not None
     context.model = _models.get((store.url, context.id)) or Model._restore(state.model)
@@ -129,14 +132,19 @@ def restore(context: Context, store: Store, state: State, row: RunRow | None) ->
         context.reusable = Reusable(earlier, taken, state.redo)
 
 
+def owned(session: Session, context: Context) -> Session:
+    """A copy that is marked as this run's, which leaves the original free for other uses."""
+    marked: Session = Session.__new__(Session)._join(session._parents, session._made, session.id)
+    marked._decode, marked._home = session._decode, session._home
+    marked._owner, marked._scratch = context.liveness, None
+    return marked
+
+
 async def call(
     context: Context, root: Scope, flow: Runnable[Any], session: Session
 ) -> Session[Any]:
     """Runs the workflow at the top of a context."""
-    # A copy, so that marking it as this run's leaves the caller's own object free for other uses.
-    marked: Session = Session.__new__(Session)._join(session._parents, session._made, session.id)
-    marked._decode, marked._home = session._decode, session._home
-    marked._owner, marked._scratch = context.liveness, None
+    marked = owned(session, context)
     try:
         result = await root.host(lambda: flow.acall(marked))
     except (Exception, Paused):
@@ -150,28 +158,35 @@ async def call(
 
 
 class Execution:
+    """Runs in this process. A cluster's stretches are subclasses."""
+
     def __init__(self, order: Order, context: Context) -> None:
         self.order, self.context, self.store = order, context, order.store
         self._lease: Lease | None = None
         self._ended_by: Status | None = None
 
     async def run(self) -> Run[Any]:
-        opening = asyncio.ensure_future(in_thread(self._open))
-        try:
-            opened = await asyncio.shield(opening)
+        async with self._owning(self._open) as opened:
             return opened if isinstance(opened, Run) else await self._go(*opened)
+
+    @asynccontextmanager
+    async def _owning(self, open: Callable[[], T]) -> AsyncIterator[T]:
+        """Calls a function that may take the lease, and gives that back whatever happens."""
+        opening = asyncio.ensure_future(in_thread(open))
+        try:
+            yield await asyncio.shield(opening)
         finally:
-            await _despite_cancellation(opening)
+            await despite_cancellation(opening)
             if self._lease is not None:
                 release = in_thread(partial(self.store.release, self._lease))
-                await _despite_cancellation(asyncio.ensure_future(release))
+                await despite_cancellation(asyncio.ensure_future(release))
 
     def _open(self) -> Run[Any] | tuple[State, Session]:
         id, store = self.context.id, self.store
         row = store.run(id)
         state, session = prepare(self.order, id, row)
         if row is None or row.status not in FINISHED:
-            self._lease = store.acquire(id)
+            self._lease = self._acquire(state, row)
             if (current := store.run(id)) != row:
                 row = current
                 state, session = prepare(self.order, id, row)
@@ -182,10 +197,25 @@ class Execution:
         entries = [failed[key] for key in state.retry if key in failed]
         rows = [record.row_of(e.scope, record.note_on(e.record, "void")) for e in entries]
         state.fault, state.retry = None, ()
+        self._adopt(state)
         running: tuple[Status, bytes] = "running", record.encode(state)
         commit(store, Batch(run=id, lease=self._lease, rows=rows, state=running), [session])
-        restore(self.context, store, state, row)
+        self._restore(state, row)
         return state, session
+
+    def _acquire(self, state: State, row: RunRow | None) -> Lease:
+        if state.engine and row is not None and row.status != "failed":
+            raise RunBusy(
+                f"Run {row.id} belongs to the cluster at {state.engine}, which carries it on by "
+                f"itself. To wait for it: anabranch resume {row.id}"
+            )
+        return self.store.acquire(self.context.id)
+
+    def _adopt(self, state: State) -> None:
+        state.engine = state.since = None
+
+    def _restore(self, state: State, row: RunRow | None) -> None:
+        restore(self.context, self.store, state, row)
 
     async def _go(self, state: State, session: Session) -> Run[Any]:
         context, began = self.context, time.monotonic()
@@ -193,20 +223,13 @@ class Execution:
         writer = context.writer = Writer(self.store, self._lease)
         root = Scope(context)
         context.emit("run_start", state.flow, MAIN, "")
-        work = asyncio.ensure_future(caught(call(context, root, self.order.flow, session)))
-        outcome: Session | BaseException
-        try:
-            outcome = await self._supervise(work, state)
-        except asyncio.CancelledError as interruption:
-            outcome = interruption
-        work.cancel()
-        await _despite_cancellation(work)
+        outcome = await self._work(call(context, root, self.order.flow, session), state)
         status = self._conclude(state, outcome, root)
         state.seconds += time.monotonic() - began
         result = outcome if isinstance(outcome, Session) else None
         roots = [] if result is None else [result]
         written = writer.write([], roots, state=(status, record.encode(state)))
-        await _despite_cancellation(written)
+        await despite_cancellation(written)
         if (problem := written.exception()) and status != "failed":
             status, outcome = "failed", problem
         error = faults.describe(outcome) if status == "failed" else ""  # type: ignore[arg-type]
@@ -217,6 +240,20 @@ class Execution:
         row = await in_thread(partial(self.store.run, context.id))
         assert row is not None
         return Run(self.store, row, result)
+
+    async def _work(
+        self, job: Coroutine[Any, Any, Session], state: State
+    ) -> Session | BaseException:
+        """The job's result, or why there is none. The job has ended either way."""
+        work = asyncio.ensure_future(caught(job))
+        try:
+            return await self._supervise(work, state)
+        except asyncio.CancelledError as interruption:
+            return interruption
+        finally:
+            work.cancel()
+            await despite_cancellation(work)
+            job.close()
 
     async def _supervise(
         self, work: asyncio.Task[Session | BaseException], state: State
@@ -231,9 +268,14 @@ class Execution:
             if (await asyncio.wait([work], timeout=min(left, _POLL_SECONDS)))[0]:
                 return asyncio.CancelledError() if work.cancelled() else work.result()
             with suppress(StoreError):  # the next write will report it
-                row = await in_thread(partial(self.store.run, self.context.id))
-                self._ended_by = "cancelled" if row and row.cancel else None
+                if row := await in_thread(partial(self.store.run, self.context.id)):
+                    self._notice(row)
         return asyncio.CancelledError()
+
+    def _notice(self, row: RunRow) -> None:
+        self._ended_by = "cancelled" if row.cancel else None
+        if row.usage.requests > self.context.spent.requests:  # other workers' calls
+            self.context.spent = row.usage
 
     def _conclude(self, state: State, outcome: Session | BaseException, root: Scope) -> Status:
         state.reused, state.pending = self.context.reused, ()
@@ -251,18 +293,3 @@ class Execution:
         if outcome is not self.context.fatal and not isinstance(outcome, RunBusy):
             state.retry = self.context.to_retry(outcome)
         return "failed"
-
-
-async def _despite_cancellation(future: asyncio.Future[Any]) -> None:
-    """Waits for something that must finish. A cancellation that came meanwhile is made again."""
-    task, cancelled = asyncio.current_task(), False
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError:
-            cancelled = True
-    if not future.cancelled():
-        future.exception()
-    if cancelled and task is not None:
-        task.uncancel()
-        task.cancel()

@@ -83,6 +83,10 @@ class State(Linked, omit_defaults=True):
     retry: tuple[str, ...] = ()
     """The keys of the failures that ended the run, which a resume tries afresh."""
     pending: tuple[str, ...] = ()
+    engine: str | None = None
+    """The address of the cluster that carries it on, if one does."""
+    since: float | None = None
+    """When it handed its branches to other workers. Their time counts as its own."""
 
 
 L = TypeVar("L", bound=Linked)

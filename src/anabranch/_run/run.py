@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from importlib import import_module
-from typing import Any, Generic, TypeAlias, get_args
+from typing import Any, Generic, TypeAlias, cast, get_args
 
 from anabranch import _objects
 from anabranch._bridge import in_thread
@@ -52,9 +52,9 @@ class Pending:
     kind: Kind
     agent: str
     tool: str | None
-    args: dict[str, Any] | None
+    args: dict[str, object] | None
     question: str | None
-    schema: dict[str, Any] | None
+    schema: dict[str, object] | None
     _entry: Entry = field(repr=False, compare=False)
     _store: Store = field(repr=False, compare=False)
 
@@ -128,7 +128,8 @@ class Run(Generic[T_co]):
                 f"{way.get(status, 'Resume it')}: ab.run(flow, id={self.id!r})."
             ) from self.error
         if self._result is None:
-            self._result = load_session(self._state.node or "", store=self._store)
+            loaded = load_session(self._state.node or "", store=self._store)
+            self._result = cast("Session[T_co]", loaded)
         return self._result
 
     @property
@@ -211,23 +212,23 @@ class Run(Generic[T_co]):
 
     def aapprove(
         self, id: str, *, args: Mapping[str, object] | None = None, by: str | None = None
-    ) -> Coroutine[Any, Any, None]:
+    ) -> Coroutine[object, None, None]:
         """The async form of `approve`."""
         return in_thread(partial(self.approve, id, args=args, by=by))
 
     def areject(
         self, id: str, reason: str = "", *, by: str | None = None
-    ) -> Coroutine[Any, Any, None]:
+    ) -> Coroutine[object, None, None]:
         """The async form of `reject`."""
         return in_thread(partial(self.reject, id, reason, by=by))
 
     def aanswer(
         self, id: str, value: object, *, by: str | None = None
-    ) -> Coroutine[Any, Any, None]:
+    ) -> Coroutine[object, None, None]:
         """The async form of `answer`."""
         return in_thread(partial(self.answer, id, value, by=by))
 
-    def acancel(self) -> Coroutine[Any, Any, None]:
+    def acancel(self) -> Coroutine[object, None, None]:
         """The async form of `cancel`."""
         return in_thread(self.cancel)
 
@@ -275,7 +276,7 @@ def save_session(session: Session, *, store: StoreSpec = None) -> str:
     return session.id
 
 
-def load_session(id: str, *, store: StoreSpec = None) -> Session[Any]:
+def load_session(id: str, *, store: StoreSpec = None) -> Session:
     """A saved Session, or any Session of a stored run."""
     opened = open_store(store)
     if not (isinstance(id, str) and _objects.is_id(id) and opened.read([id])):

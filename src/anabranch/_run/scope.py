@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from anabranch._bridge import inside_workflow, stop
 from anabranch._objects import canonical
-from anabranch._run.context import Context
+from anabranch._run.context import Context, Dispatcher
 from anabranch._run.events import EventType
 from anabranch._run.record import Record, row_of
 from anabranch._session.session import MAIN, Session
@@ -60,6 +60,7 @@ class Scope:
         "owner",
         "parent",
         "path",
+        "pinned",
         "running",
         "stopping",
         "waiting",
@@ -73,6 +74,8 @@ class Scope:
         self.depth: int = parent.depth + 1 if parent else 0
         self.loose: bool = parent.loose if parent else False
         """Inside a tool or a step, whose code need not be deterministic."""
+        self.pinned: bool = parent.pinned if parent else False
+        """Inside a race or a deadline, which must be able to stop all that it started."""
         self.owner: object = None
         self.children = self.last_began = 0
         self.last_key = ""
@@ -81,6 +84,10 @@ class Scope:
         self.waiting: tuple[str, ...] = ()
         """What calls made from here are paused on. It latches, since `gather` can hide `Paused`."""
         self.stopping = False
+
+    @property
+    def dispatcher(self) -> Dispatcher | None:
+        return None if self.pinned or self.loose else self.context.dispatcher
 
     def upwards(self) -> Iterator[Scope]:
         scope: Scope | None = self

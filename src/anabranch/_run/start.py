@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, Protocol, TypedDict, TypeVar, Unpack
 
 from anabranch._bridge import in_thread, wait
 from anabranch._run.budget import Budget
@@ -23,8 +23,14 @@ from anabranch.stores import open_store
 T = TypeVar("T")
 
 
+class Engine(Protocol):
+    """Carries out runs elsewhere, as `anabranch.temporal.Temporal` does."""
+
+    async def _run(self, execution: Execution) -> Run[Any]: ...
+
+
 class Options(TypedDict, total=False):
-    """The keyword arguments of `run`, `arun` and `stream`."""
+    """The keyword arguments that `run` and `stream` share."""
 
     id: str | None
     store: StoreSpec
@@ -58,13 +64,26 @@ def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Exec
 
 
 async def arun(
-    flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]
+    flow: Runnable[T],
+    session: Session | None = None,
+    *,
+    engine: Engine | None = None,
+    **options: Unpack[Options],
 ) -> Run[T]:
     """The async form of `run`."""
-    return await plan(flow, session, options).run()
+    execution = plan(flow, session, options)
+    if engine is not None and not hasattr(engine, "_run"):
+        raise UsageError('engine is an object, such as anabranch.temporal.Temporal("host:7233").')
+    return await (execution.run() if engine is None else engine._run(execution))
 
 
-def run(flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]) -> Run[T]:
+def run(
+    flow: Runnable[T],
+    session: Session | None = None,
+    *,
+    engine: Engine | None = None,
+    **options: Unpack[Options],
+) -> Run[T]:
     """Starts a recorded run, or resumes the one with this id.
 
     It returns once the run is done, paused or cancelled. A failure is recorded, then raised.
@@ -72,6 +91,7 @@ def run(flow: Runnable[T], session: Session | None = None, **options: Unpack[Opt
     Args:
         flow: The workflow or agent.
         session: The input. Leave it out to resume, or to rerun on the same input.
+        engine: A cluster to run it on, as `Temporal("host:7233")`; else this process.
         id: The run's name. Calling again with it resumes the run.
         store: A folder or a `postgresql://` URL; else `ANABRANCH_STORE`, else `./.anabranch`.
         model: The model of agents that name none.
@@ -81,7 +101,7 @@ def run(flow: Runnable[T], session: Session | None = None, **options: Unpack[Opt
         redo: With `reuse`, the tools that may be called anew although they are not repeatable.
         on_event: Called with each `ab.Event`, on the run's event loop.
     """
-    return wait(arun(flow, session, **options), "ab.arun")
+    return wait(arun(flow, session, engine=engine, **options), "ab.arun")
 
 
 async def areplay(flow: Runnable[T], id: str, *, store: StoreSpec = None) -> Run[T]:

@@ -10,6 +10,7 @@ from functools import partial
 from anabranch._bridge import in_thread
 from anabranch._objects import Stored
 from anabranch._session.usage import Usage
+from anabranch.errors import RunBusy
 from anabranch.stores.protocol import Batch, Lease, Row, Status, Store
 from anabranch.stores.transfer import commit
 
@@ -61,7 +62,8 @@ class Writer:
             self._batch, self._roots, self._waiters = self._empty(), [], []
             failure: BaseException | None = None
             try:
-                await in_thread(partial(commit, self.store, batch, roots))
+                if self.intents & await in_thread(partial(commit, self.store, batch, roots)):
+                    raise RunBusy(f"Another process is making the calls of run {self.lease.run}.")
             except asyncio.CancelledError:
                 # The loop is closing, and cancels every task. The run still has its end to write.
                 self._keep(batch, roots, spent=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from anabranch import _objects
 from anabranch._objects import Read, Stored
@@ -11,11 +11,21 @@ from anabranch._session.step import Encoded, read_steps
 from anabranch.errors import NotFound
 
 
-def load_graph(ids: Iterable[str], read: Read, home: object) -> dict[str, Session]:
-    """The named Sessions and all their ancestors, by id. Files are read when they are used."""
+def load_graph(
+    ids: Iterable[str], read: Read, home: object, known: Mapping[str, Session] | None = None
+) -> dict[str, Session]:
+    """The named Sessions and all their ancestors, by id. Files are read when they are used.
+
+    The walk stops at Sessions that are already `known`.
+    """
+    loaded: dict[str, Session] = {}
     encoded: dict[str, Encoded] = {}
     wanted = set(ids)
-    while wanted:
+    while True:
+        if known:
+            loaded |= {id: node for id in wanted if (node := known.get(id)) is not None}
+        if not (wanted := {id for id in wanted if id not in loaded}):
+            break
         for id, data in read(list(wanted)).items():
             if data[:1] != _objects.NODE:
                 raise NotFound(f"{id} is the id of a chunk or a file, not of a Session.")
@@ -24,7 +34,6 @@ def load_graph(ids: Iterable[str], read: Read, home: object) -> dict[str, Sessio
             parent for id in wanted for parent in encoded[id].parents if parent not in encoded
         }
     steps = read_steps(encoded, read, home)
-    loaded: dict[str, Session] = {}
     stack = list(encoded)
     while stack:
         id = stack[-1]

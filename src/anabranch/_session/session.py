@@ -154,7 +154,7 @@ class Session(Stored, Generic[T_co]):
             session = session._step("answer" if chunk.kind == "answer" else "say", chunk)
         return session
 
-    def to_messages(self) -> list[dict[str, Any]]:
+    def to_messages(self) -> list[dict[str, object]]:
         """The conversation as OpenAI-style messages."""
         from anabranch._session.exporting import write_messages
 

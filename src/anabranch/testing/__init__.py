@@ -4,6 +4,13 @@ The suites need pytest, and live in `anabranch.testing.stores`, `.sandboxes`, `.
 `.models`.
 """
 
+import sys
+
 from anabranch.testing._scripted import ScriptedModel, call
 
 __all__ = ["ScriptedModel", "call"]
+
+if "pytest" in sys.modules:  # so that a suite's failed assert shows its values
+    sys.modules["pytest"].register_assert_rewrite(
+        *(f"{__name__}.{suite}" for suite in ("memory", "models", "sandboxes", "stores"))
+    )

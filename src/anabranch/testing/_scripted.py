@@ -38,6 +38,7 @@ class ScriptedModel(Model):
         self.requests: list[Request] = []
 
     async def complete(self, request: Request, emit: Emit | None = None) -> Reply:
+        """The next reply of the script."""
         number = len(self.requests)
         self.requests.append(request)
         if number >= len(self._replies) and not (self._replies and callable(self._replies[-1])):

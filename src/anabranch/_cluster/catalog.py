@@ -1,0 +1,79 @@
+"""Names for workflows and types that mean the same in every worker, since all load the same code."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from anabranch._flow.agent import Agent
+from anabranch._flow.workflow import Place, Workflow, find_workflows
+from anabranch._run.scope import Scope
+from anabranch._session.session import Session
+from anabranch._session.values import Codec
+
+
+class Catalog:
+    """The tree of the top workflow, and the workflows in the globals of its modules."""
+
+    def __init__(self, top: Workflow) -> None:
+        self._flows: dict[str, Workflow] = {}
+        self._keys: dict[int, str] = {}
+        self._add("", top)
+        for flow in (flows := list(self._flows.values())):
+            module = getattr(getattr(flow, "forward", None), "__module__", None) or "anabranch."
+            if not module.startswith("anabranch.") and module not in self._flows:
+                self._flows[module] = flow
+                for name, value in list(vars(sys.modules.get(module, object)).items()):
+                    for place, found in find_workflows(name, value):
+                        flows += self._add(f"{module}:{place}", found)
+
+    def _add(self, key: str, top: Workflow) -> list[Workflow]:
+        tree = {key: top} | {f"{key}/{name}": flow for name, flow in top.named_children().items()}
+        new = {name: flow for name, flow in tree.items() if id(flow) not in self._keys}
+        self._flows |= new
+        self._keys |= {id(flow): name for name, flow in new.items()}
+        return list(new.values())
+
+    def describe(self, scope: Scope, flow: Workflow, session: Session) -> dict[str, Any] | None:
+        """What another worker needs to run this branch, or None if it cannot be told."""
+        frames, names = [], scope.names
+        while names is not None:
+            top: Place = next(iter(names[0].values()))
+            frames.append([self._keys.get(id(top.flow)), top.dotted])
+            names = names[1]
+        output = "" if session._decode is None else self._name_type(session._decode)
+        if isinstance(flow, Agent):  # which never reads its input's output
+            output = ""
+        key = self._keys.get(id(flow))
+        if key is None or output is None or any(frame[0] is None for frame in frames):
+            return None
+        return {"flow": key, "frames": frames[::-1], "agent": scope.agent, "output": output}
+
+    def _name_type(self, decode: Callable[[str], Any]) -> str | None:
+        owner = getattr(decode, "__self__", None)
+        kind = owner.annotation if isinstance(owner, Codec) else None
+        if isinstance(kind, type):
+            module = sys.modules.get(kind.__module__)
+            if getattr(module, kind.__name__, None) is kind:
+                return f"type {kind.__module__} {kind.__name__}"
+        agents = (key for key, flow in self._flows.items() if getattr(flow, "_output", 0) is owner)
+        return next((f"agent {key}" for key in agents if owner is not None), None)
+
+    def restore(self, described: dict[str, Any], scope: Scope, session: Session) -> Workflow | None:
+        """Sets a scope and a Session up as the sender had them. None if this code differs."""
+        try:
+            for key, dotted in described["frames"]:
+                top = self._flows[key]
+                places = {id(top): Place(top, None, dotted), **top._places(dotted, scope)}
+                scope.names = places, scope.names
+            how, _, name = described["output"].partition(" ")
+            if how == "type":
+                module, name = name.split()
+                session._decode = Codec.of(getattr(sys.modules[module], name)).load
+            elif how == "agent":
+                session._decode = self._flows[name]._output.load  # type: ignore[attr-defined]
+            scope.agent = described["agent"]
+            return self._flows[described["flow"]]
+        except (KeyError, AttributeError):
+            return None

@@ -1,0 +1,89 @@
+"""A process that takes work from Temporal."""
+
+from __future__ import annotations
+
+import asyncio
+from datetime import timedelta
+from functools import partial
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
+from temporalio.worker import Worker
+
+from anabranch._bridge import in_thread
+from anabranch._cluster.catalog import Catalog
+from anabranch._cluster.driver import ACTIVITY, Driver
+from anabranch._cluster.messages import Job, Wait
+from anabranch._cluster.stretches import Part, Sessions, Top
+from anabranch._flow.workflow import Workflow
+from anabranch._run import faults
+from anabranch._run.context import Context
+from anabranch._run.execution import Order
+from anabranch._run.run import load_run
+from anabranch.errors import NotFound
+from anabranch.stores.protocol import Store
+
+_GRACE = timedelta(seconds=20)
+
+
+def _idle(store: Store, job: Job) -> Wait | None:
+    """What a run waits for, if there is nothing for a worker to do."""
+    try:
+        run = load_run(job.run, store=store)
+    except NotFound:
+        if job.if_settled:  # it was removed while it was paused
+            return Wait()
+        raise NotFound(
+            f"This worker's store, {store.url}, has no run {job.run}. "
+            "Give every worker the store that the run was submitted to."
+        ) from None
+    if run.status == "failed":  # only a person's resume tries it again
+        return Wait(failed=True)
+    unanswered = run.status == "paused" and len(run.pending) == len(run._state.pending)
+    return Wait(person=True) if unanswered and not run._row.cancel else None
+
+
+async def _beat(seconds: float) -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(seconds)
+
+
+async def work(
+    client: Client, queue: str, flow: Workflow, store: Store, slots: int, deps: object
+) -> None:
+    """Works until it is cancelled. Work under way then has a while to finish."""
+    catalog, sessions = Catalog(flow), Sessions(store)
+
+    @activity.defn(name=ACTIVITY)
+    async def advance(job: Job) -> Wait:
+        order, context = Order(flow, None, store), Context(job.run)
+        context.deps = deps
+        beating = asyncio.create_task(_beat(job.heartbeat / 4))
+        try:
+            if job.branch is not None:
+                return await Part(order, context, catalog, sessions, job.branch).advance()
+            idle = await in_thread(partial(_idle, store, job))
+            return idle or await Top(order, context, catalog).advance()
+        except Exception as error:
+            raise ApplicationError(faults.describe(error)) from None
+        finally:
+            beating.cancel()
+
+    worker = Worker(
+        client,
+        task_queue=queue,
+        workflows=[Driver],
+        activities=[advance],
+        max_concurrent_activities=slots,
+        graceful_shutdown_timeout=_GRACE,
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+        max_heartbeat_throttle_interval=timedelta(seconds=1),
+    )
+    running = asyncio.ensure_future(worker.run())
+    try:
+        await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await worker.shutdown()
+        raise

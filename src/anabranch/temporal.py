@@ -1,0 +1,157 @@
+"""Runs on a cluster of workers, with Temporal as the engine. It needs the extra `temporal`."""
+
+from __future__ import annotations
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+from anabranch._bridge import in_thread, wait
+from anabranch._flow.workflow import Workflow
+from anabranch._plugins import extra
+from anabranch._run.execution import Execution, Runnable, check_flow
+from anabranch._run.run import FINISHED, Run, StoreSpec
+from anabranch._run.start import Options, plan
+from anabranch._secrets import Secret, hide, scrub
+from anabranch._session.session import MAIN, Session
+from anabranch.errors import Error, StoreError, UsageError
+from anabranch.stores import open_store
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+__all__ = ["Temporal"]
+
+T = TypeVar("T")
+
+
+class Temporal:
+    """A cluster: `ab.run(flow, session, store=..., engine=Temporal("host:7233"))`.
+
+    Args:
+        address: Temporal's frontend, as `HOST:PORT`.
+        queue: The task queue; by default one named after the workflow.
+        heartbeat: Seconds of silence after which a worker's branches go to another.
+        **connection: Passed to `temporalio.client.Client.connect`: `namespace`, `tls`, `api_key`.
+    """
+
+    def __init__(
+        self, address: str, *, queue: str | None = None, heartbeat: float = 10, **connection: Any
+    ) -> None:
+        if not (isinstance(address, str) and address.rpartition(":")[2].isdigit()):
+            raise UsageError(
+                f"Temporal's address is HOST:PORT, such as localhost:7233, not {address!r}."
+            )
+        if not (isinstance(heartbeat, int | float) and heartbeat >= 2):
+            raise UsageError(f"heartbeat is two seconds or more, not {heartbeat!r}.")
+        if isinstance(key := connection.get("api_key"), str | Secret):
+            connection["api_key"] = key if isinstance(key, str) else key.reveal()
+            hide(connection["api_key"])
+        self.address, self._queue, self._heartbeat = address, queue, heartbeat
+        self._connection = connection
+        self._client: Client | None = None
+
+    def __repr__(self) -> str:
+        return f"Temporal({self.address!r})"
+
+    async def _connect(self) -> Client:
+        with extra("temporal", "Running on Temporal"):
+            from temporalio.client import Client
+        if self._client is None:
+            try:
+                self._client = await Client.connect(self.address, **self._connection)
+            except RuntimeError as error:
+                raise Error(
+                    f"Temporal does not answer at {self.address}. Start it, or correct the "
+                    f"address. ({scrub(str(error))[:200]})"
+                ) from None
+        return self._client
+
+    def _queue_of(self, flow: Runnable[Any]) -> str:
+        return self._queue or f"anabranch-{flow._title()}"
+
+    async def _submit(self, execution: Execution) -> Run[Any]:
+        order, id = execution.order, execution.context.id
+        if execution.context.deps is not None:
+            raise UsageError("deps cannot travel to a cluster. Give them to each worker instead.")
+        client = await self._connect()
+        from temporalio.service import RPCError
+
+        from anabranch._cluster import driver
+        from anabranch._cluster.messages import Job
+        from anabranch._cluster.stretches import Handover
+
+        run = await Handover(order, execution.context, self.address).run()
+        if run.status not in FINISHED:
+            try:
+                await client.start_workflow(
+                    driver.WORKFLOW,
+                    Job(id, self._heartbeat),
+                    id=f"anabranch/{id}/{run._last.created:.3f}",
+                    task_queue=self._queue_of(order.flow),
+                    task_timeout=driver.TASK_TIMEOUT,
+                    start_signal=driver.SIGNAL,
+                )
+            except RPCError as error:
+                raise Error(
+                    f"Run {id} is recorded, but Temporal did not take it: {error}. "
+                    f"To submit it again: anabranch resume {id}"
+                ) from None
+        return run
+
+    async def asubmit(
+        self, flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]
+    ) -> Run[T]:
+        """The async form of `submit`."""
+        return await self._submit(plan(flow, session, options))
+
+    def submit(
+        self, flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]
+    ) -> Run[T]:
+        """Like `ab.run` on this cluster, but returns at once."""
+        return wait(self.asubmit(flow, session, **options), "engine.asubmit")
+
+    async def _run(self, execution: Execution) -> Run[Any]:
+        run, pause = await self._submit(execution), 0.02
+        execution.context.emit("run_start", run.flow, MAIN, "")
+        while not await in_thread(partial(_at_rest, run)):
+            await asyncio.sleep(pause := min(pause * 1.2, 0.25))
+        execution.context.emit("run_end", run.flow, MAIN, "", name=run.status, usage=run.usage)
+        if (error := run.error) is not None:
+            error.add_note(f"In run {run.id}. To go on: anabranch resume {run.id}")
+            raise error
+        return run
+
+    async def awork(
+        self, flow: Workflow, *, store: StoreSpec = None, slots: int = 32, deps: object = None
+    ) -> None:
+        """The async form of `work`. Cancel it to stop."""
+        check_flow(flow)
+        if not (isinstance(slots, int) and slots > 0):
+            raise UsageError(f"slots is a whole number above zero, not {slots!r}.")
+        client = await self._connect()
+        from anabranch._cluster.worker import work
+
+        await work(client, self._queue_of(flow), flow, open_store(store), slots, deps)
+
+    def work(
+        self, flow: Workflow, *, store: StoreSpec = None, slots: int = 32, deps: object = None
+    ) -> None:
+        """Makes this process a worker for the runs of a workflow, until Ctrl-C.
+
+        Args:
+            flow: The same workflow, from the same code, as on every other worker.
+            store: The store that all of them share.
+            slots: How many runs and branches it works on at once.
+            deps: What its tools get as `ctx.deps`.
+        """
+        wait(self.awork(flow, store=store, slots=slots, deps=deps), "engine.awork")
+
+
+def _at_rest(run: Run[Any]) -> bool:
+    try:
+        status = run.status
+        settled = status == "paused" and len(run.pending) < len(run._state.pending)
+        return status != "running" and not settled and run.status == status
+    except StoreError:  # the workers outlast a restart of the database, and so does this
+        return False
