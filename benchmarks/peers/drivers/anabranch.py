@@ -1,0 +1,49 @@
+"""Anabranch. Durable means a recorded run, with its journal, in the default SQLite store.
+
+In the "once" variant the tool is not repeatable, so each call's intent is synced to disk first.
+"""
+
+import anabranch as ab
+
+from benchkit import API_KEY, LOOP_PROMPT, SYSTEM_PROMPT, Job
+
+
+def model(job: Job) -> ab.Model:
+    return ab.Model(f"openai:{job.model}", base_url=job.base_url, api_key=API_KEY)
+
+
+async def loop(job: Job) -> str:
+    @ab.tool(repeatable=job.variant != "once")
+    async def lookup(step: int) -> str:
+        """Look up one step."""
+        return job.lookup(step)
+
+    agent = ab.Agent(SYSTEM_PROMPT, model(job), tools=[lookup], max_steps=job.size + 1)
+    task = ab.Session(LOOP_PROMPT)
+    with job.timed():
+        if job.stream:  # A stream is always of a recorded run, so this row pays for a store too.
+            async with ab.stream(agent, task) as events:
+                return "".join([event.text async for event in events if event.type == "text"])
+        if job.data_dir:
+            return (await ab.arun(agent, task, store=job.data_dir)).result.text
+        return (await agent.acall(task)).text
+
+
+async def fanout(job: Job) -> list[str]:
+    agent, history = ab.Agent(SYSTEM_PROMPT, model(job)), ab.Session.from_messages(job.history())
+    with job.timed():
+        return [done.text for done in await agent.amap(map(history.say, job.prompts()))]
+
+
+def fork(job: Job) -> list[list[str]]:
+    base = ab.Session.from_messages(job.history())
+    if not job.data_dir:
+        with job.timed():
+            forks = [base.say(prompt) for prompt in job.prompts()]
+        return [[chunk.text for chunk in forks[i].chunks] for i in job.sample]
+
+    ab.save_session(base, store=job.data_dir)
+    with job.timed():
+        ids = [ab.save_session(base.say(prompt), store=job.data_dir) for prompt in job.prompts()]
+    sample = [ab.load_session(ids[i], store=job.data_dir) for i in job.sample]
+    return [[chunk.text for chunk in session.chunks] for session in sample]
