@@ -64,7 +64,7 @@ def writes(database):
             after, seconds = server.execute(probe).fetchone(), time.perf_counter() - began
         commits, wal = ((b - a) / steps for a, b in zip(before, after, strict=True))
         print(
-            f"A step whose tool is {'' if repeatable else 'not '}repeatable: {commits:.1f} commits, "
+            f"A step with repeatable={repeatable}: {commits:.1f} commits, "
             f"{wal / 1000:.1f} KB of WAL, {seconds / steps * 1000:.1f} ms"
         )
 

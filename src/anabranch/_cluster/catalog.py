@@ -1,4 +1,4 @@
-"""Names for workflows and types that mean the same in every worker, since all load the same code."""
+"""Names for workflows and types that hold in every worker, since all load the same code."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns fan-outs and long sleeps into suspensions, so that no parent holds a worker while it waits."""
+"""Turns fan-outs and long sleeps into suspensions, so that waiting holds no worker."""
 
 from __future__ import annotations
 

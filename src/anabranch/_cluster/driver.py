@@ -59,7 +59,7 @@ class Driver:
             elif wait.seconds:
                 await self._sleep(wait.seconds)
             elif wait.person:
-                # An answer is only a row in the store, written by anybody. A signal just saves time.
+                # An answer is only a row in the store, by anybody. A signal just saves time.
                 await self._sleep(look)
                 looking = not self._woken
             elif not self._woken:

@@ -1,4 +1,4 @@
-"""The stretches of a cluster run: handing it over, its top on a worker, and a branch on a worker."""
+"""The stretches of a cluster run: handing it over, then its top or a branch on a worker."""
 
 from __future__ import annotations
 
