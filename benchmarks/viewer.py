@@ -17,6 +17,7 @@ from support.chromium import chromium, viewer
 from anabranch import audit
 
 BRANCHES, TURNS, OPENINGS = 1000, 10, 3
+ACTIONS = ("select", 6), ("unfold", 8), ("pan", 60)
 
 # From the event until the frame after the page has dealt with it.
 TIMED = """async ([action, times]) => {
@@ -32,8 +33,9 @@ TIMED = """async ([action, times]) => {
     ),
     select: async () => {
       const body = document.querySelector(".body");
-      const filled = new Promise((done) => new MutationObserver(done).observe(body, { childList: true }));
-      fire(stage, new KeyboardEvent("keydown", { key: "ArrowRight" }));
+      const watch = (done) => new MutationObserver(done).observe(body, { childList: true });
+      const filled = new Promise(watch);
+      fire(stage, new KeyboardEvent("keydown", { key: times % 2 ? "End" : "Home" }));
       await filled;
     },
   };
@@ -68,7 +70,7 @@ def main() -> None:
                 graphs.append(page.evaluate(PAINTED, ".item.result"))
                 panels.append(page.evaluate(PAINTED, ".path"))
                 page.wait_for_load_state("networkidle")
-                for action, times in (("select", 8), ("unfold", 8), ("pan", 60)) * (not opening):
+                for action, times in ACTIONS if opening == 0 else ():
                     taken = page.evaluate(TIMED, [action, times])
                     middle = statistics.median(taken)
                     print(f"{action}: median {middle:.0f} ms, worst {max(taken):.0f} ms")

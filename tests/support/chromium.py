@@ -18,7 +18,7 @@ def chromium():
     path = shutil.which("chromium")
     need(path, "chromium")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
         try:
             yield browser
         finally:

@@ -85,7 +85,7 @@ def served(store, release):
 def visit(served):
     """Opens a place. The page must raise nothing and ask nothing of any other server."""
     address, browser = served
-    page, faults = browser.new_page(viewport={"width": 1900, "height": 1000}), []
+    page, faults = browser.new_page(viewport={"width": 1600, "height": 800}), []
     origin = address.partition("?")[0]
     page.on("pageerror", faults.append)
     page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
@@ -226,7 +226,7 @@ def test_hostile_text_stays_text(visit, store, elsewhere):
     places = [{"tab": name} for name in ("why", "files", "memory", "dropped", "usage")]
     places += [{"node": answer, "view": name} for name in ("step", "conversation", "input")]
     for place in [*places, {"tab": "files", "path": "<i>.txt"}]:
-        page = visit(run=run.id, tab="node")
+        page = visit(run=run.id, node="none")
         expect(page.locator(".body")).to_have_text("This run has no such node.")
         visit(run=run.id, **place)
         expect(page.locator(".body")).to_contain_text('<img src=x onerror="window.pwned=1">')

@@ -4,6 +4,7 @@ import http.client
 import json
 import random
 import socket
+import time
 from urllib.parse import quote, urlencode, urlsplit
 
 import jsonschema
@@ -14,6 +15,8 @@ from support.chromium import viewer
 import anabranch as ab
 from anabranch import audit
 from anabranch._web import serve_viewer
+from anabranch.stores import care
+from anabranch.testing import ScriptedModel
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +35,9 @@ def address(store):
 
 @pytest.fixture
 def ask(address):
-    def ask(path, body=None, *, token=address.query.removeprefix("token="), **headers):
+    right = address.query.removeprefix("token=")
+
+    def ask(path, body=None, *, token=right, **headers):
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         headers |= {"authorization": f"Bearer {token}"} if token else {}
         headers["content-type"] = "application/json"
@@ -129,6 +134,17 @@ def test_a_bad_settlement_changes_nothing(ask, store):
         assert 400 <= response.status < 500 and json.loads(response.body)["error"], body[:200]
     assert ask("/viewer/settle", json.dumps(good | {"reason": "x" * (1 << 20)})).status == 413
     assert len(run.pending) == 1
+
+
+def test_an_id_that_is_used_again_shows_the_new_run(ask, store):
+    for text in "First.", "Second.":
+        flow = ab.Agent("Say.", ScriptedModel(text))
+        ab.run(flow, ab.Session("Go."), id="twice", store=store)
+        deadline = time.monotonic() + 60
+        while text not in (seen := ask("/viewer/lineage?run=twice").body.decode()):
+            assert time.monotonic() < deadline
+        assert len(json.loads(seen)["nodes"]) == 2
+        care.remove("twice", store=store)
 
 
 def test_a_port_that_is_taken(store):

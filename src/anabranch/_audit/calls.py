@@ -163,7 +163,7 @@ def _call(trace: Trace, entry: Entry, branch: str) -> Call:
     error = failure(item)
     if node and item.node and (chunks := node._made.chunks) and chunks[0]._detail.failed:
         error = chunks[0].text
-    where = node._branch if node else branch, node and node.id
+    where: tuple[str, str | None] = (node._branch, node.id) if node else (branch, None)
     figures = item.started, item.seconds, spent(item)
     return Call(
         call_id(entry), item.kind, item.name, item.agent, *where, *figures, error, item.reused
@@ -254,7 +254,7 @@ def _message(said: message.Message) -> Message:
         said.text,
         tuple(f"{file.name} ({file.media_type})" for file in said.files),
         tuple(ToolCall(call.id, call.name, call.arguments) for call in said.calls),
-        said.call and said.call.id,
+        said.call.id if said.call else None,
         said.failed,
-        said.reasoning and said.reasoning.text,
+        said.reasoning.text if said.reasoning else None,
     )

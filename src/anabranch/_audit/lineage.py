@@ -73,7 +73,7 @@ class Lineage(Report):
 
 def lineage(trace: Trace) -> Lineage:
     nodes = tuple([node_of(trace, session) for session in trace.nodes])
-    return Lineage(trace.id, trace.input.id, trace.result and trace.result.id, nodes)
+    return Lineage(trace.id, trace.input.id, trace.state.node, nodes)
 
 
 def node_of(trace: Trace, session: Session) -> Node:

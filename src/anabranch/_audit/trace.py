@@ -16,6 +16,7 @@ from anabranch._session.loading import load_graph
 from anabranch._session.session import Session
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import NotFound, UsageError
+from anabranch.stores.protocol import RunRow
 from anabranch.stores.transfer import reader
 
 Role: TypeAlias = Literal["earlier", "kept", "aside", "discarded", "open"]
@@ -26,21 +27,28 @@ _SHORTEST_PREFIX = 6
 
 
 class Trace:
-    """One reading of a run. It does not follow later writes."""
+    """One reading of a run. Given an `earlier` one, it reads only what was written since."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, earlier: Trace | None = None) -> None:
         if not isinstance(run, Run):
             raise UsageError(
                 f"An audit takes a Run, not {type(run).__name__}. Open one with ab.load_run(id)."
             )
         # The row comes first: a journal that is read later holds all that the row refers to.
-        self.id, self.store, self.row = run.id, run._store, run._row
+        self.id, self.store = run.id, run._store
+        self.row: RunRow = run._row
         self.state = record.decode(self.row.data, State)
-        self.entries = read_entries(self.store, run.id)
+        if earlier and earlier.row.created != self.row.created:  # removed, and its id used again
+            earlier = None
+        known: dict[str, Session] = earlier.sessions if earlier else {}
+        old: list[Entry] = earlier.entries if earlier else []
+        new = read_entries(self.store, run.id, after=old[-1].seq if old else 0)
+        self.entries: list[Entry] = old + new
         self.results = [entry for entry in self.entries if not entry.record.phase]
         linked = (self.state, *[entry.record for entry in self.entries])
         ids = {id for item in linked for id in (item.input, item.node) if id}
-        self.sessions = load_graph(ids, reader(self.store), self.store)
+        loaded = load_graph(ids, reader(self.store), self.store, known)
+        self.sessions: dict[str, Session] = known | loaded
         self.input = self.sessions[self.state.input or ""]
         self.result = self.sessions[self.state.node] if self.state.node else None
         self._finals = _finals(self.sessions.values())
@@ -206,9 +214,9 @@ def spent(item: Record) -> Usage:
     return NOTHING if item.usage is None or item.reused else item.usage
 
 
-def failure(item: Record) -> str | None:
+def failure(item: Record | State) -> str | None:
     fault = item.fault
-    return fault and f"{fault.type.rpartition('.')[2].rpartition(':')[2]}: {fault.message}"
+    return f"{fault.type.rpartition(':')[2]}: {fault.message}" if fault else None
 
 
 def wording(chunk: Chunk) -> str:

@@ -106,8 +106,8 @@ def why(trace: Trace) -> Why:
     return Why(
         trace.id,
         status_of(trace.row),
-        result and result.id,
-        result and result._branch,
+        trace.state.node,
+        result._branch if result else None,
         tuple(_path(trace)),
         lost,
         trace.row.usage,
@@ -117,7 +117,7 @@ def why(trace: Trace) -> Why:
 
 def _path(trace: Trace) -> list[Step]:
     steps: list[Step] = []
-    words, asides = verdicts(trace), _asides(trace)
+    (words, unheeded), asides = verdicts(trace), _asides(trace)
     tip = ""  # the latest Session of the last step, while that is an agent's and may go on
     on_path = {node.id: node for node in trace.lineage(trace.ends)}
     for node in on_path.values():
@@ -138,7 +138,7 @@ def _path(trace: Trace) -> list[Step]:
             steps.append(made)
         if (made and made.kind == "agent") or (follows and node._made.op == "feedback"):
             tip = node.id
-        steps += remarks(trace, node)
+        steps += [*remarks(trace, node), *unheeded.get(node.id, ())]
         for aside in asides.get(node.id, ()):
             if aside.id not in on_path:
                 steps += [*words.get(aside.id, ()), *remarks(trace, aside)]
@@ -214,14 +214,16 @@ def decision(node: Session, note: dict[str, Any]) -> Step:
     return Step("decision", note["selector"], node._branch, node.id, text, note["reason"])
 
 
-def verdicts(trace: Trace) -> dict[str, list[Step]]:
-    """What people settled, by the Session that came of it, or else the one that waited."""
-    steps: dict[str, list[Step]] = defaultdict(list)
+def verdicts(trace: Trace) -> tuple[dict[str, list[Step]], dict[str, list[Step]]]:
+    """What people settled: by the Session that came of it, and else by the one that waits."""
+    acted_on: dict[str, list[Step]] = defaultdict(list)
+    waiting: dict[str, list[Step]] = defaultdict(list)
     for entry in trace.entries:
         if not entry.record.phase.startswith("settled"):
             continue
         asked = trace.by_key[entry.key_in(entry.record.phase.replace("settled", "pending", 1))]
-        node = trace.place(trace.by_key.get(entry.key_in(""), asked).record) or trace.input
+        latest = trace.by_key.get(entry.key_in(""), asked).record
+        node, steps = trace.place(latest) or trace.input, acted_on if latest.node else waiting
         word, info = entry.record.value, asked.record.info or {}
         name = entry.record.name
         subject = f"{name}({word.get('args', info.get('args', ''))})" if name else info["question"]
@@ -231,7 +233,7 @@ def verdicts(trace: Trace) -> dict[str, list[Step]]:
             reason = value if isinstance(value := json.loads(word["value"]), str) else word["value"]
         by, tools = word["by"] or "a person", (name,) if name else ()
         steps[node.id].append(Step("approval", by, node._branch, node.id, text, reason, tools))
-    return steps
+    return acted_on, waiting
 
 
 def discarded(trace: Trace) -> tuple[Discarded, ...]:

@@ -88,7 +88,7 @@ def _turn(trace: Trace, entry: graph.Entry) -> Turn:
         detail.tool,
         [ToolCall("", call.name, call.arguments) for call in detail.calls],
         detail.failed,
-        detail.reasoning and detail.reasoning.text,
+        detail.reasoning.text if detail.reasoning else None,
         [file.name for file in chunk.files],
     )
 
@@ -103,7 +103,8 @@ def detail(trace: Trace, node: Session) -> Detail:
     made, op = trace.made_by.get(node.id), node._made.op
     failed = [entry for entry in trace.notes.get(node.id, ()) if entry.record.fault]
     calls = list(calls_of(trace, [made, *failed] if made else failed))
-    remarks = [*why.verdicts(trace).get(node.id, ()), *why.remarks(trace, node)]
+    remarks = [step for words in why.verdicts(trace) for step in words.get(node.id, ())]
+    remarks += why.remarks(trace, node)
     if op == "merge":
         remarks.insert(0, why.Step("merge", "", node._branch, node.id, why.merged(node)))
     elif op == "decision":

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch._audit.report import Spent, brief
-from anabranch._audit.trace import Trace
+from anabranch._audit.trace import Trace, failure
 from anabranch._run import record
 from anabranch._run.pending import Kind
 from anabranch._run.record import State
-from anabranch._run.run import Run
+from anabranch._run.run import Run, status_of
 from anabranch._session.step import Encoded, read_steps
 from anabranch.errors import StoreError
 from anabranch.stores.protocol import RunRow, Status, Store
 from anabranch.stores.transfer import reader
+
+_UNREADABLE = State(flow="(unreadable)")
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,15 @@ def _listed(store: Store, rows: Sequence[RunRow]) -> list[Listed]:
     prompts = {id: brief(s.chunks[-1].text, 200) for id, s in steps.items() if s.chunks}
     return [
         Listed(
-            r.id, s.flow, r.status, prompts.get(s.input or "", ""), r.created, s.seconds, r.usage
+            row.id,
+            state.flow,
+            row.status if state is _UNREADABLE else status_of(row),
+            prompts.get(state.input or "", ""),
+            row.created,
+            state.seconds,
+            row.usage,
         )
-        for r, s in zip(rows, states, strict=True)
+        for row, state in zip(rows, states, strict=True)
     ]
 
 
@@ -88,7 +96,7 @@ def _state(row: RunRow) -> State:
     try:
         return record.decode(row.data, State)
     except StoreError:  # opening the run says why
-        return State(flow="(unreadable)")
+        return _UNREADABLE
 
 
 def listing(store: Store, search: str, limit: int) -> Listing:
@@ -101,7 +109,7 @@ def listing(store: Store, search: str, limit: int) -> Listing:
 
 
 def head(trace: Trace, run: Run) -> Head:
-    fault, row = trace.state.fault, trace.row
+    row = trace.row
     pending = [
         Waiting(
             item.id,
@@ -118,7 +126,7 @@ def head(trace: Trace, run: Run) -> Head:
     return Head(
         _listed(trace.store, [row])[0],
         f"{row.status} {row.updated} {len(trace.entries)} {len(pending)}",
-        fault and f"{fault.type.rpartition(':')[2]}: {fault.message}",
+        failure(trace.state),
         pending,
         shlex.join(["anabranch", "resume", run.id]),
     )

@@ -34,7 +34,7 @@ class Traces:
             trace, rests_until = self._kept.pop(run, (None, 0.0))
             began = time.monotonic()
             if trace is None or (began >= rests_until and trace.is_stale()):
-                trace = Trace(load_run(run, store=self._store))
+                trace = Trace(load_run(run, store=self._store), trace)
                 # A large live run is always stale, and must not be read again for every request.
                 rests_until = began + 3 * (time.monotonic() - began)
             self._kept[run] = trace, rests_until

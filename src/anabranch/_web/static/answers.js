@@ -18,10 +18,20 @@ async function why(ask) {
     );
   const waste = `${count(discarded.length, "branch", "branches")} discarded · ${spent(lost)}`;
   return [
-    discarded.length > 0 && h(".waste", h(".bar", bar), h(".by.quiet", waste, h("span.end", `${Math.round(share * 100)}%`))),
+    discarded.length > 0 &&
+      h(
+        ".waste",
+        h(".bar", bar),
+        h(".by.quiet", waste, h("span.end", `${Math.round(share * 100)}%`)),
+      ),
     section(
       result ? "The path to the result" : `The path so far (${status})`,
-      path.length ? h(".path", paged(path, (one, at) => step(one, path[at - 1]?.branch ?? "main"), 60)) : empty("No agent or tool has had a part in it."),
+      path.length
+        ? h(
+            ".path",
+            paged(path, (one, at) => step(one, path[at - 1]?.branch ?? "main"), 60),
+          )
+        : empty("No agent or tool has had a part in it."),
     ),
     discarded.length > 0 && section("Discarded", paged(discarded, loser, 30)),
   ];
@@ -30,7 +40,8 @@ async function why(ask) {
 async function files(ask) {
   const { node, path } = place();
   const label = "Blame any file, by its path";
-  const go = ({ key, target }) => key === "Enter" && (location.hash = link({ node, tab: "files", path: target.value || null }));
+  const go = ({ key, target }) =>
+    key === "Enter" && (location.hash = link({ node, tab: "files", path: target.value || null }));
   const input = h("input", { value: path, placeholder: label, "aria-label": label, onkeydown: go });
   const search = h("label.search", icon("file"), input);
   const where = node ? "the selected node" : "the end of the run";
@@ -40,13 +51,17 @@ async function files(ask) {
     return [search, section([`Who wrote each line, at ${where}`, back], found)];
   }
   const changed = await ask("changes", { node });
-  const shown = changed.files.length ? changes(changed, node) : empty("No file differs from the input.");
+  const shown = changed.files.length
+    ? changes(changed, node)
+    : empty("No file differs from the input.");
   return [search, section(`From the input to ${where}`, shown)];
 }
 
 async function recalled(ask) {
   const { events } = await ask("recalled");
-  return events.length ? paged(events, memory, 30) : empty("This run recalled and committed nothing.");
+  return events.length
+    ? paged(events, memory, 30)
+    : empty("This run recalled and committed nothing.");
 }
 
 async function dropped(ask) {
@@ -63,19 +78,27 @@ export const usageFigures = (usage) => [
 ];
 
 async function usage(ask) {
-  const [{ usage: all, agents, branches }, { calls }] = await Promise.all([ask("spending"), ask("timeline")]);
+  const [{ usage: all, agents, branches }, { calls }] = await Promise.all([
+    ask("spending"),
+    ask("timeline"),
+  ]);
   const table = (title, rows) => {
     const most = rows.reduce((top, row) => Math.max(top, tokens(row.usage)), 1);
     const line = ({ name, node, usage: own, seconds }) => {
       const label = h("span.name", { title: name }, name);
       label.style.setProperty("--share", `${(100 * tokens(own)) / most}%`);
-      const cells = [number(tokens(own)), money(own.cost), duration(seconds)].map((cell) => h("span.figure", cell));
+      const cells = [number(tokens(own)), money(own.cost), duration(seconds)].map((cell) =>
+        h("span.figure", cell),
+      );
       return h(node ? "a.share" : ".share", { href: node && link({ node }) }, label, cells);
     };
     const titles = ["Tokens", "Cost", "Time"].map((cell) => h("span.figure", cell));
     return h("section", h(".share.titles", h("h3", title), titles), paged(rows, line, 25));
   };
-  const named = calls.map((call) => ({ ...call, name: `${call.branch} · ${call.name || call.kind}` }));
+  const named = calls.map((call) => ({
+    ...call,
+    name: `${call.branch} · ${call.kind === "model" ? call.agent.split(".").at(-1) : call.name || call.kind}`,
+  }));
   return [
     figures([["Requests", number(all.requests)], ...usageFigures(all)]),
     table("By agent", agents),

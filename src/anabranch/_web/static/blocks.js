@@ -4,12 +4,21 @@ import { link, place } from "./api.js";
 import { clip, count, empty, fill, h, icon, number, paged, short } from "./dom.js";
 
 const LONG = 1200;
-const HUES = { answer: "agent", tool_call: "agent", tool_result: "tool", summary: "summary", memory: "memory" };
+const HUES = {
+  answer: "agent",
+  tool_call: "agent",
+  tool_result: "tool",
+  summary: "summary",
+  memory: "memory",
+};
 
 export const section = (title, ...content) => h("section", h("h3", title), content);
 export const branch = (name, role) => h("span.chip", { class: role, title: name }, clip(name, 34));
 export const figures = (pairs) =>
-  h("dl.figures", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.figures",
+    pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 export const badge = (name, hue) => h("span.badge", { class: hue }, icon(name));
 
 /** Text of any length. A long one shows its start until it is asked for. */
@@ -24,7 +33,9 @@ export function text(content, tag = "p.text") {
 
 /** A model's text, with its fenced code set apart. Nothing else of Markdown is read. */
 const prose = (content) =>
-  content.split(/^```[\w-]*[ \t]*$/m).map((part, at) => text(part.replace(/^\n+/, "").trimEnd(), at % 2 ? "pre" : "p.text"));
+  content
+    .split(/^```[\w-]*[ \t]*$/m)
+    .map((part, at) => text(part.replace(/^\n+/, "").trimEnd(), at % 2 ? "pre" : "p.text"));
 
 /** A call's arguments, one to a row, so that a command or a file's content reads as written. */
 export function args(json) {
@@ -38,22 +49,44 @@ export function args(json) {
   }
   if (given?.constructor !== Object) return text(json, "pre");
   const shown = (value) => (typeof value === "string" && value ? value : JSON.stringify(value));
-  const rows = Object.entries(given).map(([name, value]) => [h("dt", name), h("dd", text(shown(value), "pre"))]);
+  const rows = Object.entries(given).map(([name, value]) => [
+    h("dt", name),
+    h("dd", text(shown(value), "pre")),
+  ]);
   return h("dl.args", rows);
 }
 
-export const call = ({ name, arguments: json }) => h(".call", h("b", icon("tool"), name), args(json));
+export const call = ({ name, arguments: json }) =>
+  h(".call", h("b", icon("tool"), name), args(json));
 
-export function turn({ node, block, kind, author, text: said, tool, calls = [], failed, reasoning, files = [] }) {
+export function turn({
+  node,
+  block,
+  kind,
+  author,
+  text: said,
+  tool,
+  calls = [],
+  failed,
+  reasoning,
+  files = [],
+}) {
   const isResult = kind === "tool_result";
   const title = h("b", isResult ? tool : author);
   const about = isResult ? `for ${author}` : kind.replace("_", " ");
   return h(
     "article.turn",
-    { class: failed ? "bad" : HUES[kind] ?? "person" },
-    h(".by", node ? h("a", { href: link({ node }) }, title) : title, h("span.quiet", about), block && branch(block)),
+    { class: failed ? "bad" : (HUES[kind] ?? "person") },
+    h(
+      ".by",
+      node ? h("a", { href: link({ node }) }, title) : title,
+      h("span.quiet", about),
+      block && branch(block),
+    ),
     reasoning && h("details", h("summary", "Reasoning"), text(reasoning)),
-    isResult ? [calls.map((made) => args(made.arguments)), text(said, "pre.output")] : [prose(said), calls.map(call)],
+    isResult
+      ? [calls.map((made) => args(made.arguments)), text(said, "pre.output")]
+      : [prose(said), calls.map(call)],
     files.map((name) => h("span.chip", icon("file"), name)),
   );
 }
@@ -72,7 +105,9 @@ const STEPS = {
 
 function values(json) {
   try {
-    return Object.values(JSON.parse(json)).map((one) => (typeof one === "string" ? one : JSON.stringify(one))).join(" · ");
+    return Object.values(JSON.parse(json))
+      .map((one) => (typeof one === "string" ? one : JSON.stringify(one)))
+      .join(" · ");
   } catch {
     return json;
   }
@@ -80,16 +115,23 @@ function values(json) {
 
 /** A step of the path to the result. It names its branch if the `previous` one differs. */
 export function step({ kind, by, branch: on, node, text: said, reason, tools }, previous) {
-  const title = { tool: tools[0], merge: "merge", recall: "recalled", commit: "committed" }[kind] ?? by;
+  const title =
+    { tool: tools[0], merge: "merge", recall: "recalled", commit: "committed" }[kind] ?? by;
   const used = kind === "agent" && [...new Set(tools)].join(", ");
-  const shown = kind === "tool" ? values(said.slice(title.length + 1, -1)) : said.replace(/^```\w*$/gm, "");
+  const shown =
+    kind === "tool" ? values(said.slice(title.length + 1, -1)) : said.replace(/^```\w*$/gm, "");
   return h(
     "a.step",
     { href: link({ node }) },
     badge(...STEPS[kind]),
     h(
       "div",
-      h(".by", h("b", title), used && h("span.quiet", used), previous !== undefined && on !== previous && branch(on, "kept")),
+      h(
+        ".by",
+        h("b", title),
+        used && h("span.quiet", used),
+        previous !== undefined && on !== previous && branch(on, "kept"),
+      ),
       h("p.gist", { class: kind === "tool" && "code" }, clip(shown, 400)),
       reason && h("blockquote", reason),
     ),
@@ -104,7 +146,7 @@ function patch(content) {
   }
   const kinds = { "+": "added", "-": "deleted", "@": "hunk", "\\": "hunk" };
   const line = (row) => h(".row", { class: kinds[row[0]] }, clip(row, 2000));
-  return h(".code", h("div", paged(content.slice(start, -1).split("\n"), line, 300)));
+  return h(".code", paged(content.slice(start, -1).split("\n"), line, 300));
 }
 
 /** Changed files. `node` is the Session whose version a blame explains. */
@@ -112,7 +154,8 @@ export function changes({ files, more }, node) {
   const file = ({ path, status, patch: content }, at) => {
     const body = () => (content === null ? empty("Too large to show.") : patch(content));
     const open = (event) => event.target.children.length < 2 && event.target.append(body());
-    const blame = status !== "deleted" && h("a.small", { href: link({ node, tab: "files", path }) }, "Blame");
+    const blame =
+      status !== "deleted" && h("a.small", { href: link({ node, tab: "files", path }) }, "Blame");
     const summary = h("summary", h("code", path), h("span.quiet", status), blame);
     return h("details.file", { open: at < 5 && "open", ontoggle: open }, summary, at < 5 && body());
   };
@@ -124,18 +167,28 @@ export function blame({ lines }) {
     (at === 0 || lines[at - 1].node !== line.node) &&
       h(
         "a.origin",
-        { class: line.tool && "made", href: link({ node: line.node }), title: clip(line.arguments ?? "", 500) },
+        {
+          class: line.tool && "made",
+          href: link({ node: line.node }),
+          title: clip(line.arguments ?? "", 500),
+        },
         h("b", line.tool ?? line.author),
-        line.tool && h("span.quiet", `by ${line.author}`),
-        branch(line.branch, line.tool && "kept"),
+        line.tool && !line.branch.includes(line.author) && h("span.quiet", `by ${line.author}`),
+        (line.tool || line.branch !== "main") && branch(line.branch, line.tool && "kept"),
         h("span.quiet.id", short(line.node)),
       ),
     h(".row", { class: line.tool && "made" }, h("span.number", at + 1), clip(line.text, 2000)),
   ];
-  return lines.length ? h(".code.blame", h("div", paged(lines, row, 500))) : empty("The file is empty.");
+  return lines.length ? h(".code.blame", paged(lines, row, 500)) : empty("The file is empty.");
 }
 
-const VERBS = { recall: "recalled", commit: "committed", search: "found", facts: "listed", add: "added" };
+const VERBS = {
+  recall: "recalled",
+  commit: "committed",
+  search: "found",
+  facts: "listed",
+  add: "added",
+};
 
 const heading = (node, mark, title, on, role) =>
   h(node ? "a.by" : ".by", { href: node && link({ node }) }, mark, h("b", title), branch(on, role));
@@ -150,17 +203,28 @@ export function memory({ action, scope, agent, branch: on, node, role, facts }) 
         h("code", id),
         score !== null && h("span", `score ${score.toFixed(2)}`),
         supersedes && h("span", `supersedes ${supersedes}`),
-        !run ? h("span", "from no stored run")
-          : run === place().run ? h("span", "from this run")
-          : h("a.small", { href: link({ run, tab: "memory" }) }, `from run ${run}`),
+        !run
+          ? h("span", "from no stored run")
+          : run === place().run
+            ? h("span", "from this run")
+            : h("a.small", { href: link({ run, tab: "memory" }) }, `from run ${run}`),
       ),
-      sources.length > 0 && h("details", h("summary", count(sources.length, "source")), sources.map(turn)),
+      sources.length > 0 &&
+        h("details", h("summary", count(sources.length, "source")), sources.map(turn)),
     );
   const title = `${agent} ${VERBS[action]} ${count(facts.length, "fact")}`;
-  return h("section", heading(node, badge("memory", "memory"), title, on, role), h("p.quiet", `In scope ${scope}`), paged(facts, fact, 20));
+  return h(
+    "section",
+    heading(node, badge("memory", "memory"), title, on, role),
+    h("p.quiet", `In scope ${scope}`),
+    paged(facts, fact, 20),
+  );
 }
 
-export function omission({ how, by, branch: on, node, role, chunks, summary, calls }, withSummary = true) {
+export function omission(
+  { how, by, branch: on, node, role, chunks, summary, calls },
+  withSummary = true,
+) {
   const [what, times] = [count(chunks.length, "chunk"), count(calls.length, "call")];
   const title = {
     summarised: `${by} replaced ${what} by a summary`,
@@ -169,7 +233,8 @@ export function omission({ how, by, branch: on, node, role, chunks, summary, cal
     masked: `${by} saw a reference to ${what} in ${times}`,
     clipped: `${by} saw the ends of ${what} in ${times}`,
   }[how];
-  const open = ({ target }) => target.children.length < 2 && target.append(...paged(chunks, turn, 30));
+  const open = ({ target }) =>
+    target.children.length < 2 && target.append(...paged(chunks, turn, 30));
   return h(
     "section",
     heading(node, badge("summary", "summary"), title, on, role),

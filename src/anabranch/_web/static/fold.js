@@ -28,7 +28,8 @@ export function connect({ nodes, input }) {
     let best = 0;
     for (const child of node.below) {
       const stays = !["fork", "delegate", "aside"].includes(child.op) && child.from.length > 0;
-      const fits = child.from.length && (child.role === node.role || isLit(child) || child.role === "open");
+      const fits =
+        child.from.length && (child.role === node.role || isLit(child) || child.role === "open");
       const score = !fits ? 0 : 1 + (stays ? 1e9 : 0) + (isLit(child) ? child.depth : 0);
       if (score > best) [best, node.heir] = [score, child];
       if (child.role === node.role) node.depth = Math.max(node.depth, child.depth + 1);
@@ -102,7 +103,8 @@ export function fold(nodes, wanted, extra) {
           const steps = chain(node, wanted);
           const key = steps.length > LONGEST && `${node.id} steps`;
           const from = ENDS + (extra.get(key) ?? 0);
-          const folded = (at) => at >= from && at < steps.length - ENDS && steps.length - from > ENDS + 1;
+          const folded = (at) =>
+            at >= from && at < steps.length - ENDS && steps.length - from > ENDS + 1;
           steps.forEach((step, at) => hidden.set(step, key && folded(at) && key));
         }
         const key = hidden.get(node);

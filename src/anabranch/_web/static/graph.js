@@ -30,7 +30,11 @@ export class Graph {
     this.canvas = svg("svg", { "aria-hidden": "true" }, this.scene);
     this.spoken = h(".unseen", { "aria-live": "polite" });
     const attributes = { tabindex: "0", role: "application", "aria-label": HELP };
-    this.stage = h(".stage", { ...attributes, onkeydown: (event) => this.#key(event) }, this.canvas);
+    this.stage = h(
+      ".stage",
+      { ...attributes, onkeydown: (event) => this.#key(event) },
+      this.canvas,
+    );
     this.legend = h(".legend");
     const controls = h(
       ".controls",
@@ -48,10 +52,17 @@ export class Graph {
     [this.#nodes, this.#flags] = [nodes, flags];
     for (const id of flags.keys()) this.#wanted.add(id);
     const roles = new Set(nodes.map((node) => node.role));
-    const names = { kept: "led to the result", open: "so far", discarded: "discarded", aside: "aside" };
+    const names = {
+      kept: "led to the result",
+      open: "so far",
+      discarded: "discarded",
+      aside: "aside",
+    };
     fill(
       this.legend,
-      Object.keys(names).map((role) => roles.has(role) && h("span", h("i", { class: role }), names[role])),
+      Object.keys(names).map(
+        (role) => roles.has(role) && h("span", h("i", { class: role }), names[role]),
+      ),
       nodes.some((node) => node.wrote) && h("span", h("i.wrote"), "changed files"),
     );
     this.#arrange();
@@ -71,6 +82,10 @@ export class Graph {
     return this.#items.find((item) => item.key === this.#cursor);
   }
 
+  get #end() {
+    return this.#items.findLast((item) => this.#flags.has(item.key)) ?? this.#items.at(-1);
+  }
+
   /** Folds and lays out afresh. The anchor stays where it is on screen. */
   #arrange(anchor = this.#current) {
     ({ items: this.#items, itemOf: this.#itemOf } = fold(this.#nodes, this.#wanted, this.#extra));
@@ -87,15 +102,19 @@ export class Graph {
   #settle() {
     if (!this.#items.length) return;
     if (this.#steered) return this.#draw();
-    this.#fit(READABLE);
-    this.#bring(this.#current ?? this.#items.findLast((item) => this.#flags.has(item.key)) ?? this.#items.at(-1));
+    this.#fit(READABLE, 0.85);
+    this.#bring(this.#current ?? this.#end);
   }
 
-  #fit(smallest) {
+  /** Shows the whole graph or, if that would take less than `smallest`, its middle. */
+  #fit(smallest, otherwise = smallest) {
     const { left, right, top, bottom } = this.#box;
     const { clientWidth: width, clientHeight: height } = this.stage;
-    const fits = Math.min((width - MARGIN) / (right - left), (height - 2.4 * MARGIN) / (bottom - top + 1));
-    const scale = Math.min(NATURAL, fits < smallest && smallest === READABLE ? 0.85 : Math.max(fits, smallest));
+    const fits = Math.min(
+      (width - MARGIN) / (right - left),
+      (height - 2.4 * MARGIN) / (bottom - top + 1),
+    );
+    const scale = fits < smallest ? otherwise : Math.min(NATURAL, fits);
     const x = (width - (left + right) * scale) / 2;
     this.#view = { scale, x, y: (height - (top + bottom) * scale) / 2 - 12 };
     this.#draw();
@@ -104,7 +123,11 @@ export class Graph {
   #bring(item) {
     const { x, y, scale } = this.#view;
     const inside = (at, size, margin) => Math.max(margin, Math.min(size - margin, at)) - at;
-    this.#view.x += inside(x + item.x * scale, this.stage.clientWidth, (item.width / 2 + 20) * scale);
+    this.#view.x += inside(
+      x + item.x * scale,
+      this.stage.clientWidth,
+      (item.width / 2 + 20) * scale,
+    );
     this.#view.y += inside(y + item.y * scale, this.stage.clientHeight, MARGIN * 0.8);
     this.#draw();
   }
@@ -129,11 +152,20 @@ export class Graph {
     this.scene.setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
     const [width, height] = [this.stage.clientWidth / scale, this.stage.clientHeight / scale];
     const [left, top] = [-x / scale, -y / scale];
-    const old = this.#drawn;
-    if (old && old.left < left - 150 && old.top < top - 50 && old.right > left + width + 150 && old.bottom > top + height + 50) return;
-    const area = { left: left - 600, top: top - 400, right: left + width + 600, bottom: top + height + 400 };
+    const around = (by) => ({
+      left: left - by,
+      top: top - by,
+      right: left + width + by,
+      bottom: top + height + by,
+    });
+    const [needed, area, old] = [around(150), around(550), this.#drawn];
+    const across = old?.left < needed.left && old.right > needed.right;
+    if (across && old.top < needed.top && old.bottom > needed.bottom) return;
     const crosses = (a, b) =>
-      b.x > area.left && a.x < area.right && Math.max(a.y, b.y) > area.top && Math.min(a.y, b.y) < area.bottom;
+      b.x > area.left &&
+      a.x < area.right &&
+      Math.max(a.y, b.y) > area.top &&
+      Math.min(a.y, b.y) < area.bottom;
     const paths = { discarded: "", aside: "", open: "", earlier: "", kept: "" };
     for (const { from, to, path } of this.#edges) if (crosses(from, to)) paths[to.role] += path;
     const near = this.#items.filter((item) => crosses(item, item));
@@ -177,13 +209,18 @@ export class Graph {
     };
     const moves = {
       ArrowLeft: () => at.above,
-      ArrowRight: () => at.heir ?? at.below.find(isLit) ?? at.below[0] ?? this.#edges.find((e) => e.from === at)?.to,
+      ArrowRight: () =>
+        at.heir ??
+        at.below.find(isLit) ??
+        at.below[0] ??
+        this.#edges.find((e) => e.from === at)?.to,
       ArrowUp: () => nearest(-1),
       ArrowDown: () => nearest(1),
       Home: () => this.#items[0],
-      End: () => this.#items.findLast((item) => this.#flags.has(item.key)) ?? this.#items.at(-1),
+      End: () => this.#end,
     };
-    if (event.key in moves) this.#go(at || !event.key.startsWith("Arrow") ? moves[event.key]() : this.#items[0]);
+    if (event.key in moves)
+      this.#go(at || !event.key.startsWith("Arrow") ? moves[event.key]() : this.#items[0]);
     else if (event.key === "Enter" && at && !at.node) {
       this.#unfold(at);
       this.#go(this.#itemOf.get(at.members[0]));

@@ -2,7 +2,19 @@
 
 import { link } from "./api.js";
 import { usageFigures } from "./answers.js";
-import { badge, branch, call, changes, figures, memory, omission, section, step, text, turn } from "./blocks.js";
+import {
+  badge,
+  branch,
+  call,
+  changes,
+  figures,
+  memory,
+  omission,
+  section,
+  step,
+  text,
+  turn,
+} from "./blocks.js";
 import { count, duration, empty, h, icon, notice, paged, short, spent, tokens } from "./dom.js";
 import { look } from "./marks.js";
 
@@ -16,23 +28,34 @@ const ROLES = {
 
 async function what(ask, node, detail) {
   const [made] = detail.calls;
-  const changed = (node.wrote || node.op === "root") && (await ask("changes", { node: node.id, since: "parent" }));
-  const merged = (parent) => h("a", { href: link({ node: parent.id }) }, branch(parent.branch, parent.role));
+  const changed =
+    (node.wrote || node.op === "root") &&
+    (await ask("changes", { node: node.id, since: "parent" }));
+  const merged = (parent) =>
+    h("a", { href: link({ node: parent.id }) }, branch(parent.branch, parent.role));
   return [
     made &&
       figures([
         [made.reused ? "Reused" : "Took", duration(made.seconds)],
         ...(made.kind === "model" ? usageFigures(made.usage) : []),
-        [made.kind === "model" ? "Model" : "Called by", made.kind === "model" ? made.name : made.agent],
+        [
+          made.kind === "model" ? "Model" : "Called by",
+          made.kind === "model" ? made.name : made.agent,
+        ],
       ]),
     detail.remarks.map((one) => step(one)),
     node.op === "merge" && section("Parents", h(".chips", paged(node.from, merged, 40))),
     detail.conflicts.length > 0 && notice(`In conflict: ${detail.conflicts.join(", ")}`),
     detail.memory ? memory(detail.memory) : detail.turns.map((one) => turn({ ...one, node: null })),
     detail.omission && omission(detail.omission, false),
-    changed && changed.files.length > 0 && section(node.op === "root" ? "Files" : "Changed files", changes(changed, node.id)),
+    changed &&
+      changed.files.length > 0 &&
+      section(node.op === "root" ? "Files" : "Changed files", changes(changed, node.id)),
     tokens(detail.usage) > 0 &&
-      h("p.quiet.foot", `Its lineage spent ${spent(detail.usage)}, in ${count(detail.usage.requests, "request")}.`),
+      h(
+        "p.quiet.foot",
+        `Its lineage spent ${spent(detail.usage)}, in ${count(detail.usage.requests, "request")}.`,
+      ),
   ];
 }
 
@@ -40,13 +63,19 @@ async function conversation(ask, node, _, before = null) {
   const { start, turns } = await ask("conversation", { node: node.id, before });
   const earlier = async () => more.replaceWith(...(await conversation(ask, node, _, start)));
   const more = h("button.more", { onclick: earlier }, `Show earlier turns (${start} left)`);
-  return turns.length ? [...(start ? [more] : []), ...turns.map(turn)] : empty("Nothing has been said yet.");
+  return turns.length
+    ? [...(start ? [more] : []), ...turns.map(turn)]
+    : empty("Nothing has been said yet.");
 }
 
 const modelCalls = (detail) => detail.calls.filter(({ kind }) => kind === "model");
 
 async function input(ask, node, detail) {
-  const requests = await Promise.all(modelCalls(detail).slice(0, 10).map(({ id }) => ask("request", { call: id })));
+  const requests = await Promise.all(
+    modelCalls(detail)
+      .slice(0, 10)
+      .map(({ id }) => ask("request", { call: id })),
+  );
   const message = ({ role, text: said, calls, answers, files }) =>
     h(
       "article.turn",
@@ -57,10 +86,19 @@ async function input(ask, node, detail) {
       files.map((name) => h("span.chip", icon("file"), name)),
     );
   const tool = ({ name, description, parameters }) =>
-    h("details", h("summary", h("code", name)), text(description), text(JSON.stringify(parameters, null, 2), "pre"));
+    h(
+      "details",
+      h("summary", h("code", name)),
+      text(description),
+      text(JSON.stringify(parameters, null, 2), "pre"),
+    );
   return requests.map(({ verified, model, instructions, tools, messages }) => [
     verified
-      ? h("p.verified", icon("approval"), `Sent to ${model}. Rebuilt from the graph; it matches the recorded digest.`)
+      ? h(
+          "p.verified",
+          icon("approval"),
+          `Sent to ${model}. Rebuilt from the graph; it matches the recorded digest.`,
+        )
       : notice("This was rebuilt from the graph, but does not match the recorded digest."),
     h("article.turn.summary", h(".by", h("b", "instructions")), text(instructions, "pre.plain")),
     tools.length > 0 && section(count(tools.length, "tool"), tools.map(tool)),
@@ -68,7 +106,11 @@ async function input(ask, node, detail) {
   ]);
 }
 
-const VIEWS = { step: ["Step", what], conversation: ["Conversation", conversation], input: ["Model input", input] };
+const VIEWS = {
+  step: ["Step", what],
+  conversation: ["Conversation", conversation],
+  input: ["Model input", input],
+};
 
 export async function inspect(ask, node, view) {
   const detail = await ask("node", { node: node.id });
@@ -76,8 +118,17 @@ export async function inspect(ask, node, view) {
   if (!views.includes(view)) view = "step";
   const { icon: name, hue, title, label } = look(node);
   const tab = (one) =>
-    h("a", { href: link({ node: node.id, view: one }), "aria-current": one === view && "true" }, VIEWS[one][0]);
-  const self = h("a.small.end", { href: link({ node: node.id }), title: node.id }, icon("link"), short(node.id));
+    h(
+      "a",
+      { href: link({ node: node.id, view: one }), "aria-current": one === view && "true" },
+      VIEWS[one][0],
+    );
+  const self = h(
+    "a.small.end",
+    { href: link({ node: node.id }), title: node.id },
+    icon("link"),
+    short(node.id),
+  );
   return [
     h(
       ".subject",

@@ -55,7 +55,9 @@ export function layout(items) {
     box.bottom = Math.max(box.bottom, item.y);
     if (item.caption) box.right = Math.max(box.right, item.x + item.width / 2 + 90);
   }
-  const edges = items.flatMap((item) => item.parents.map((from, at) => edge(from, item, at, columns)));
+  const edges = items.flatMap((item) =>
+    item.parents.map((from, at) => edge(from, item, at, columns)),
+  );
   return { box, edges };
 }
 
@@ -94,6 +96,7 @@ function edge(from, to, at, columns) {
   const start = at === 0 || from.heir ? from.x : gap.gapStart;
   const end = at === 0 ? gap.left : to.x;
   const middle = (start + end) / 2;
-  const bend = from.y === to.y ? "" : `H${start}C${middle} ${from.y} ${middle} ${to.y} ${end} ${to.y}`;
+  const bend =
+    from.y === to.y ? "" : `H${start}C${middle} ${from.y} ${middle} ${to.y} ${end} ${to.y}`;
   return { from, to, path: `M${from.x} ${from.y}${bend}H${to.x}` };
 }

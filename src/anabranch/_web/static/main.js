@@ -20,9 +20,13 @@ function switchTheme() {
 
 const bar = h(".heading");
 const main = h("main");
-const logo = h("img", { src: "/static/icon.svg", alt: null, "aria-hidden": "true" });
+const logo = h("img", { src: "/static/icon.svg", "aria-hidden": "true" });
 const brand = h("a.brand", { href: "#", title: "All runs" }, logo, h("span", "Anabranch"));
-fill(document.body, h("header", brand, bar, iconButton("theme", "Light or dark", switchTheme)), main);
+fill(
+  document.body,
+  h("header", brand, bar, iconButton("theme", "Light or dark", switchTheme)),
+  main,
+);
 
 let page = null;
 

@@ -30,7 +30,9 @@ const LABELS = { root: "input", delegate: "task", aside: "ask", to: "sandbox" };
 export function look(node) {
   const [icon, hue, title] = OPS[node.op] ?? ["message", "person", node.op];
   const writes = node.op === "tool" && /^(write|edit)_file$/.test(node.name);
-  const label = NAMED.has(node.op) ? node.name.replace(/:selector$/, "") : LABELS[node.op] ?? node.op;
+  const label = NAMED.has(node.op)
+    ? node.name.replace(/:selector$/, "")
+    : (LABELS[node.op] ?? node.op);
   return { icon: writes ? "write" : icon, hue, title, label };
 }
 
@@ -60,10 +62,13 @@ export function dress(item) {
   else if (node.op === "fork") item.label = clip(node.name.split("/").at(-1) || node.name, 24);
   else item.label = clip(look(node).label, 14);
   item.pill = !node || node.op === "fork";
-  item.width = item.pill ? measure(item.label) + (node ? 22 : 38) : Math.max(42, measure(item.label));
+  item.width = item.pill
+    ? measure(item.label) + (node ? 22 : 38)
+    : Math.max(42, measure(item.label));
   if (role === "discarded" && !branches && !item.below.length) {
     const own = [];
-    for (let at = item; at?.role === role; at = at.above?.heir === at && at.above) own.push(at.members);
+    for (let at = item; at?.role === role; at = at.above?.heir === at && at.above)
+      own.push(at.members);
     item.caption = total(own.flat());
   }
 }
@@ -116,6 +121,7 @@ export function mark(item, flag) {
     svg("title", describe(item)),
     parts,
     flag && svg("text.flag", { y: -24 }, flag),
-    item.caption && svg("text.caption", { x: (item.pill ? width / 2 : 14) + 12, y: 4 }, item.caption),
+    item.caption &&
+      svg("text.caption", { x: (item.pill ? width / 2 : 14) + 12, y: 4 }, item.caption),
   );
 }

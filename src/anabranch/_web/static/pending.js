@@ -10,10 +10,14 @@ const TITLES = { approval: "asks to call", question: "asks", unknown: "may have 
 export function pendingCard(run, item, settled) {
   const { id, kind, agent, tool, question, schema, node } = item;
   const problem = h("div");
-  const field = (tag, label, ...content) => h(tag, { placeholder: label, "aria-label": label }, content);
+  const field = (tag, label, ...content) =>
+    h(tag, { placeholder: label, "aria-label": label }, content);
   const isText = kind === "question" && schema?.type === "string";
   const reason = field("input", "Reason, if you reject it");
-  const value = field("textarea", isText ? "Your answer" : kind === "approval" ? "Arguments as JSON" : "The answer as JSON");
+  const value = field(
+    "textarea",
+    isText ? "Your answer" : kind === "approval" ? "Arguments as JSON" : "The answer as JSON",
+  );
   if (kind === "approval") value.value = item.args;
   const first = value.value;
 
@@ -26,26 +30,44 @@ export function pendingCard(run, item, settled) {
     return h("button", { class: style, onclick }, label);
   };
   // An edit that is out of sight must not be sent: the person approves what is on screen.
-  const editor = h("details", h("summary", kind === "approval" ? "Change the arguments" : "Supply its result"), value);
-  const edited = () => (kind === "approval" && editor.open && value.value !== first ? { json_text: value.value } : {});
+  const editor = h(
+    "details",
+    h("summary", kind === "approval" ? "Change the arguments" : "Supply its result"),
+    value,
+  );
+  const edited = () =>
+    kind === "approval" && editor.open && value.value !== first ? { json_text: value.value } : {};
   const answer = () => ({ json_text: isText ? JSON.stringify(value.value) : value.value });
   const reject = act("Reject", "reject", null, () => ({ reason: reason.value }));
   if (kind === "unknown") editor.append(act("Use this result", "answer", null, answer));
 
   const card = h(
     "article.pending",
-    h("a.by", { href: link({ node }) }, badge("approval", "decision"), h("b", agent), TITLES[kind], tool && h("code", tool)),
+    h(
+      "a.by",
+      { href: link({ node }) },
+      badge("approval", "decision"),
+      h("b", agent),
+      TITLES[kind],
+      tool && h("code", tool),
+    ),
     text(question),
     kind === "question"
       ? [
           value,
-          !isText && h("details", h("summary", "Its schema"), text(JSON.stringify(schema, null, 2), "pre")),
+          !isText &&
+            h("details", h("summary", "Its schema"), text(JSON.stringify(schema, null, 2), "pre")),
           h(".actions", act("Answer", "answer", "primary", answer)),
         ]
       : [
           args(item.args),
           editor,
-          h(".actions", act(kind === "approval" ? "Approve" : "Run it again", "approve", "primary", edited), reject, reason),
+          h(
+            ".actions",
+            act(kind === "approval" ? "Approve" : "Run it again", "approve", "primary", edited),
+            reject,
+            reason,
+          ),
         ],
     problem,
   );

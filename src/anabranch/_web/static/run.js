@@ -15,7 +15,9 @@ const PENDING_SHOWN = 20;
 function heading({ run }, nodes) {
   const download = (format, name, ending) => {
     const onclick = async () => {
-      const href = URL.createObjectURL(await (await send("export", { run: run.id, format })).blob());
+      const href = URL.createObjectURL(
+        await (await send("export", { run: run.id, format })).blob(),
+      );
       h("a", { href, download: `${run.id}.${ending}` }).click();
       URL.revokeObjectURL(href);
     };
@@ -33,7 +35,10 @@ function heading({ run }, nodes) {
     h("h1", run.flow),
     h("code.quiet", run.id),
     status(run.status),
-    h(".totals", totals.map((pair) => pair && h("span", h("b", pair[0]), pair[1]))),
+    h(
+      ".totals",
+      totals.map((pair) => pair && h("span", h("b", pair[0]), pair[1])),
+    ),
     h(".exports", download("jsonl", "JSONL", "jsonl"), download("mermaid", "Mermaid", "mmd")),
   ];
 }
@@ -41,11 +46,18 @@ function heading({ run }, nodes) {
 /** Fills `bar` and `main`, and gives what to call when the address changes. */
 export function runPage(run, bar, main, signal) {
   const [graph, timeline] = [new Graph(), new Timeline(signal)];
-  const [tabs, body] = [h("nav.tabs", { "aria-label": "Questions" }), h(".body", { tabindex: "0" })];
+  const [tabs, body] = [
+    h("nav.tabs", { "aria-label": "Questions" }),
+    h(".body", { tabindex: "0" }),
+  ];
   const [trouble, state, waiting] = [h("div"), h("div"), h("div")];
   const panel = h("aside", h(".alerts", trouble, state, waiting), tabs, body);
-  const close = ({ key, target }) => key === "Escape" && !target.matches("input, textarea") && (location.hash = link({}));
-  fill(main, h(".workspace", { onkeydown: close }, h(".picture", graph.element, timeline.element), panel));
+  const close = ({ key, target }) =>
+    key === "Escape" && !target.matches("input, textarea") && (location.hash = link({}));
+  fill(
+    main,
+    h(".workspace", { onkeydown: close }, h(".picture", graph.element, timeline.element), panel),
+  );
 
   let [version, byId, view, turns, shown] = [null, null, "step", 0, ""];
   const [answers, cards] = [new Map(), new Map()];
@@ -61,11 +73,24 @@ export function runPage(run, bar, main, signal) {
     const tab = Object.hasOwn(ANSWERS, here.tab) ? here.tab : here.node ? "node" : "why";
     view = here.view ?? view; // stepping through the graph keeps to the same view
     const [mine, focused] = [++turns, document.activeElement?.closest("nav a")?.textContent];
-    const titles = [["node", "Node"], ...Object.entries(ANSWERS).map(([name, [title]]) => [name, title])];
-    const href = (name) => (name === "node" ? link({ node: here.node ?? [...byId.keys()].at(-1) }) : link({ node: here.node, tab: name }));
-    fill(tabs, titles.map(([name, title]) => h("a", { href: href(name), "aria-current": name === tab && "true" }, title)));
+    const titles = [
+      ["node", "Node"],
+      ...Object.entries(ANSWERS).map(([name, [title]]) => [name, title]),
+    ];
+    const href = (name) =>
+      name === "node"
+        ? link({ node: here.node ?? [...byId.keys()].at(-1) })
+        : link({ node: here.node, tab: name });
+    fill(
+      tabs,
+      titles.map(([name, title]) =>
+        h("a", { href: href(name), "aria-current": name === tab && "true" }, title),
+      ),
+    );
     const missing = async () => empty("This run has no such node.");
-    const content = await (tab !== "node" ? ANSWERS[tab][1](ask) : node ? inspect(ask, node, view) : missing()).catch(notice);
+    const content = await (
+      tab !== "node" ? ANSWERS[tab][1](ask) : node ? inspect(ask, node, view) : missing()
+    ).catch(notice);
     if (mine !== turns) return;
     const scrolled = shown === location.hash ? body.scrollTop : 0;
     fill(body, content).scrollTop = scrolled;
@@ -76,7 +101,9 @@ export function runPage(run, bar, main, signal) {
   function moved(panelToo = true) {
     if (!byId) return;
     const { node: id = "" } = place();
-    const node = byId.get(id) ?? (id.length > 5 ? [...byId.values()].find((one) => one.id.startsWith(id)) : null);
+    const node =
+      byId.get(id) ??
+      (id.length > 5 ? [...byId.values()].find((one) => one.id.startsWith(id)) : null);
     graph.select(node);
     timeline.select(node?.id);
     if (panelToo) showPanel(node);
@@ -93,7 +120,11 @@ export function runPage(run, bar, main, signal) {
     );
     // A card stays as it is while its item waits, since somebody may be typing in it.
     const items = pending.slice(0, PENDING_SHOWN);
-    for (const [id, card] of cards) if (!items.some((item) => item.id === id)) card.remove(), cards.delete(id);
+    for (const [id, card] of cards) {
+      if (items.some((item) => item.id === id)) continue;
+      card.remove();
+      cards.delete(id);
+    }
     for (const item of items.filter(({ id }) => !cards.has(id))) {
       cards.set(item.id, waiting.appendChild(pendingCard(run, item, refresh)));
     }
@@ -105,14 +136,21 @@ export function runPage(run, bar, main, signal) {
     if (signal.aborted) return;
     const first = !byId;
     byId = connect(lineage);
-    const flags = new Map(head.pending.slice(0, PENDING_SHOWN).map(({ node }) => [node, "waiting"]));
+    const flags = new Map(
+      head.pending.slice(0, PENDING_SHOWN).map(({ node }) => [node, "waiting"]),
+    );
     if (lineage.result) flags.set(lineage.result, "result");
     fill(bar, heading(head, lineage.nodes));
     showState(head);
     graph.show(lineage.nodes, flags);
     // A node never changes, so what is being read of one is left alone until the run ends.
     const { node, tab } = place();
-    moved(first || head.run.status !== "running" || !node || (tab && !body.contains(document.activeElement)));
+    moved(
+      first ||
+        head.run.status !== "running" ||
+        !node ||
+        (tab && !body.contains(document.activeElement)),
+    );
     timeline.show((await ask("timeline")).calls, byId);
   }
 

@@ -1,7 +1,19 @@
 // The list of runs.
 
 import { get, link, poll } from "./api.js";
-import { count, duration, empty, fill, h, icon, money, notice, number, status, tokens } from "./dom.js";
+import {
+  count,
+  duration,
+  empty,
+  fill,
+  h,
+  icon,
+  money,
+  notice,
+  number,
+  status,
+  tokens,
+} from "./dom.js";
 
 const WHEN = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
 
@@ -20,7 +32,12 @@ const row = (run) =>
 export function runsPage(main, signal) {
   let [limit, shown, asked] = [100, "", 0];
   const label = "Search by name, status or prompt";
-  const search = h("input", { type: "search", placeholder: label, "aria-label": label, oninput: load });
+  const search = h("input", {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    oninput: load,
+  });
   const [total, list] = [h("span.quiet", { role: "status" }), h(".runs")];
   const top = h(".top", h("h1", "Runs"), total, h("label.search", icon("search"), search));
   fill(main, h(".listing", { onkeydown: step }, top, list));
@@ -38,7 +55,9 @@ export function runsPage(main, signal) {
     const focused = document.activeElement?.getAttribute("href");
     const titles = ["Tokens", "Cost", "Time", "Started"].map((title) => h("span.figure", title));
     const more = () => ((limit += 200), load());
-    const none = search.value ? "No run matches." : "This store has no runs yet. ab.run records one.";
+    const none = search.value
+      ? "No run matches."
+      : "This store has no runs yet. ab.run records one.";
     fill(total, count(found.total, "run"));
     fill(
       list,

@@ -1,7 +1,7 @@
 // What ran when: a row for each branch. It is a canvas, since there may be 100,000 calls.
 
 import { link } from "./api.js";
-import { clip, duration, h, spent, tokens, visible } from "./dom.js";
+import { clip, duration, fill, h, spent, tokens, visible } from "./dom.js";
 
 const [LABELS, AXIS, RIGHT, TALLEST] = [150, 20, 20, 20];
 const HUES = { model: "agent", tool: "tool", memory: "memory" };
@@ -17,9 +17,15 @@ function squeeze(calls) {
   }
   const cuts = gaps.filter(({ from, to }) => to - from > Math.max(2, busy));
   const squeezed = (time) =>
-    cuts.reduce((at, { from, to }) => (to <= time ? at - (to - from) : at), time - calls[0].started);
+    cuts.reduce(
+      (at, { from, to }) => (to <= time ? at - (to - from) : at),
+      time - calls[0].started,
+    );
   for (const call of calls) call.at = squeezed(call.started);
-  return { span: Math.max(squeezed(end), 0.001), cuts: cuts.map((cut) => ({ ...cut, at: squeezed(cut.to) })) };
+  return {
+    span: Math.max(squeezed(end), 0.001),
+    cuts: cuts.map((cut) => ({ ...cut, at: squeezed(cut.to) })),
+  };
 }
 
 export class Timeline {
@@ -39,15 +45,26 @@ export class Timeline {
         if (node) location.hash = link({ node });
       },
     });
-    const keys = ["model", "tool", "memory"].map((kind) => h("span", h("i", { class: HUES[kind] }), kind));
-    this.element = h("details.timeline", { open: "open" }, h("summary", "Timeline", h(".keys", keys)), this.canvas);
+    this.keys = h("span.keys");
+    this.element = h(
+      "details.timeline",
+      { open: "open" },
+      h("summary", "Timeline", this.keys),
+      this.canvas,
+    );
     new ResizeObserver(() => this.#draw()).observe(this.canvas);
     addEventListener("theme", () => this.#draw(), { signal });
   }
 
   show(calls, byId) {
     [this.#calls, this.#byId, this.#rows] = [calls, byId, new Map()];
-    for (const { branch } of calls) if (!this.#rows.has(branch)) this.#rows.set(branch, this.#rows.size);
+    for (const { branch } of calls)
+      if (!this.#rows.has(branch)) this.#rows.set(branch, this.#rows.size);
+    const kinds = Object.keys(HUES).filter((kind) => calls.some((call) => call.kind === kind));
+    fill(
+      this.keys,
+      kinds.map((kind) => h("span", h("i", { class: HUES[kind] }), kind)),
+    );
     if (calls.length) this.#time = squeeze(calls);
     this.canvas.style.height = `${AXIS + 8 + Math.min(170, Math.max(1, this.#rows.size) * 16)}px`;
     this.#draw();
@@ -74,12 +91,19 @@ export class Timeline {
     const scale = this.#calls.length && this.#scale;
     return this.#calls.findLast((call) => {
       const [x, y, width, height] = this.#box(call, scale);
-      return offsetX > x - 2 && offsetX < x + width + 2 && offsetY > y - 2 && offsetY < y + height + 2;
+      return (
+        offsetX > x - 2 && offsetX < x + width + 2 && offsetY > y - 2 && offsetY < y + height + 2
+      );
     });
   }
 
   #hover(call) {
-    const facts = call && [call.branch, call.name, duration(call.seconds), tokens(call.usage) && spent(call.usage)];
+    const facts = call && [
+      call.branch,
+      call.name,
+      duration(call.seconds),
+      tokens(call.usage) && spent(call.usage),
+    ];
     this.canvas.title = call ? visible(facts.filter(Boolean).join(" · ")) : "";
     this.canvas.style.cursor = call?.node ? "pointer" : "";
   }
@@ -91,7 +115,9 @@ export class Timeline {
     if (!this.#calls.length || width <= LABELS + RIGHT) return;
     const [pen, style, scale] = [canvas.getContext("2d"), getComputedStyle(canvas), this.#scale];
     const names = ["agent", "tool", "memory", "person", "bad", "line", "quiet", "text", "decision"];
-    const colours = Object.fromEntries(names.map((name) => [name, style.getPropertyValue(`--${name}`)]));
+    const colours = Object.fromEntries(
+      names.map((name) => [name, style.getPropertyValue(`--${name}`)]),
+    );
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = `11px ${style.fontFamily}`;
     pen.textBaseline = "middle";
@@ -104,21 +130,24 @@ export class Timeline {
     };
     const least = 90 / scale.second;
     const decade = 10 ** Math.floor(Math.log10(least));
-    const step = [10, 15, 30, 60, 120, 300, 600, 1800, 3600].find((s) => least > 5 && s >= least)
-      ?? decade * [1, 2, 5, 10].find((times) => decade * times >= least);
-    for (let at = 0; at < this.#time.span; at += step) rule(at, at ? duration(at) : "0", colours.line, colours.quiet, 10);
+    const step =
+      [10, 15, 30, 60, 120, 300, 600, 1800, 3600].find((s) => least > 5 && s >= least) ??
+      decade * [1, 2, 5, 10].find((times) => decade * times >= least);
+    for (let at = 0; at < this.#time.span; at += step)
+      rule(at, at ? duration(at) : "0", colours.line, colours.quiet, 10);
     for (const { at, from, to } of this.#time.cuts) {
       rule(at, `waited ${duration(to - from)}`, colours.decision, colours.decision, height - 6);
     }
     pen.fillStyle = colours.quiet;
     const every = Math.ceil(11.5 / scale.row);
     for (const [branch, row] of this.#rows) {
-      if (row % every === 0) pen.fillText(visible(clip(branch, 22)), 16, AXIS + (row + 0.5) * scale.row, LABELS - 24);
+      if (row % every === 0)
+        pen.fillText(visible(clip(branch, 22)), 16, AXIS + (row + 0.5) * scale.row, LABELS - 24);
     }
     for (const call of this.#calls) {
       const box = this.#box(call, scale);
       pen.globalAlpha = this.#byId.get(call.node)?.role === "discarded" ? 0.28 : 0.9;
-      pen.fillStyle = colours[call.error ? "bad" : HUES[call.kind] ?? "person"];
+      pen.fillStyle = colours[call.error ? "bad" : (HUES[call.kind] ?? "person")];
       if (scale.row > 5) {
         pen.beginPath();
         pen.roundRect(...box, 2);
