@@ -110,6 +110,11 @@ def test_a_wrong_flow(sh, flow, words):
     sh("run", flow).refused(2, words)
 
 
+def test_a_misuse_of_the_library_names_the_users_line(sh):
+    sh.write("bad.py", "import anabranch as ab\nflow = ab.Agent(1)")
+    sh("run", "bad.py:flow").refused(2, "instructions are text", "bad.py, line 2")
+
+
 def test_a_script_without_a_guard(sh):
     sh.write("script.py", "raise SystemExit(0)")
     sh("run", "script.py:Flow").refused(2, "__main__")

@@ -114,8 +114,9 @@ def test_foreign_text_stays_text_in_every_command(sh):
     assert harmless(sh("show", HOSTILE).err + sh("show", "a", HOSTILE).err)
 
 
-def test_rm_gc_and_verify(sh, edited, default_store):
+def test_rm_gc_and_verify(sh, edited):
     assert sh("verify", "--json").json == {"problems": []}
+    sh("verify", "--store", "misspelt").refused(2, "no store")
     assert sh("gc", "--json").json["objects"] == 0
     assert sh("rm", "edit").code == 0 and sh("gc", "--json").json["objects"] > 0
     sh("rm", "edit").refused(2, "no run")

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 from support import free_port, mcp_servers
 from support.mcp_servers import installed, raw
+from support.provider import Provider, Raw
 
 import anabranch as ab
 from anabranch._flow.toolset import LEGAL_NAME
@@ -145,6 +146,43 @@ async def test_servers_close_out_of_order_and_from_another_task():
         assert results(await agent(first, call("pid")).acall(TASK)) != pids[:1]
 
 
+async def test_closing_ends_a_call_in_flight():
+    mcp = MCP(raw(), repeatable=True)
+    async with ab.stream(agent(mcp, [call("hang"), call("pid")]), TASK) as events:
+        async for event in events:
+            if (event.type, event.name) == ("tool_result", "pid"):
+                await mcp.aclose()
+    hung, pid = results(events.run.result)
+    assert "was lost" in hung and not alive(pid)
+
+
+def test_a_session_that_the_server_forgot_is_opened_again():
+    sessions, calls = [], []
+
+    def answer(request):
+        message = request.body if request.raw else {}
+        reply, method = {"jsonrpc": "2.0", "id": message.get("id")}, message.get("method")
+        headers = {"content-type": "application/json"}
+        if method == "initialize":
+            sessions.append(str(len(sessions)))
+            headers["mcp-session-id"], result = sessions[-1], mcp_servers.HELLO
+        elif method == "tools/list":
+            result = {"tools": [{"name": "ping", "inputSchema": {"type": "object"}}]}
+        elif method == "tools/call" and request.headers["mcp-session-id"] == "1":
+            calls.append(message)
+            result = {"content": [{"type": "text", "text": "pong"}]}
+        else:
+            return Raw(
+                status={"tools/call": 404, "notifications/initialized": 202}.get(method, 405)
+            )
+        return Raw({**reply, "result": result}, headers=headers)
+
+    with closing(Provider()) as server, MCP(f"{server.url}/mcp") as mcp:
+        server.answer = answer
+        assert use(mcp, call("ping")) == ["pong"]
+    assert (len(sessions), len(calls)) == (2, 1)
+
+
 def test_one_server_serves_every_loop_and_ends_when_dropped():
     mcp = MCP(raw())
     pids = {results(asyncio.run(agent(mcp, call("pid")).acall(TASK)))[0] for _ in range(2)}
@@ -259,6 +297,15 @@ def test_a_server_gets_only_its_own_variables(monkeypatch):
         env = json.loads(use(mcp, call("env"))[0])
     assert (env["PLAIN"], env["GH_TOKEN"]) == ("an-ordinary-value", "[secret]")
     assert "OPENAI_API_KEY" not in env
+
+
+def test_ordinary_words_are_not_taken_for_secrets():
+    env = {"PGPASSWORD": "postgres", "AUTH_MODE": "read-only", "AUTHOR": "Ada Lovelace-King"}
+    MCP(["server", "postgresql://postgres:postgres@db/app", "--api-key", "flag-key-1"], env=env)
+    text = "postgres read-only Lovelace-King flag-key-1"
+    assert use(ab.tool(lambda: text, name="read"), call("read")) == [
+        text.replace("flag-key-1", "[secret]")
+    ]
 
 
 def test_a_server_that_is_mute_or_missing(monkeypatch):

@@ -9,6 +9,11 @@ import sys
 import time
 
 PNG = "iVBORw0KGgo="
+HELLO = {
+    "protocolVersion": "2025-06-18",
+    "capabilities": {"tools": {}},
+    "serverInfo": {"name": "raw", "version": "1"},
+}
 
 
 def installed(name):
@@ -74,8 +79,7 @@ def _serve_raw(mode):
         if "id" not in request or params.get("name") == "hang":
             continue
         if method == "initialize":
-            about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "raw", "version": "1"}}
-            send(id=request["id"], result={"protocolVersion": "2025-06-18", **about})
+            send(id=request["id"], result=HELLO)
         elif method == "tools/list":
             send(id=request["id"], result=_tools(mode, params.get("cursor")))
         elif method == "tools/call":

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+
 from anabranch._cli.commands import DONE, FAILED, Args, Commands, spell
 from anabranch._cli.output import count, note, say, say_json
+from anabranch.errors import NotFound
 
 
 def register(commands: Commands) -> None:
@@ -38,6 +41,8 @@ def gc(args: Args) -> None:
 def verify(args: Args) -> int:
     from anabranch.stores import care
 
+    if "://" not in args.store.url and not os.path.exists(args.store.url):
+        raise NotFound(f"There is no store at {args.store.url}. Name one with --store.")
     problems = care.verify(store=args.store)
     if args.json:
         say_json({"problems": problems})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sysconfig
 import traceback
+from itertools import dropwhile
 
 from anabranch._cli.commands import FAILED, WRONG_USAGE
 from anabranch._cli.output import note
@@ -17,32 +18,42 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def report(error: BaseException) -> int:
-    """Says what went wrong. Only an exception that is not ours shows where it came from."""
+    """Says what went wrong. Only an exception that is not ours gets a traceback."""
     if isinstance(error, KeyboardInterrupt):
         note("\nInterrupted.")
         return INTERRUPTED
-    if isinstance(error, Error):
-        note("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))
-        return WRONG_USAGE if isinstance(error, UsageError) else FAILED
     trace = traceback.TracebackException.from_exception(error)
-    _keep_users_frames(trace)
-    note("".join(trace.format()).rstrip())
-    return FAILED
+    if not isinstance(error, Error):
+        _keep_users_frames(trace)
+        note("".join(trace.format()).rstrip())
+        return FAILED
+    lines = [f"error: {error}", *getattr(error, "__notes__", ())]
+    if isinstance(error, UsageError):
+        lines += [f"  at {at.filename}, line {at.lineno}" for at in _users_frames(trace)[-1:]]
+    note("\n".join(lines))
+    return WRONG_USAGE if isinstance(error, UsageError) else FAILED
 
 
 def reader_left(error: BaseException) -> bool:
     """Whether our own output was closed, as by `| head`, rather than a pipe of the workflow."""
-    frames = traceback.extract_tb(error.__traceback__)
-    return isinstance(error, BrokenPipeError) and frames[-1].filename.startswith(_PACKAGE)
+    origin = traceback.extract_tb(error.__traceback__)[-1].filename
+    return isinstance(error, BrokenPipeError) and origin.startswith(os.path.dirname(__file__))
+
+
+def _users_frames(trace: traceback.TracebackException) -> list[traceback.FrameSummary]:
+    """Those of the user's code, and of the libraries that it called."""
+    frames = [at for at in trace.stack if not at.filename.startswith((_PACKAGE, "<frozen "))]
+    python = sysconfig.get_path("stdlib")
+
+    def built_in(at: traceback.FrameSummary) -> bool:
+        return at.filename.startswith(python) and "-packages" not in at.filename
+
+    return list(dropwhile(built_in, frames))
 
 
 def _keep_users_frames(trace: traceback.TracebackException) -> None:
-    theirs = [f for f in trace.stack if not f.filename.startswith((_PACKAGE, "<frozen "))]
-    library = sysconfig.get_path("stdlib")
-    while theirs and theirs[0].filename.startswith(library) and "-packages" not in theirs[0][0]:
-        del theirs[0]
     # With none of the user's frames it is a fault of ours, and a report needs them all.
-    if theirs or hasattr(trace, "lineno"):  # a SyntaxError names its own place
+    if (theirs := _users_frames(trace)) or hasattr(trace, "lineno"):  # as a SyntaxError has
         trace.stack = traceback.StackSummary.from_list(theirs)
     for inner in (trace.__cause__, trace.__context__, *(trace.exceptions or ())):
         if inner is not None:

@@ -14,7 +14,7 @@ from anabranch._cli.commands import Args
 from anabranch._run.budget import Budget
 from anabranch._session.session import Session
 from anabranch.errors import UsageError
-from anabranch.models.model import Model
+from anabranch.models import Model
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:

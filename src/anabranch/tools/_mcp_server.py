@@ -18,7 +18,11 @@ Value: TypeAlias = str | Secret
 Address: TypeAlias = "Value | os.PathLike[str] | Sequence[Value | os.PathLike[str]]"
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-_CREDENTIAL = re.compile(r"key|token|secret|passw|auth|credential|cookie|sig(nature)?$", re.I)
+_CREDENTIAL = re.compile(
+    r"(key|token|secret|pass(word|wd)?|auth(orization)?|credentials?|cookie|_pat|sig(nature)?)$",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"[A-Za-z][a-z]{0,11}")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.=+-]{20,}")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 
@@ -147,18 +151,22 @@ def _check_url(url: str) -> None:
 
 def _hide(name: str, value: str) -> None:
     """Hides what looks like a credential. Hiding every value would mangle ordinary text."""
-    if not _URL.match(value):
-        if _CREDENTIAL.search(name) and not value.startswith(("/", "-")):
-            hide(value.strip())
-            hide(value.strip().rpartition(" ")[2])  # the token of "Bearer TOKEN"
-        return
-    front, _, query = value.partition("://")[2].partition("?")
+    tokens = []
+    if _URL.match(value):
+        tokens = [s for one in _url_tokens(value) for s in (one, unquote(one), unquote_plus(one))]
+    elif _CREDENTIAL.search(name) and not value.startswith(("/", "-")):
+        tokens = [value.strip(), value.strip().rpartition(" ")[2]]  # as in "Bearer TOKEN"
+    for token in tokens:
+        if not _WORD.fullmatch(token):  # such as the password "postgres"
+            hide(token)
+
+
+def _url_tokens(url: str) -> list[str]:
+    front, _, query = url.partition("://")[2].partition("?")
     authority, *segments = front.split("/")
     tokens = [authority.rpartition("@")[0].split(":", 1)[-1]]
     tokens += [segment for segment in segments if _RANDOM.fullmatch(segment)]
     for key, _, given in (pair.partition("=") for pair in query.split("&")):
         if _CREDENTIAL.search(key) or _RANDOM.fullmatch(given or key):
             tokens.append(given or key)
-    for token in tokens:
-        for spelling in {token, unquote(token), unquote_plus(token)}:
-            hide(spelling)
+    return tokens

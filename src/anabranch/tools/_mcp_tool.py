@@ -22,7 +22,7 @@ from anabranch._session.attachment import File
 from anabranch._session.session import Session
 from anabranch._session.values import Invalid
 from anabranch.errors import ToolError
-from anabranch.models.protocol import ToolSpec
+from anabranch.models import ToolSpec
 from anabranch.tools._mcp_link import Link
 
 

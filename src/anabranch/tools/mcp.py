@@ -18,7 +18,7 @@ from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
 from anabranch._secrets import Secret
 from anabranch.errors import NotFound, UsageError
-from anabranch.models.protocol import ToolSpec
+from anabranch.models import ToolSpec
 from anabranch.stores.transfer import reader
 from anabranch.tools._mcp_link import Link
 from anabranch.tools._mcp_server import Address, Server
