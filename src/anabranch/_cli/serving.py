@@ -1,0 +1,122 @@
+"""The serve command."""
+
+from __future__ import annotations
+
+import argparse
+import ipaddress
+import os
+import re
+import secrets
+
+from anabranch import _plugins, _secrets, _text_input
+from anabranch._bridge import wait
+from anabranch._cli import cluster, inputs
+from anabranch._cli.commands import Args, Commands
+from anabranch._cli.loading import load_flow
+from anabranch._cli.output import note
+from anabranch.errors import UsageError
+
+_VARIABLE = "ANABRANCH_TOKEN"
+_TOKEN = re.compile(r"[A-Za-z0-9._~+/=-]{16,512}")
+_MAKE_ONE = "Make one with: openssl rand -hex 24"
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add("serve", serve, "run a workflow for HTTP clients", run=False, json=False)
+    add = parser.add_argument
+    add("flow", metavar="FLOW", help="file.py:Name or module:Name")
+    add("--host", default="127.0.0.1", help="any but loopback needs a token (default: 127.0.0.1)")
+    add("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
+    add("--token-file", metavar="FILE", help=f"bearer tokens, one a line (default: ${_VARIABLE})")
+    add("--name", help="the start of its runs' ids (default: from FLOW and where that is)")
+    add("--model", help="for agents that name none, such as openai:gpt-5")
+    add("--sandbox", help="local (the default), local:unconfined or opensandbox:IMAGE")
+    add(
+        "--budget",
+        metavar="NAME=LIMIT",
+        type=inputs.limit,
+        action="append",
+        help="limit each run's tokens, requests, cost (US dollars) or seconds",
+    )
+    for flag, default, meaning in (
+        ("--max-runs", 256, "runs at once"),
+        ("--max-body", 10 << 20, "bytes in a request"),
+        ("--grace", 20, "seconds that runs get to end when it is stopped"),
+    ):
+        add(flag, metavar="N", type=_whole, default=default, help=f"{meaning} (default: {default})")
+    cluster.add_flag(parser)
+    parser.set_defaults(prompt=None, prompt_file=None, files=None)
+
+
+def _whole(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,12}", text):
+        raise argparse.ArgumentTypeError(f"give a whole number, not {text!r}")
+    return int(text)
+
+
+def _tokens(args: Args) -> list[str]:
+    # Taken out, so that no command that the workflow runs inherits it.
+    text, place = os.environ.pop(_VARIABLE, None), _VARIABLE
+    if args.token_file is not None:
+        text, place = _text_input.read_file(args.token_file), args.token_file
+    if text is None:
+        return []
+    tokens = [line.strip() for line in text.splitlines() if line.strip()]
+    if not tokens or not all(map(_TOKEN.fullmatch, tokens)):
+        raise UsageError(
+            f"{place} must hold tokens, one a line, each of 16 to 512 letters, digits and "
+            f"-._~+/=. {_MAKE_ONE}"
+        )
+    return tokens
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:  # a name, which may lead anywhere
+        return False
+
+
+def serve(args: Args) -> None:
+    given, host = _tokens(args), "127.0.0.1" if args.host == "localhost" else args.host
+    if not given and not _is_loopback(host):
+        raise UsageError(
+            f"{host!r} is not a loopback address, so serving on it needs a token. "
+            f"Set {_VARIABLE}, or give --token-file. {_MAKE_ONE}"
+        )
+    if not (args.max_runs and args.max_body):
+        raise UsageError("--max-runs and --max-body are above zero.")
+    with _plugins.extra("web", "The service"):
+        from anabranch._web import guards, server
+        from anabranch._web.runner import Runner, Terms
+        from anabranch._web.service import create_service
+
+    tokens = given or [secrets.token_urlsafe(24)]
+    for token in tokens:
+        _secrets.hide(token)
+    inputs.new_session(args)  # a misspelt sandbox is refused here, and not by every run
+    terms = Terms(
+        flow=load_flow(args.flow),
+        store=args.store,
+        name=args.name,
+        model=inputs.model(args),
+        budget=inputs.budget(args, None),
+        sandbox=args.sandbox,
+        engine=None if args.temporal is None else cluster.engine_at(args.temporal),
+        max_runs=args.max_runs,
+    )
+    runner, place = Runner(terms), f"[{host}]" if ":" in host else host
+    # With a token of the operator's, a proxy in front may pass on a name of its own.
+    hosts = None if given else (*guards.LOOPBACK, place)
+    app = create_service(
+        runner, tokens=tokens, hosts=hosts, max_body=args.max_body, grace=args.grace
+    )
+    # What cannot be reached should fail here, and not in every request.
+    args.store.run("-")
+    if terms.engine is not None:
+        wait(terms.engine._connect())
+    with server.listen(host, args.port) as listener:
+        note(f"Serving {args.flow} as {runner.name}, from {args.store.url}. Ctrl-C stops.")
+        address = f"http://{place}:{listener.getsockname()[1]}/"
+        print(address if given else f"{address}?token={tokens[0]}", flush=True)
+        server.serve(app, listener)

@@ -1,0 +1,62 @@
+"""Passes the text of models, as it arrives in this process, to those who follow its run."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from anabranch._run.events import Event
+
+_PIECES = ("text", "reasoning", "retry")
+_KEPT = 4096
+"""A slow reader loses older pieces rather than hold up the run. The record has the whole text."""
+
+
+class Follower:
+    def __init__(self) -> None:
+        self.pieces: deque[tuple[float, Event]] = deque(maxlen=_KEPT)
+        self.stale = True
+        """Whether the store may hold something that it has not seen."""
+        self.woken = asyncio.Event()
+
+    def until(self, moment: float) -> Iterator[Event]:
+        while self.pieces and self.pieces[0][0] <= moment:
+            yield self.pieces.popleft()[1]
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._followers: dict[str, set[Follower]] = {}
+        self.closed = False
+
+    @contextmanager
+    def follow(self, run: str) -> Iterator[Follower]:
+        group, follower = self._followers.setdefault(run, set()), Follower()
+        group.add(follower)
+        try:
+            yield follower
+        finally:
+            group.remove(follower)
+            if not group:
+                del self._followers[run]
+
+    def hear(self, event: Event) -> None:
+        if event.type not in _PIECES:
+            self.wake(event.run)
+        elif not event.replayed:
+            for follower in self._followers.get(event.run, ()):
+                follower.pieces.append((time.time(), event))
+                follower.woken.set()
+
+    def wake(self, run: str) -> None:
+        for follower in self._followers.get(run, ()):
+            follower.stale = True
+            follower.woken.set()
+
+    def close(self) -> None:
+        self.closed = True
+        for run in self._followers:
+            self.wake(run)

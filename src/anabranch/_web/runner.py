@@ -1,0 +1,322 @@
+"""Starts the service's runs, and keeps them going.
+
+The store is the only record of what is to be done. So a restart loses nothing, it does not matter
+who settles an item, and several servers can share the work: a run's lease decides among them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass, field
+from functools import partial
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+from anabranch._bridge import in_thread, stop
+from anabranch._run import faults
+from anabranch._run.budget import Budget
+from anabranch._run.events import Event
+from anabranch._run.execution import Execution, Runnable
+from anabranch._run.record import State
+from anabranch._run.run import FINISHED, Run, load_run
+from anabranch._run.scope import Scope
+from anabranch._run.start import Options, plan
+from anabranch._secrets import scrub
+from anabranch._session.session import Session
+from anabranch._terminal import one_line
+from anabranch._web.pieces import Relay
+from anabranch.errors import Error, NotFound, RunBusy, StoreError, UsageError
+from anabranch.models.model import Model
+from anabranch.stores.protocol import Lease, RunRow, Status, Store
+
+if TYPE_CHECKING:
+    from anabranch.temporal import Temporal
+
+ENDED = (*FINISHED, "failed")
+"""A run that has one of these goes no further by itself."""
+
+_LOOK_SECONDS, _SCAN_SECONDS, _LONGEST_REST = 0.25, 3.0, 60.0
+_RESTS_PER_WORK = 20
+"""Looking through a large store takes no more than this share of the time."""
+_DIGITS = 24
+
+log = logging.getLogger("anabranch.serve")
+
+
+class Full(Error):
+    """As many runs are going as are allowed."""
+
+
+class Unavailable(Error):
+    """No run can be started just now."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """All that the operator chooses about the runs, and a client cannot."""
+
+    flow: Runnable[Any]
+    store: Store
+    name: str | None
+    model: Model | None
+    budget: Budget | None
+    sandbox: str | None
+    engine: Temporal | None
+    max_runs: int
+
+
+class Snapshot(Run[Any]):
+    """A run as it was at one moment, so that what is said about it fits together."""
+
+    @property
+    def _row(self) -> RunRow:
+        return self._last
+
+    def has_news(self) -> bool:
+        """Whether it is paused although it has been settled, or cancelled, since."""
+        row = self._last
+        return row.status == "paused" and (
+            row.cancel or len(self.pending) < len(self._state.pending)
+        )
+
+
+class _Stretch(Execution):
+    def _acquire(self, state: State, row: RunRow | None) -> Lease:
+        lease = self._lease = super()._acquire(state, row)
+        current = self.store.run(self.context.id)
+        if current and (self.order.session is not None or current.status == "failed"):
+            raise RunBusy(f"Another process has just had run {current.id}.")
+        return lease
+
+    def _conclude(self, state: State, outcome: Session | BaseException, root: Scope) -> Status:
+        # Losing the store is the server's trouble, and nobody is there to resume the run by hand.
+        if isinstance(outcome, StoreError) and outcome is self.context.fatal:
+            return self._ended_by or "interrupted"
+        if isinstance(outcome, SystemExit):  # as an interruption, it would be resumed for ever
+            outcome = Error(f"The workflow raised {outcome!r}.")
+        return super()._conclude(state, outcome, root)
+
+
+@dataclass
+class _Job:
+    task: asyncio.Task[None] = field(init=False)
+    opened: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the run is on record, or the job has ended."""
+    refusal: BaseException | None = None
+
+
+@dataclass
+class _Watch:
+    """What is remembered of an unfinished run between looks."""
+
+    idle: RunRow | None = None
+    """Its row when it last had nothing to do."""
+    submitted: bool = False
+    rest: float = 0.0
+    rests_until: float = 0.0
+
+
+def _name(terms: Terms) -> str:
+    if terms.name is None:
+        title = re.sub(r"[^a-z0-9]+", "-", terms.flow._title().lower())[:30].strip("-") or "run"
+        return f"{title}-{sha256(os.fsencode(terms.flow._source() or '')).hexdigest()[:8]}"
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", terms.name, re.ASCII):
+        raise UsageError(f"--name is 1 to 64 letters, digits, - and _, not {terms.name!r}.")
+    return terms.name
+
+
+class Runner:
+    """A run is this service's own if its id is the service's name and 24 hex digits."""
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms, self.store, self.name = terms, terms.store, _name(terms)
+        self.relay = Relay()
+        self.stopping = False
+        self._owns = re.compile(f"{self.name}-[0-9a-f]{{{_DIGITS}}}").fullmatch
+        self._slots = asyncio.Semaphore(terms.max_runs)
+        self._jobs: dict[str, _Job] = {}
+        self._watched: dict[str, _Watch] = {}
+
+    def load(self, id: str) -> Snapshot:
+        return Snapshot(self.store, load_run(id, store=self.store)._last)
+
+    def status(self, run: Snapshot) -> Status:
+        """A run that is about to go on by itself is running, as far as a client need know."""
+        carried = self._owns(run.id) or run._state.engine
+        return (
+            "running" if carried and (run.status == "interrupted" or run.has_news()) else run.status
+        )
+
+    async def start(self, session: Session, key: str | None) -> tuple[str, bool]:
+        """Returns once the run is on record: its id, and whether this call made it."""
+        seed = os.urandom(16) if key is None else key.encode()
+        id = f"{self.name}-{sha256(seed).hexdigest()[:_DIGITS]}"
+        known = key is not None and await in_thread(partial(self.store.run, id)) is not None
+        new = not known and id not in self._jobs
+        if new:
+            self._admit()
+            self._launch(id, session)
+        if not known:
+            job = self._jobs[id]
+            await job.opened.wait()
+            if isinstance(job.refusal, RunBusy | UsageError):  # another server has this key
+                await self._appearance(id, job.refusal)
+                new = False
+            elif job.refusal is not None:
+                raise Unavailable(f"The run was not started. {faults.describe(job.refusal)}")
+        if key is not None:
+            await in_thread(partial(self._check_same, id, session))
+        return id, new
+
+    def _admit(self) -> None:
+        if self.stopping:
+            raise Unavailable("The server is stopping, and starts no more runs.")
+        if len(self._jobs) >= self.terms.max_runs:
+            raise Full(f"The server is at its limit of {self.terms.max_runs} runs at once.")
+
+    async def _appearance(self, id: str, refusal: BaseException) -> None:
+        for _ in range(40):
+            if await in_thread(partial(self.store.run, id)):
+                return
+            await asyncio.sleep(0.05)
+        raise Unavailable(f"The run was not started. {refusal}")
+
+    def _check_same(self, id: str, session: Session) -> None:
+        # Not by the Sessions' ids, which cover the sandbox, and that may have changed since.
+        first = self.load(id).input
+        if len({(s._tree.id, *[chunk.id for chunk in s.chunks]) for s in (first, session)}) > 1:
+            raise Error(
+                f"This Idempotency-Key started run {id} with another body. Use a new key for a "
+                "new run."
+            )
+
+    def carry_on(self, id: str) -> None:
+        """Resumes a run, if it is one of ours and is not going here already."""
+        if self._owns(id) and id not in self._jobs and not self.stopping:
+            self._launch(id, None)
+
+    def _launch(self, id: str, session: Session | None) -> None:
+        job = self._jobs[id] = _Job()
+        watch = self._watched.setdefault(id, _Watch())
+
+        def ended(_: object) -> None:
+            del self._jobs[id]
+            if not job.opened.is_set():
+                job.refusal = job.refusal or Unavailable("The server is stopping.")
+                job.opened.set()
+            self.relay.wake(id)
+
+        job.task = asyncio.create_task(self._work(id, session, job, watch), context=Context())
+        job.task.add_done_callback(ended)
+
+    async def _work(self, id: str, session: Session | None, job: _Job, watch: _Watch) -> None:
+        def on_event(event: Event) -> None:
+            job.opened.set()
+            self.relay.hear(event)
+
+        try:
+            async with self._slots:
+                if session is None and self.stopping:
+                    return
+                await self._execute(id, session, on_event)
+        except BaseException as error:  # even SystemExit, which must not take the other runs along
+            if not job.opened.is_set():
+                job.refusal = error
+            watch.rest = min(2 * watch.rest or _LOOK_SECONDS, _LONGEST_REST)
+            watch.rests_until = time.monotonic() + watch.rest
+            if not isinstance(error, RunBusy | asyncio.CancelledError):
+                _warn(f"Run {id} stopped", error)
+        else:
+            watch.rest, watch.submitted = 0.0, True
+            job.opened.set()
+
+    async def _execute(
+        self, id: str, session: Session | None, on_event: Callable[[Event], None]
+    ) -> None:
+        terms, options = self.terms, Options(id=id, store=self.store)
+        if session is not None:
+            options.update({"model": terms.model, "budget": terms.budget})
+        if terms.engine is not None:
+            await terms.engine.asubmit(terms.flow, session, **options)
+        else:
+            planned = plan(terms.flow, session, {**options, "on_event": on_event})
+            await _Stretch(planned.order, planned.context).run()
+            if planned.context.journal is None:
+                raise RunBusy(f"Another process has just finished run {id}.")
+
+    async def watch(self) -> None:
+        """Resumes whatever of ours was interrupted or has been settled, until cancelled."""
+        next_scan, troubled = 0.0, False
+        while True:
+            try:
+                if (began := time.monotonic()) >= next_scan:
+                    # It finds what an earlier process left, and what another server leaves.
+                    for id in await in_thread(self._unfinished):
+                        self._watched.setdefault(id, _Watch())
+                    next_scan = time.monotonic() + _rest(began, _SCAN_SECONDS)
+                began = time.monotonic()
+                await self._look()
+                troubled = False
+            except Error as error:
+                if not troubled:
+                    _warn("The store cannot be read", error)
+                began, troubled = time.monotonic(), True
+            await asyncio.sleep(min(_rest(began, _LOOK_SECONDS), 5.0))
+
+    def _unfinished(self) -> list[str]:
+        rows = reversed(self.store.runs())
+        return [row.id for row in rows if row.status not in ENDED and self._owns(row.id)]
+
+    async def _look(self) -> None:
+        now, jobs = time.monotonic(), self._jobs
+        idle = {id: w for id, w in self._watched.items() if id not in jobs and w.rests_until <= now}
+        found = await in_thread(lambda: {id: self._is_due(id, w) for id, w in idle.items()})
+        for id, due in found.items():
+            if due:
+                self.carry_on(id)
+            elif due is None and id not in jobs:
+                del self._watched[id]
+
+    def _is_due(self, id: str, watch: _Watch) -> bool | None:
+        """Whether a run should be resumed; None once it needs no more watching."""
+        row = self.store.run(id)
+        if row is None or row.status in ENDED:
+            return None
+        if row.status == "running" or row == watch.idle:
+            return False
+        run, engine = Snapshot(self.store, row), self.terms.engine
+        try:
+            if run._state.engine and engine is None:
+                return None
+            # A cluster's run has no owner while it waits. But the cluster may never have got it.
+            lost = row.status == "interrupted" and not (engine and watch.submitted)
+            if lost or run.has_news():
+                return True
+        except (StoreError, NotFound):  # one damaged run must not hold up the others
+            return False
+        watch.idle = row
+        return False
+
+    async def drain(self, hurry: asyncio.Event, grace: float) -> None:
+        """Starts nothing more, lets runs go on for a while, and then interrupts those left."""
+        self.stopping, deadline = True, time.monotonic() + grace
+        while self._jobs and time.monotonic() < deadline and not hurry.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(hurry.wait(), 0.05)
+        await stop({job.task for job in self._jobs.values()})
+        self.relay.close()
+
+
+def _rest(began: float, least: float) -> float:
+    return max(least, _RESTS_PER_WORK * (time.monotonic() - began))
+
+
+def _warn(what: str, error: BaseException) -> None:
+    log.warning("%s: %s", what, one_line(scrub(faults.describe(error)), 500))
