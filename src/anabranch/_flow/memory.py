@@ -131,7 +131,7 @@ class Memory:
 
     def _plain(
         self, name: str, request: object, kind: type[T], work: Callable[[Backend, Scope], T]
-    ) -> Coroutine[Any, Any, T]:
+    ) -> Coroutine[object, None, T]:
         async def body(scope: Scope) -> T:
             def recordable(backend: Backend) -> Outcome:
                 return Outcome(value=msgspec.to_builtins(work(backend, scope)))
@@ -160,7 +160,7 @@ class Memory:
     def _search(self, backend: Backend, query: str, k: int) -> list[Fact]:
         return _scrubbed(backend.search(self._scope, query, k)) if query else []
 
-    def aadd(self, text: str, *, supersedes: str | None = None) -> Coroutine[Any, Any, Fact]:
+    def aadd(self, text: str, *, supersedes: str | None = None) -> Coroutine[object, None, Fact]:
         """The async form of `add`."""
         draft = Draft(_text(text, "A fact"), (), None if supersedes is None else _id(supersedes))
         if not draft.text:
@@ -181,7 +181,7 @@ class Memory:
         check_may_block("memory.aadd")
         return wait(self.aadd(text, supersedes=supersedes))
 
-    def asearch(self, query: str, k: int | None = None) -> Coroutine[Any, Any, list[Fact]]:
+    def asearch(self, query: str, k: int | None = None) -> Coroutine[object, None, list[Fact]]:
         """The async form of `search`."""
         request = _text(query, "A query"), self._k if k is None else _count(k)
         return self._plain("search", request, list[Fact], lambda b, _: self._search(b, *request))
@@ -191,7 +191,7 @@ class Memory:
         check_may_block("memory.asearch")
         return wait(self.asearch(query, k))
 
-    def afacts(self) -> Coroutine[Any, Any, list[Fact]]:
+    def afacts(self) -> Coroutine[object, None, list[Fact]]:
         """The async form of `facts`."""
         return self._plain("facts", "", list[Fact], lambda b, _: _scrubbed(b.facts(self._scope)))
 
@@ -200,7 +200,7 @@ class Memory:
         check_may_block("memory.afacts")
         return wait(self.afacts())
 
-    def ahistory(self, id: str) -> Coroutine[Any, Any, list[Fact]]:
+    def ahistory(self, id: str) -> Coroutine[object, None, list[Fact]]:
         """The async form of `history`."""
         id = _id(id)
         return self._plain(
@@ -212,7 +212,7 @@ class Memory:
         check_may_block("memory.ahistory")
         return wait(self.ahistory(id))
 
-    def aforget(self, id: str) -> Coroutine[Any, Any, bool]:
+    def aforget(self, id: str) -> Coroutine[object, None, bool]:
         """The async form of `forget`."""
         id = _id(id)
         return self._plain("forget", id, bool, lambda b, _: b.forget(self._scope, id))
@@ -224,7 +224,7 @@ class Memory:
 
     def arecall(
         self, session: Session[T], query: str | None = None
-    ) -> Coroutine[Any, Any, Session[T]]:
+    ) -> Coroutine[object, None, Session[T]]:
         """The async form of `recall`."""
         require_session(session)
         wanted = _clean(_topic(session)) if query is None else _text(query, "A query")
@@ -246,7 +246,7 @@ class Memory:
         check_may_block("memory.arecall")
         return wait(self.arecall(session, query))
 
-    def acommit(self, session: Session[T]) -> Coroutine[Any, Any, Session[T]]:
+    def acommit(self, session: Session[T]) -> Coroutine[object, None, Session[T]]:
         """The async form of `commit`."""
         return self._acommit(require_session(session), None)
 
