@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -38,7 +39,9 @@ _POLL_SECONDS = 0.2
 _MAX_ID = 200
 
 _models: WeakValueDictionary[tuple[str, str], Model] = WeakValueDictionary()
-"""The models that runs of this process were given. These have their keys; a record does not."""
+"""The models that recent runs were given. These have their keys; a record does not."""
+_MAX_MODELS = 1000
+_models_lock = threading.Lock()
 
 
 class Runnable(Protocol[T_co]):
@@ -78,6 +81,15 @@ def run_id(id: str | None) -> str:
     return id
 
 
+def _remember(store: Store, id: str, model: Model) -> None:
+    with _models_lock:
+        _models.pop((store.url, id), None)
+        if model is not Model._restore({"spec": model.spec}):  # a name alone needs no keeping
+            _models[store.url, id] = model
+        if len(_models) > _MAX_MODELS:
+            _models.pop(next(iter(_models), ("", "")), None)
+
+
 def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
     """The state to go on from and the input, with what the caller gave laid over the record."""
     session = order.session
@@ -97,10 +109,11 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
             state.input, state.model = earlier.input, earlier.model
         state.input = state.input if session is None else require_session(session).id
     if order.model is not None or state.model is None:
-        model = _models[order.store.url, id] = Model._of(order.model)
+        model = Model._of(order.model)
         state.model = model._describe()
+        _remember(order.store, id, model)
     elif row is None and (known := _models.get((order.store.url, order.reuse or ""))):
-        _models[order.store.url, id] = known
+        _remember(order.store, id, known)
     if order.budget is not None:
         if not isinstance(order.budget, Budget):
             raise UsageError(f"budget is an ab.Budget, not {order.budget!r:.80}.")
@@ -216,6 +229,8 @@ class Execution:
 
     def _restore(self, state: State, row: RunRow | None) -> None:
         restore(self.context, self.store, state, row)
+        if self.order.model is not None:  # however many runs have started meanwhile
+            self.context.model = Model._of(self.order.model)
 
     async def _go(self, state: State, session: Session) -> Run[Any]:
         context, began = self.context, time.monotonic()
@@ -265,12 +280,15 @@ class Execution:
             if (left := deadline - time.monotonic()) <= 0:
                 await stop({work})
                 return budget.exceeded("seconds", limit or 0)
-            if (await asyncio.wait([work], timeout=min(left, _POLL_SECONDS)))[0]:
+            if (await asyncio.wait([work], timeout=min(left, self._poll_seconds())))[0]:
                 return asyncio.CancelledError() if work.cancelled() else work.result()
             with suppress(StoreError):  # the next write will report it
                 if row := await in_thread(partial(self.store.run, self.context.id)):
                     self._notice(row)
         return asyncio.CancelledError()
+
+    def _poll_seconds(self) -> float:
+        return _POLL_SECONDS
 
     def _notice(self, row: RunRow) -> None:
         self._ended_by = "cancelled" if row.cancel else None

@@ -55,6 +55,7 @@ async def verdict(
         if (settled := effect.recorded(f"settled:{topic}")) is None:
             break
         given: Verdict = settled.value
+        checks.pop(scope.context.id + effect.key_in(f"pending:{topic}"), None)
         try:
             if (text := given.get("args", given.get("value"))) is not None:
                 check(text)
