@@ -46,7 +46,8 @@ class Output(Protocol):
     keeps: int
     """How many bytes at each end matter."""
 
-    def write(self, data: bytes) -> None: ...
+    def write(self, data: bytes) -> None:
+        """Takes the next bytes."""
 
     def skip(self, size: int) -> None:
         """Notes that this many bytes between the two ends were left out."""
@@ -104,7 +105,8 @@ class Box(Protocol):
     def get(self, paths: Sequence[str]) -> Iterable[bytes]:
         """The contents of files, in order. For a link, its target."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the box and all that is in it."""
 
 
 class Backend(Protocol):

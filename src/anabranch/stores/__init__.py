@@ -5,16 +5,36 @@ from __future__ import annotations
 import os
 import re
 from collections import deque
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from anabranch import _plugins, _secrets
 from anabranch.errors import UsageError
+from anabranch.stores.protocol import (
+    Batch,
+    Collected,
+    Lease,
+    MissingObjects,
+    Row,
+    RunRow,
+    Status,
+    Store,
+    links,
+    object_id,
+)
 
-if TYPE_CHECKING:
-    from anabranch.stores.protocol import Store
-
-__all__ = ["open_store"]
+__all__ = [
+    "Batch",
+    "Collected",
+    "Lease",
+    "MissingObjects",
+    "Row",
+    "RunRow",
+    "Status",
+    "Store",
+    "links",
+    "object_id",
+    "open_store",
+]
 
 _POSTGRES = "anabranch.stores.postgres:PostgresStore"
 _BUILTIN = {"postgres": _POSTGRES, "postgresql": _POSTGRES}

@@ -10,7 +10,7 @@ from anabranch.stores import _packs, open_store
 from anabranch.stores._format import unknown_run
 from anabranch.stores.protocol import Collected, Store
 
-__all__ = ["Collected", "gc", "pack", "remove", "unpack", "verify"]
+__all__ = ["gc", "pack", "remove", "unpack", "verify"]
 
 _Path: TypeAlias = "str | os.PathLike[str]"
 

@@ -1,8 +1,4 @@
-"""What a store back end provides: objects, journals, runs and their ownership.
-
-All data is in the encoding of `anabranch._objects`, so a back end can follow links without knowing
-what they mean. Methods block and may be called from any thread. Failures are `StoreError`s.
-"""
+"""What a store back end provides: objects, journals, runs and their ownership."""
 
 from __future__ import annotations
 
@@ -11,10 +7,22 @@ from typing import Literal, Protocol, TypeAlias
 
 import msgspec
 
+from anabranch import _objects
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import StoreError
 
 Status: TypeAlias = Literal["running", "paused", "done", "failed", "cancelled", "interrupted"]
+"""Where a run stands."""
+
+
+def links(data: bytes) -> list[str]:
+    """The ids of the objects that an object, or the data of a row or a run, refers to."""
+    return _objects.decode(data)[1]
+
+
+def object_id(data: bytes) -> str:
+    """The id that an object with these bytes has. One that is held under another is damaged."""
+    return _objects.digest(data)
 
 
 class MissingObjects(StoreError):
@@ -85,7 +93,11 @@ class Collected(msgspec.Struct, frozen=True):
 
 
 class Store(Protocol):
-    """Holds objects closed under their links: whatever is stored can be read whole."""
+    """Holds objects closed under their links: whatever is stored can be read whole.
+
+    With `links`, a back end can follow all data without knowing what it means. Methods block and
+    may be called from any thread. Failures are `StoreError`s.
+    """
 
     url: str
     """Reopens this store from any folder. It holds no password."""
@@ -105,7 +117,9 @@ class Store(Protocol):
         """The journal in order: rows past `after` whose scope starts with `scope`."""
         ...
 
-    def run(self, id: str) -> RunRow | None: ...
+    def run(self, id: str) -> RunRow | None:
+        """The run with this id, if there is one."""
+        ...
 
     def runs(self) -> list[RunRow]:
         """Every run, newest first."""

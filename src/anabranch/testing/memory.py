@@ -17,6 +17,8 @@ import pytest
 
 from anabranch.memory import Backend, Fact
 
+__all__ = ["MemorySuite"]
+
 TEA, DOG, CITY = "Ada prefers green tea", "The dog is called Biscuit", "Lisbon hosts the office"
 
 
@@ -42,6 +44,7 @@ class MemorySuite:
 
     @pytest.fixture
     def scope(self) -> str:
+        """A name that no other test uses."""
         return f"suite{secrets.token_hex(6)}"
 
     def test_an_unknown_scope_is_empty(self, backend: Backend, scope: str) -> None:

@@ -10,6 +10,8 @@ import pytest
 import anabranch as ab
 from anabranch.models import Message, Request, ToolCall, ToolSpec
 
+__all__ = ["ModelSuite"]
+
 _HELLO = Message("user", "Say hello.")
 
 
@@ -21,6 +23,7 @@ class ModelSuite:
 
     @pytest.fixture
     def model(self) -> ab.Model:
+        """The model under test."""
         raise NotImplementedError("Override the `model` fixture to return an ab.Model.")
 
     def test_a_reply_has_text_and_usage(self, model: ab.Model) -> None:

@@ -25,6 +25,8 @@ from anabranch._secrets import Secret
 from anabranch._session.placement import Sandbox
 from anabranch.sandboxes import Workspace
 
+__all__ = ["SandboxSuite"]
+
 _AWKWARD: dict[str, str | bytes] = {
     "empty": b"",
     "bytes.bin": bytes(range(256)) * 300,
@@ -69,6 +71,7 @@ class SandboxSuite:
 
     @pytest.fixture
     def sandbox(self) -> Sandbox:
+        """The placement under test."""
         raise NotImplementedError("Override the `sandbox` fixture to return your ab.Sandbox.")
 
     def test_streams_and_exit_code_are_exact(self, sandbox: Sandbox) -> None:

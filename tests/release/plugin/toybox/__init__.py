@@ -1,0 +1,1 @@
+"""Back ends written as a third party would write them: on public names only."""
