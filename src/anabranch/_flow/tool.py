@@ -158,11 +158,11 @@ class Tool(Action, Toolset, Generic[P, R, V]):
         """The async form of `call`."""
 
         async def body(scope: Scope) -> Session[V]:
+            given = json.dumps(identity.plain(args), ensure_ascii=False)
             try:
                 self._parse(args)
             except Invalid as error:
                 raise ToolError(f"{self.name} was not called. {error}", session=session) from None
-            given = json.dumps(identity.plain(args), ensure_ascii=False)
             call = Call(self.name, given, scope.agent.rpartition(".")[2] or "user", None)
             invocation = Invocation(self, scope, session, call, args)
             result = await invocation.run()

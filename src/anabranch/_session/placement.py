@@ -52,7 +52,7 @@ class Sandbox:
         settings = {name: value for name, value in settings.items() if value} | options
         try:
             plain = msgspec.json.encode(settings, enc_hook=_describe, order="sorted")
-        except TypeError as error:
+        except (TypeError, RecursionError) as error:
             raise UsageError(f"A sandbox's settings must be JSON or ab.Secret: {error}") from None
         self._described: Json = [spec, plain.decode()] if settings else spec
 

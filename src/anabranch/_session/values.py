@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import reprlib
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -89,8 +90,15 @@ def dump(value: object) -> str:
         try:
             plain = to_jsonable_python(value, by_alias=True, fallback=str, bytes_mode="base64")
         except ValueError:
-            plain = repr(value)
+            plain = _spelled(value)
         return scrub(canonical(json.dumps(plain, ensure_ascii=False)))
+
+
+def _spelled(value: object) -> str:
+    try:
+        return repr(value)
+    except RecursionError:
+        return reprlib.repr(value)
 
 
 def same(loaded: Any, value: Any) -> bool:
