@@ -55,6 +55,7 @@ class LocalBackend:
         self._choice_settings = _settings.parse({"temperature": 0, **model.settings})
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
+        """Answers the request, in a batch with whichever others are under way."""
         loop, left = asyncio.get_running_loop(), threading.Event()
 
         def deliver(text: str) -> None:

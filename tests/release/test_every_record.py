@@ -1,0 +1,259 @@
+"""The stored-format fixture holds every kind of thing that can be stored, and it still replays.
+
+Never change a released fixture, or the workflows below. For a new kind of record, add a run.
+To make the packs of a format N, with Temporal installed:
+`PYTHONPATH=tests python tests/release/test_every_record.py tests/stores/format-N`
+"""
+
+import ast
+import asyncio
+import re
+import shutil
+import sqlite3
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+import pytest
+from support import ROOT
+from support.mcp_servers import raw
+
+import anabranch as ab
+from anabranch import _objects, audit
+from anabranch._run import pending, record
+from anabranch._session import chunk, step
+from anabranch.memory import open_memory
+from anabranch.models import Reasoning, Reply
+from anabranch.stores import Status, care, open_store
+from anabranch.testing import ScriptedModel, call
+from anabranch.tools import shell
+from anabranch.tools.mcp import MCP
+
+FIXTURE = sorted((ROOT / "tests/stores").glob("format-*"))[-1]
+troubles = set()
+
+
+class Crash(BaseException):
+    pass
+
+
+def trouble(name, error):
+    if name in troubles:
+        troubles.remove(name)
+        raise error
+
+
+@ab.tool(approve=True)
+async def pay(amount: int) -> dict[str, int]:
+    """Pay."""
+    trouble("pay", Crash())
+    return {"paid": amount}
+
+
+@ab.step
+def fetch(key: str) -> list[str]:
+    trouble("fetch", OSError(5, "Unreachable"))
+    return [key]
+
+
+async def script(request):
+    said, last = request.instructions, request.messages[-1]
+    if said == "Dawdle.":
+        await asyncio.sleep(60)
+    if said == "Work." and last.role == "user" and len(request.messages) < 9:
+        calls = call("picture"), call("fail"), call("helper", task="Help.")
+        thought = Reasoning("First, a picture.", "scripted", {"signature": "x"})
+        return Reply(calls=calls, reasoning=thought, usage=ab.Usage(1, 9, 3, 2, 0.5))
+    replies = {
+        "Which of these": {"reason": "It is the only one.", "choice": "helper"},
+        "List the facts": {"facts": [{"text": "Ada drinks black tea", "turns": [1]}]},
+        "Compare each": {"matches": [{"new": 1, "old": 1, "relation": "replaces"}]},
+    }
+    plain = "Better." if "Be better." in last.text else "Good."
+    return next((reply for key, reply in replies.items() if key in said), plain)
+
+
+def demanding(answer):
+    return None if answer == "Better." else "Be better."
+
+
+class Pinned(ab.Workflow):
+    def _source(self):
+        return f"flows.py:{type(self).__name__}"
+
+
+class Everything(Pinned):
+    def __init__(self):
+        self.helper, self.dawdler = ab.Agent("Help."), ab.Agent("Dawdle.")
+        self.server = MCP(raw(), only=["picture", "fail"], repeatable=True)
+        self.worker = ab.Agent("Work.", tools=[self.server, self.helper], validate=demanding)
+        self.router = ab.Selector([self.helper])
+        self.memory = ab.Memory(scope="ada", embeddings=False, extract=True)
+
+    async def forward(self, session):
+        spare = await self.memory.aadd("The dog is called Biscuit")
+        await self.memory.aforget(spare.id)
+        fact = await self.memory.aadd("Ada drinks green tea")
+        await self.memory.ahistory(fact.id), await self.memory.afacts()
+        await self.memory.asearch("tea"), await ab.asleep(0)
+        session = await self.worker.acall(await self.memory.arecall(session, "tea"))
+        session = await self.memory.acommit(await self.router.acall(session))
+        with suppress(ab.Timeout), ab.timeout(0):
+            await self.dawdler.acall(session)
+        session = await ab.arace(session, [self.dawdler, self.helper])
+        session = await ab.Compressor(keep=1).acall(session.say(f"{ab.now()} {ab.random()}"))
+        session = (await ab.aask(session, "How much?", output=int)).detach()
+        session = await pay.acall(session, amount=session.output)
+        left_running = asyncio.ensure_future(self.dawdler.acall(session))
+        linked = await shell.acall(
+            session.to(ab.Sandbox("local:unconfined", env={"A": "b"})),
+            command="ln -s notes link; echo ours >notes; cp notes run; chmod +x run",
+        )
+        del left_running
+        return session.merge(linked, session.fork("other").write("notes", "theirs\n"))
+
+
+class Small(Pinned):
+    helper = ab.Agent("Help.")
+
+    def forward(self, session):
+        fetch("key")
+        return session.merge(*ab.parallel(session, [self.helper] * 2))
+
+
+def make(folder, store):
+    from support.temporal import Server
+
+    from anabranch.temporal import Temporal
+
+    model = ScriptedModel(script)
+    given, flow = {"store": store, "model": model}, Everything()
+    messages = [{"role": "system", "content": "Be kind."}, {"role": "assistant", "content": "Hi."}]
+    start = ab.Session.from_messages(messages).say("I drink tea.", ab.File(b"%PDF", name="a.pdf"))
+    troubles.add("pay")
+    run = ab.run(flow, start.write("notes", "base\n"), id="everything", **given)
+    while run.status != "done":
+        for item in run.pending:
+            if item.kind == "approval":
+                run.approve(item.id, args={"amount": 4}, by="ada")
+            else:
+                run.answer(item.id, 5 if item.kind == "question" else {"paid": 4})
+        with suppress(Crash):
+            ab.run(flow, id=run.id, **given)
+    flow.server.close()
+    for id in ("failed", "retried", "cancelled"):
+        troubles.add("fetch")
+        with suppress(OSError):
+            ab.run(Small(), start, id=id, budget=ab.Budget(requests=9), **given)
+    ab.load_run("cancelled", store=store).cancel()
+    ab.run(Small(), id="retried", **given)
+    ab.run(Small(), id="rerun", reuse="retried", redo=["pay"], **given)
+    with ab.stream(ab.Agent("Dawdle."), start, id="interrupted", **given) as events:
+        next(events)
+
+    async def on_a_cluster(engine):
+        worker = asyncio.ensure_future(engine.awork(Small(), store=store))
+        await ab.arun(Small(), start, id="cluster", engine=engine, **given)
+        worker.cancel()
+        await asyncio.wait([worker])
+        await engine.asubmit(Small(), start, id="submitted", **given)
+
+    with Server(durable=False) as server:
+        asyncio.run(on_a_cluster(Temporal(server.address)))
+    (folder / "kinds").mkdir(exist_ok=True)
+    for run in ab.list_runs(store=store):
+        care.pack(run.id, folder / f"kinds/{run.id}.pack", store=store)
+    source = sqlite3.connect(f"{store}/memory.sqlite")
+    (folder / "kinds/memory.sqlite").unlink(missing_ok=True)
+    source.execute("VACUUM INTO ?", [str(folder / "kinds/memory.sqlite")])
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    store = open_store(tmp_path_factory.mktemp("kinds"))
+    for pack in [FIXTURE / "paused.pack", *FIXTURE.glob("kinds/*.pack")]:
+        care.unpack(pack, store=store)
+    assert store.verify() == []
+    return store
+
+
+def written(pattern):
+    """The words that the source gives in the place of the pattern's group."""
+    files = [f for f in (ROOT / "src").rglob("*.py") if not {"_audit", "_web"} & {*f.parts}]
+    return {w for f in files for w in re.findall(pattern, ast.unparse(ast.parse(f.read_text())))}
+
+
+def unused(kind, items):
+    """The fields that all of these leave at their default."""
+    fields = msgspec.structs.fields(kind)
+    return {f.name for f in fields if all(getattr(item, f.name) == f.default for item in items)}
+
+
+def test_it_holds_every_kind_of_record_and_phase(store):
+    rows = [row for run in store.runs() for row in store.rows(run.id)]
+    records = [record.decode(row.data, record.Record) for row in rows]
+    kinds = written(r"(?:Effect\(\w+, |_draw\(|_at_once\(|journalled\(|Record\(.*kind=)'(\w+)'")
+    assert {item.kind for item in records} == kinds
+    phases = written(r"(?:phase=|\.note\(|\.recorded\(|note_on\([\w.]+, )f?'(\w+)")
+    assert {item.phase.split(":")[0] for item in records} == {"", *phases}
+    waits = {f"{p}:{kind}" for p in ("pending", "settled") for kind in get_args(pending.Kind)}
+    assert waits <= {item.phase.rpartition(":")[0] for item in records}
+    uses = written(r"(?:self\._plain\(|self\._perform\(scope, |'memory', digest, name=)'(\w+)'")
+    assert {item.name for item in records if item.kind == "memory"} == uses
+    assert unused(record.Record, records) == set()
+
+
+def test_it_holds_every_state_of_a_run(store):
+    assert {run.status for run in ab.list_runs(store=store)} == {*get_args(Status)}
+    states = [record.decode(run.data, record.State) for run in store.runs()]
+    # A run has no `spec`, and a `since` only while its branches are with workers.
+    assert unused(record.State, states) == {"spec", "since"}
+
+
+def test_it_holds_every_kind_of_object_node_chunk_and_file(store):
+    data = [run.data for run in store.runs()]
+    data += [row.data for run in store.runs() for row in store.rows(run.id)]
+    objects = {}
+    while ids := {id for one in data for id in _objects.decode(one)[1]} - objects.keys():
+        objects |= (found := store.read(list(ids)))
+        data = found.values()
+    assert {one[:1] for one in objects.values()} == {b"b", b"t", b"c", b"n"}
+    nodes = [ab.load_session(id, store=store) for id in objects if objects[id][:1] == b"n"]
+    steps = [node._made for node in nodes]
+    assert {made.op for made in steps} == {"answer", "call", *written(r"(?:\._step|Step)\('(\w+)'")}
+    assert unused(step.Step, steps) == {"base"}  # it comes with the name of a folder
+    chunks = [one for made in steps for one in made.chunks]
+    assert {one.kind for one in chunks} == {*get_args(chunk.Kind)}
+    assert unused(chunk.Detail, [one._detail for one in chunks]) == set()
+    assert any(one.files for one in chunks)
+    result = ab.load_run("everything", store=store).result
+    assert {entry.mode for _, entry in result._tree.items()} == {"file", "exec", "link"}
+    assert result.conflicts == ("notes",)
+
+
+def test_its_runs_replay_resume_and_can_be_audited(store):
+    flows = {"everything": Everything(), "retried": Small(), "rerun": Small(), "cluster": Small()}
+    for id, flow in flows.items():
+        assert ab.replay(flow, id, store=store).result == ab.load_run(id, store=store).result
+    for run in ab.list_runs(store=store):
+        assert run.id in audit.why(run).to_json() and run.id in audit.timeline(run).to_json()
+    copy = open_store(Path(store.url) / "copy")
+    care.unpack(FIXTURE / "kinds/failed.pack", store=copy)
+    assert ab.load_run("failed", store=copy).error.errno == 5
+    assert ab.run(Small(), id="failed", store=copy, model=ScriptedModel(script)).status == "done"
+
+
+def test_an_old_memory(tmp_path):
+    shutil.copy(FIXTURE / "kinds/memory.sqlite", tmp_path)
+    (fact,) = open_memory(tmp_path, False).search("ada", "tea", 5)
+    history = open_memory(tmp_path, False).history("ada", fact.id)
+    assert [one.text for one in history] == ["Ada drinks green tea", "Ada drinks black tea"]
+    assert fact.run == "everything"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        make(Path(sys.argv[1]), scratch)
