@@ -170,7 +170,7 @@ def test_every_call_is_accounted_for_once(seed):
     nodes, why, calls = audit.lineage(run).nodes, audit.why(run), audit.timeline(run).calls
 
     def tokens(*roles):
-        return sum(node.usage.tokens for node in nodes if node.usage and node.role in roles)
+        return sum(node.tokens for node in nodes if node.role in roles)
 
     assert {n.id for n in nodes if n.role == "kept"} == {s.id for s in run.result.lineage()}
     assert tokens("kept") == run.result.usage.tokens == sum(s.usage.tokens for s in why.path)

@@ -163,10 +163,18 @@ def _call(trace: Trace, entry: Entry, branch: str) -> Call:
     error = failure(item)
     if node and item.node and (chunks := node._made.chunks) and chunks[0]._detail.failed:
         error = chunks[0].text
-    where: tuple[str, str | None] = (node._branch, node.id) if node else (branch, None)
-    figures = item.started, item.seconds, spent(item)
     return Call(
-        call_id(entry), item.kind, item.name, item.agent, *where, *figures, error, item.reused
+        call_id(entry),
+        item.kind,
+        item.name,
+        item.agent,
+        node._branch if node else branch,
+        node.id if node else None,
+        item.started,
+        item.seconds,
+        spent(item),
+        error,
+        item.reused,
     )
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anabranch._audit.report import Report, Spent, brief, escaped, short, table, to_json
+from anabranch._audit.report import Report, brief, escaped, short, table, to_json
 from anabranch._audit.trace import Role, Trace, spent, wording
 from anabranch._session.session import Session
 from anabranch._session.usage import NOTHING
@@ -36,7 +36,9 @@ class Node:
     failed: bool
     wrote: bool
     """Whether its files differ from its first parent's."""
-    usage: Spent | None
+    tokens: int
+    cost: float | None
+    """What the model call that made it spent."""
 
 
 @dataclass(frozen=True)
@@ -100,5 +102,6 @@ def node_of(trace: Trace, session: Session) -> Node:
         brief(text, 80),
         failed,
         step.tree is not None and bool(session._parents),
-        None if usage is NOTHING else usage,
+        usage.tokens,
+        usage.cost,
     )

@@ -90,15 +90,19 @@ class Trace:
         """The tips and their ancestors, parents first, with each merged branch in one piece."""
         order: list[Session] = []
         seen: set[str] = set()
-        stack = [(tip, False) for tip in reversed(list(tips))]
-        while stack:
-            node, expanded = stack.pop()
-            if expanded:
-                order.append(node)
-            elif node.id not in seen:
-                seen.add(node.id)
-                stack.append((node, True))
-                stack += [(parent, False) for parent in reversed(self.parents(node))]
+        for tip in tips:
+            if tip.id in seen:
+                continue
+            seen.add(tip.id)
+            stack = [(tip, iter(self.parents(tip)))]
+            while stack:
+                for parent in stack[-1][1]:
+                    if parent.id not in seen:
+                        seen.add(parent.id)
+                        stack.append((parent, iter(self.parents(parent))))
+                        break
+                else:
+                    order.append(stack.pop()[0])
         return order
 
     @cached_property

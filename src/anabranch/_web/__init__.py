@@ -25,8 +25,8 @@ def serve_viewer(store: StoreSpec = None, port: int = 0, *, run: str | None = No
         from anabranch._web.app import create_app
         from anabranch._web.server import listen, serve
 
-    # Opening a large run makes a million objects and no garbage.
-    gc.set_threshold(200_000)
+    # Opening a large run makes many objects and no garbage, so collecting only slows it.
+    gc.set_threshold(1_000_000)
     token = secrets.token_urlsafe(24)
     app = create_app(open_store(store), tokens=[token])
     with listen("127.0.0.1", port) as listener:

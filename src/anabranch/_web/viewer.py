@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from typing import Annotated, Any, Literal
 
+import msgspec
 from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict
@@ -96,7 +97,8 @@ def router(store: Store) -> APIRouter:
 
     @routes.get("/lineage", response_model=lineage.Lineage)
     def get_lineage(trace: Opened) -> Response:
-        return reply(lineage.lineage(trace))
+        # The largest reply, and one with no Usage in it, which msgspec would write as a list.
+        return Response(msgspec.json.encode(lineage.lineage(trace)), media_type="application/json")
 
     @routes.get("/export", response_class=PlainTextResponse)
     def export(trace: Opened, format: Literal["jsonl", "mermaid"]) -> str:

@@ -8,6 +8,15 @@ const PLAIN = new Set(["say", "call", "tool", "answer", "feedback", "write"]);
 
 export const isLit = ({ role }) => role === "kept" || role === "earlier";
 
+/** How well a child continues its parent's lane; 0 if it may not. */
+function claim(child, parent) {
+  const turnsOff = child.role !== parent.role && !isLit(child) && child.role !== "open";
+  if (turnsOff || !child.from.length) return 0;
+  // Among branches that are still growing, depth would make lanes swap as the run goes on.
+  if (["fork", "delegate", "aside"].includes(child.op)) return 1 + (isLit(child) ? child.depth : 0);
+  return (child.op === "merge" && !isLit(child) ? 2e9 : 1e9) + child.depth;
+}
+
 /**
  * Links the nodes, which come parents first. First parents make a tree: `above` and `below`.
  * A node's `heir` is the child that stays in its lane.
@@ -27,10 +36,7 @@ export function connect({ nodes, input }) {
   for (const node of nodes.toReversed()) {
     let best = 0;
     for (const child of node.below) {
-      const stays = !["fork", "delegate", "aside"].includes(child.op) && child.from.length > 0;
-      const fits =
-        child.from.length && (child.role === node.role || isLit(child) || child.role === "open");
-      const score = !fits ? 0 : 1 + (stays ? 1e9 : 0) + (isLit(child) ? child.depth : 0);
+      const score = claim(child, node);
       if (score > best) [best, node.heir] = [score, child];
       if (child.role === node.role) node.depth = Math.max(node.depth, child.depth + 1);
       node.troubled ||= child.troubled;

@@ -116,7 +116,8 @@ export class Graph {
     );
     const scale = fits < smallest ? otherwise : Math.min(NATURAL, fits);
     const x = (width - (left + right) * scale) / 2;
-    this.#view = { scale, x, y: (height - (top + bottom) * scale) / 2 - 12 };
+    const middle = (bottom - top) * scale < height ? top + bottom : 0; // else the first lane
+    this.#view = { scale, x, y: (height - middle * scale) / 2 - 12 };
     this.#draw();
   }
 

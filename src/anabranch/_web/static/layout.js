@@ -2,7 +2,7 @@
 //
 // A general layered layout spends its time on reducing crossings, bends branches to do so, and
 // rearranges all of them when one node is added. Forks and merges nest, so lanes can be stacked
-// directly: in about linear time, in the order of the code, and steadily while a run grows.
+// directly: in one pass, in the order of the code, and steadily while a run grows.
 
 import { isLit } from "./fold.js";
 
@@ -64,10 +64,11 @@ export function layout(items) {
 /** Puts a lane's side lanes above and below it, each as near as what is already there allows. */
 function stack(lane) {
   lane.up = lane.down = 0;
-  const taken = { up: [], down: [] };
+  const taken = { up: new Map(), down: new Map() }; // by column, how far out lanes reach
   const groups = new Map();
   for (const side of lane.sides) groups.get(side.from)?.push(side) ?? groups.set(side.from, [side]);
-  for (const sides of [...groups.values()].sort((a, b) => a[0].start - b[0].start)) {
+  // Later forks first: a lane that passes over a fork must go around that fork's lanes.
+  for (const sides of [...groups.values()].sort((a, b) => b[0].start - a[0].start)) {
     sides.sort((a, b) => inOrder(a.first, b.first));
     // Lanes that merge go innermost, so that their way back crosses no other lane.
     const [inner, outer] = [true, false].map((lit) => sides.filter((side) => side.lit === lit));
@@ -77,14 +78,17 @@ function stack(lane) {
       ["up", "down", -1, [...outer.slice(0, far), ...inner.slice(0, near)].reverse()],
       ["down", "up", 1, [...inner.slice(near), ...outer.slice(far)]],
     ]) {
-      taken[way] = taken[way].filter(({ end }) => end > sides[0].start + 1);
-      let reach = taken[way].at(-1)?.reach ?? 0;
       for (const side of chosen) {
-        side.offset = sign * (reach + 1 + side[back]);
-        reach += 1 + side[back] + side[way];
-        taken[way].push({ end: side.span, reach });
+        const columns = Array.from(
+          { length: side.span - side.start - 1 },
+          (_, at) => side.start + 1 + at,
+        );
+        const reach = columns.reduce((most, at) => Math.max(most, taken[way].get(at) ?? 0), 0);
+        const distance = reach + 1 + side[back];
+        side.offset = sign * distance;
+        for (const at of columns) taken[way].set(at, distance + side[way]);
+        lane[way] = Math.max(lane[way], distance + side[way]);
       }
-      lane[way] = Math.max(lane[way], reach);
     }
   }
   lane.span = lane.sides.reduce((end, side) => Math.max(end, side.span), lane.end);

@@ -46,9 +46,9 @@ function measure(text) {
 }
 
 function total(nodes) {
-  const sum = { input_tokens: 0, output_tokens: 0, cost: 0 };
-  for (const { usage } of nodes) for (const name in usage ? sum : {}) sum[name] += usage[name];
-  return sum.input_tokens + sum.output_tokens ? spent(sum) : "";
+  const sum = (name) => nodes.reduce((all, node) => all + node[name], 0);
+  const usage = { input_tokens: sum("tokens"), output_tokens: 0, cost: sum("cost") };
+  return usage.input_tokens ? spent(usage) : "";
 }
 
 /** Gives an item its `label`, `width` and, at the end of a lane that leads nowhere, `caption`. */
@@ -65,7 +65,7 @@ export function dress(item) {
   item.width = item.pill
     ? measure(item.label) + (node ? 22 : 38)
     : Math.max(42, measure(item.label));
-  if (role === "discarded" && !branches && !item.below.length) {
+  if (role === "discarded" && !branches && !members.at(-1).uses) {
     const own = [];
     for (let at = item; at?.role === role; at = at.above?.heir === at && at.above)
       own.push(at.members);

@@ -139,6 +139,8 @@ export function runPage(run, bar, main, signal) {
     const flags = new Map(
       head.pending.slice(0, PENDING_SHOWN).map(({ node }) => [node, "waiting"]),
     );
+    const failed = head.error && lineage.nodes.findLast((node) => node.failed);
+    if (failed) flags.set(failed.id, "failed");
     if (lineage.result) flags.set(lineage.result, "result");
     fill(bar, heading(head, lineage.nodes));
     showState(head);
