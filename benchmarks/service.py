@@ -1,6 +1,6 @@
 """Many runs at once through `anabranch serve`, each followed by its own event stream.
 
-A run is three model calls and two tool calls. Each model call takes a second, and streams ten pieces.
+A run is three model calls and two tool calls. A model call takes a second, in ten pieces.
 
 Usage: python benchmarks/service.py [RUNS [STORE]]
 """

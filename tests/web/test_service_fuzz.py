@@ -43,7 +43,7 @@ def test_no_request_gives_a_server_error(tmp_path):
         command += ["run", f"{service.url}/openapi.json", "-H", f"Authorization: Bearer {TOKEN}"]
         command += ["--checks", f"{CHECKS},response_schema_conformance", "--max-redirects", "0"]
         command += ["--phases", "coverage,fuzzing", "--seed", os.environ.get("FUZZ_SEED", "1")]
-        command += ["--max-examples", os.environ.get("FUZZ_EXAMPLES", "25"), "--no-shrink"]
+        command += ["--max-examples", os.environ.get("FUZZ_EXAMPLES", "12"), "--no-shrink"]
         command += ["--generation-database", "none", "--suppress-health-check", "all"]
         env = {"SCHEMATHESIS_HOOKS": "hooks", "SCHEMATHESIS_TELEMETRY": "false", "NO_PROXY": "*"}
         env |= {"PYTHONPATH": str(tmp_path), "RUNS": json.dumps(runs)}

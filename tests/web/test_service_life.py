@@ -209,3 +209,6 @@ def test_on_temporal(shared, temporal):  # noqa: F811
     shared.rest(dropped, "cancelled")
     temporal.stop()
     assert ready(shared) == 503
+    accepted = shared.begin("Hello")
+    temporal.start()
+    assert shared.rest(accepted)["result"]["text"] == "Heard: Hello"

@@ -28,6 +28,8 @@ from anabranch.stores.protocol import RunRow, Store
 from anabranch.stores.transfer import reader
 
 _POLL_SECONDS, _GATHER_SECONDS, _PING_SECONDS = 0.5, 0.03, 15.0
+_POLLS_PER_SECOND = 100
+"""Of all streams together. What a run does in this process wakes its streams sooner."""
 _PAGE = 200
 _KINDS = ("model", "tool", "step", "memory", "ask", "sleep")
 
@@ -127,7 +129,8 @@ class Feed:
             while True:
                 follower.woken.clear()
                 last, now = relay.closed or not follow, time.monotonic()
-                if follower.stale or now - read_at >= _POLL_SECONDS:
+                pause = max(_POLL_SECONDS, relay.runs / _POLLS_PER_SECOND)
+                if follower.stale or now - read_at >= pause:
                     read_at = now
                     async for text in self._catch_up(follower):
                         if text:
@@ -143,5 +146,5 @@ class Feed:
                     yield ": ping\n\n"  # or a proxy takes a paused run's stream for dead
                 await asyncio.sleep(_GATHER_SECONDS)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_SECONDS):
+                    async with asyncio.timeout(pause):
                         await follower.woken.wait()

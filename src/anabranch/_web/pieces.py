@@ -32,6 +32,11 @@ class Relay:
         self._followers: dict[str, set[Follower]] = {}
         self.closed = False
 
+    @property
+    def runs(self) -> int:
+        """How many are being followed."""
+        return len(self._followers)
+
     @contextmanager
     def follow(self, run: str) -> Iterator[Follower]:
         group, follower = self._followers.setdefault(run, set()), Follower()

@@ -11,7 +11,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
@@ -45,6 +45,8 @@ ENDED = (*FINISHED, "failed")
 _LOOK_SECONDS, _SCAN_SECONDS, _LONGEST_REST = 0.25, 3.0, 60.0
 _RESTS_PER_WORK = 20
 """Looking through a large store takes no more than this share of the time."""
+_POLLS_PER_SECOND = 150
+"""How often all runs together ask the store whether they were cancelled."""
 _DIGITS = 24
 
 log = logging.getLogger("anabranch.serve")
@@ -88,6 +90,13 @@ class Snapshot(Run[Any]):
 
 
 class _Stretch(Execution):
+    def __init__(self, planned: Execution, neighbours: Sized) -> None:
+        super().__init__(planned.order, planned.context)
+        self._neighbours = neighbours
+
+    def _poll_seconds(self) -> float:
+        return max(super()._poll_seconds(), len(self._neighbours) / _POLLS_PER_SECOND)
+
     def _acquire(self, state: State, row: RunRow | None) -> Lease:
         lease = self._lease = super()._acquire(state, row)
         current = self.store.run(self.context.id)
@@ -125,8 +134,9 @@ class _Watch:
 
 def _name(terms: Terms) -> str:
     if terms.name is None:
-        title = re.sub(r"[^a-z0-9]+", "-", terms.flow._title().lower())[:30].strip("-") or "run"
-        return f"{title}-{sha256(os.fsencode(terms.flow._source() or '')).hexdigest()[:8]}"
+        source = terms.flow._source() or ""
+        title = re.sub(r"[^a-z0-9]+", "-", source.rpartition(":")[2].lower())[:30].strip("-")
+        return f"{title or 'run'}-{sha256(os.fsencode(source)).hexdigest()[:8]}"
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", terms.name, re.ASCII):
         raise UsageError(f"--name is 1 to 64 letters, digits, - and _, not {terms.name!r}.")
     return terms.name
@@ -166,11 +176,9 @@ class Runner:
         if not known:
             job = self._jobs[id]
             await job.opened.wait()
-            if isinstance(job.refusal, RunBusy | UsageError):  # another server has this key
-                await self._appearance(id, job.refusal)
-                new = False
-            elif job.refusal is not None:
-                raise Unavailable(f"The run was not started. {faults.describe(job.refusal)}")
+            if job.refusal is not None:
+                await self._await_record(id, job.refusal)
+                new = new and not isinstance(job.refusal, RunBusy | UsageError)
         if key is not None:
             await in_thread(partial(self._check_same, id, session))
         return id, new
@@ -181,12 +189,14 @@ class Runner:
         if len(self._jobs) >= self.terms.max_runs:
             raise Full(f"The server is at its limit of {self.terms.max_runs} runs at once.")
 
-    async def _appearance(self, id: str, refusal: BaseException) -> None:
-        for _ in range(40):
+    async def _await_record(self, id: str, refusal: BaseException) -> None:
+        """Another server may have the same key. And what is on record will be run regardless."""
+        tries = 40 if isinstance(refusal, RunBusy) else 0 if isinstance(refusal, StoreError) else 1
+        for _ in range(tries):
             if await in_thread(partial(self.store.run, id)):
                 return
             await asyncio.sleep(0.05)
-        raise Unavailable(f"The run was not started. {refusal}")
+        raise Unavailable(f"The run was not started. {scrub(faults.describe(refusal))}")
 
     def _check_same(self, id: str, session: Session) -> None:
         # Not by the Sessions' ids, which cover the sandbox, and that may have changed since.
@@ -247,7 +257,7 @@ class Runner:
             await terms.engine.asubmit(terms.flow, session, **options)
         else:
             planned = plan(terms.flow, session, {**options, "on_event": on_event})
-            await _Stretch(planned.order, planned.context).run()
+            await _Stretch(planned, self._jobs).run()
             if planned.context.journal is None:
                 raise RunBusy(f"Another process has just finished run {id}.")
 
@@ -264,7 +274,7 @@ class Runner:
                 began = time.monotonic()
                 await self._look()
                 troubled = False
-            except Error as error:
+            except Exception as error:
                 if not troubled:
                     _warn("The store cannot be read", error)
                 began, troubled = time.monotonic(), True

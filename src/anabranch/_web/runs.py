@@ -25,10 +25,19 @@ _Key = Annotated[
 _LAST_PLACE = 2**31 - 1
 _STREAM = "text/event-stream"
 _BYTES = "application/octet-stream"
+_EVENT = {
+    "type": "object",
+    "required": ["event", "data"],
+    "properties": {
+        "id": {"type": "string"},
+        "event": {"enum": ["status", "call", "settled", "text", "reasoning", "retry"]},
+        "data": {"type": "string", "contentMediaType": "application/json"},
+    },
+}
 
 
-def _gives(media_type: str) -> dict[int | str, dict[str, Any]]:
-    return {200: {"content": {media_type: {"schema": {"type": "string"}}}}}
+def _gives(media_type: str, schema: dict[str, Any]) -> dict[int | str, dict[str, Any]]:
+    return {200: {"content": {media_type: {"schema": schema}}}}
 
 
 def router(runner: Runner) -> APIRouter:
@@ -65,7 +74,10 @@ def router(runner: Runner) -> APIRouter:
         return await show(id)
 
     @routes.get(
-        "/{id}/events", operation_id="events", response_class=Response, responses=_gives(_STREAM)
+        "/{id}/events",
+        operation_id="events",
+        response_class=Response,
+        responses=_gives(_STREAM, _EVENT),
     )
     async def events(
         id: _Id,
@@ -107,7 +119,7 @@ def router(runner: Runner) -> APIRouter:
         "/{id}/files/{path:path}",
         operation_id="file",
         response_class=Response,
-        responses=_gives(_BYTES),
+        responses=_gives(_BYTES, {"type": "string", "format": "binary"}),
     )
     def file(id: _Id, path: str) -> Response:
         """A file of the run's result."""
