@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from anabranch._bridge import in_thread, wait
 from anabranch._flow.workflow import Workflow
 from anabranch._plugins import extra
-from anabranch._run.execution import Execution, Runnable, check_flow
+from anabranch._run.execution import Execution, Runnable, check_flow, how_to_resume
 from anabranch._run.run import FINISHED, Run, StoreSpec
 from anabranch._run.start import Options, plan
 from anabranch._secrets import Secret, hide, scrub
@@ -82,6 +82,7 @@ class Temporal:
         from anabranch._cluster.stretches import Handover
 
         run = await Handover(order, execution.context, self.address).run()
+        run._typed = True
         if run.status not in FINISHED:
             try:
                 await client.start_workflow(
@@ -118,7 +119,7 @@ class Temporal:
             await asyncio.sleep(pause := min(pause * 1.2, 0.25))
         execution.context.emit("run_end", run.flow, MAIN, "", name=run.status, usage=run.usage)
         if (error := run.error) is not None:
-            error.add_note(f"In run {run.id}. To go on: anabranch resume {run.id}")
+            error.add_note(how_to_resume(run.id, run._state))
             raise error
         return run
 

@@ -28,7 +28,7 @@ def test_a_run_stopped_in_its_third_round_keeps_two_and_goes_on_with_another_mod
     with pytest.raises(ab.ModelError) as raised:
         ab.run(agent, GO, id="r", model=ScriptedModel(*script))
     stored = ab.load_run("r")
-    assert "anabranch resume r" in raised.value.__notes__[0]
+    assert "ab.run(flow, id='r')" in raised.value.__notes__[0]
     assert (stored.status, str(stored.error), stored.usage.requests) == ("failed", "outage", 2)
     with pytest.raises(ab.ModelError, match="outage"):
         ab.replay(agent, "r")

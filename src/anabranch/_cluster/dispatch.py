@@ -11,7 +11,7 @@ from anabranch._cluster.catalog import Catalog
 from anabranch._cluster.messages import Branch, Wait
 from anabranch._run.context import Context, Group
 from anabranch._run.record import Record, key_of, row_of
-from anabranch._run.scope import Paused, Scope
+from anabranch._run.scope import Scope
 from anabranch._session.session import Session
 
 _SHORT_SECONDS = 1.0
@@ -53,14 +53,12 @@ class Suspender:
         self._branches[scope.path] = Branch(
             scope.path, session.id, described, scope.parent.path, *group
         )
-        scope.waiting += (scope.path,)
-        raise Paused
+        raise scope.paused_on(scope.path)
 
     def hold(self, scope: Scope, until: float) -> None:
         if until - time.time() > _SHORT_SECONDS:
             self._timers[scope.path] = until
-            scope.waiting += (scope.path,)
-            raise Paused
+            raise scope.paused_on(scope.path)
 
     async def flush(self) -> None:
         """Waits until the store holds what the branches start from."""

@@ -7,8 +7,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
-from itertools import count
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -18,10 +17,10 @@ from anabranch._flow.toolset import Call, Responder
 from anabranch._objects import Blob, canonical
 from anabranch._run import faults
 from anabranch._run.effect import Effect, Outcome, receipt
-from anabranch._run.pending import Verdict, verdict
+from anabranch._run.pending import Verdict, verdict, was_asked
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
-from anabranch._secrets import scrub
+from anabranch._secrets import scrub, scrub_bytes
 from anabranch._session.attachment import File
 from anabranch._session.chunk import Chunk, Detail
 from anabranch._session.message import ToolCall
@@ -83,6 +82,9 @@ class Action(Responder):
         """Whether this JSON gives the value back."""
         return True
 
+    def _check_result(self, text: str) -> None:
+        """Raises `Invalid` unless this JSON could be its result."""
+
     async def _respond(self, scope: Scope, session: Session, call: Call) -> Session:
         return await Invocation(self, scope, session, call, call.arguments).run()
 
@@ -92,9 +94,19 @@ class Action(Responder):
         wanted = inspect.signature(self._approve).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
             return bool(self._approve(**args))
-        if wanted.keys() <= args.keys():
-            return bool(self._approve(**{name: args[name] for name in wanted}))
-        return bool(self._approve(args))
+        missing = [n for n, p in wanted.items() if p.default is p.empty and n not in args]
+        if not missing:
+            return bool(self._approve(**{name: args[name] for name in wanted if name in args}))
+        known = self._spec.parameters.get("properties", {})
+        if all(name in known for name in missing):  # an optional argument was left out
+            return True
+        if missing == ["args"]:
+            return bool(self._approve(args))
+        # Guessing what it wants could let a call through: `"rm" in cmd` is false of a dict.
+        raise UsageError(
+            f"The approve predicate of {self.name} takes {', '.join(missing)}, but the tool's "
+            f"arguments are: {', '.join(known) or 'none'}. Use those names, or `args` for a dict."
+        )
 
 
 class Invocation:
@@ -160,7 +172,8 @@ class Invocation:
         return result
 
     async def _live(self, effect: Effect) -> Outcome:
-        tool, context = self.tool, self.scope.context
+        tool, context, record = self.tool, self.scope.context, effect.record
+        record.unsure = context.journal is not None and self.scope.path in context.journal.unsure
         try:
             args = tool._parse(self._given)
         except Invalid as error:
@@ -168,50 +181,59 @@ class Invocation:
         repeatable = tool._repeatable
         if callable(repeatable):
             repeatable = repeatable(self.session._sandbox)
-        if not repeatable and context.reusable and context.reusable.would_repeat(tool.name):
+        if not repeatable and context.reusable and (why := context.reusable.objection(tool.name)):
             context.fatal = Diverged(
                 f"This rerun would call {tool.name} anew, with {self.call.arguments[:200]}, but it "
-                f"is not repeatable and the earlier run called it. To allow that, pass "
+                f"is not repeatable and {why}. To allow that, pass "
                 f'redo=["{tool.name}"], or --redo {tool.name}.',
                 session=self.session,
             )
             raise context.fatal
-        if tool._needs_approval(args):
-            word = await self._ask(
-                "approval", tool._parse, schema=json.dumps(tool._spec.parameters)
-            )
+        # Once a person was asked, their word stands, whatever the predicate says by now.
+        if (tool._approve and was_asked(effect, "approval")) or tool._needs_approval(args):
+            edited = partial(_edited, tool, self._given, self.call.arguments)
+            word = await self._ask("approval", edited, schema=json.dumps(tool._spec.parameters))
             if word["action"] == "reject":
                 return self._rejected(word)
             if "args" in word:
-                args, self._meta["args"] = tool._parse(word["args"]), word["args"]
+                args, self._meta["args"] = edited(word["args"]), word["args"]
         if context.ready is not None:
             await context.ready()
-        if repeatable:
-            return await self._execute(args)
-        for attempt in count():
-            if effect.recorded(f"intent:{attempt}") is None:
-                break
-            question = f"{tool.name} was started, but no result was recorded. Did it take effect?"
-            word = await self._ask("unknown", self._check_result, attempt, question=question)
+        return await (self._execute(args) if repeatable else self._execute_once(args))
+
+    async def _execute_once(self, args: dict[str, Any]) -> Outcome:
+        """Records the intent first, and asks a person about any earlier try with no outcome."""
+        effect, record, unsafe = self.effect, self.effect.record, self.scope.context.unsafe
+        attempt = 0
+        while (record.unsure and not attempt) or effect.recorded(f"intent:{attempt}") is not None:
+            question = (
+                f"{self.tool.name} was started, but no result was recorded. Did it take effect?"
+            )
+            check = self.tool._check_result if self.call.index is None else json.loads
+            word = await self._ask("unknown", check, attempt, question=question)
             if word["action"] != "approve":
+                record.unsure = word["action"] == "reject"
                 return self._supplied(word)
-        ended = context.unsafe[self.scope] = asyncio.get_running_loop().create_future()
+            attempt += 1
+        record.unsure = True  # until the tool itself returns or raises
+        ended = unsafe[self.scope] = asyncio.get_running_loop().create_future()
         try:
             await effect.note(f"intent:{attempt}")
-            return await self._execute(args)
+            outcome = await self._execute(args)
         finally:
-            del context.unsafe[self.scope]
+            del unsafe[self.scope]
             ended.set_result(None)
+        record.unsure = self._timed_out()
+        return outcome
+
+    def _timed_out(self) -> bool:
+        return self.cause is not None and self._clock is not None and self._clock.expired()
 
     async def _ask(self, kind: Any, check: Any, attempt: int = 0, **details: str) -> Verdict:
         details["args"] = self._meta.get("args") or self.call.arguments.strip() or "{}"
         word = await verdict(self.effect, kind, details, check, attempt)
         self._meta[kind] = {"action": word["action"], "by": word["by"]}
         return word
-
-    def _check_result(self, text: str) -> None:
-        if self.call.index is None and (signature := getattr(self.tool, "_signature", None)):
-            signature.returns.load(text)
 
     async def _execute(self, args: dict[str, Any]) -> Outcome:
         self.scope.loose = True
@@ -222,11 +244,15 @@ class Invocation:
         except (Exception, SystemExit) as error:
             faults.scrub_messages(error)
             self.cause = error
-            if self._clock is not None and self._clock.expired():
-                return self._failure(f"Timed out after {self.tool._timeout:g} seconds.")
+            if self._timed_out():
+                doubt = " It may have taken effect." * self.effect.record.unsure
+                return self._failure(f"Timed out after {self.tool._timeout:g} seconds.{doubt}")
             return self._failure(faults.describe(error))
         if isinstance(value, File):
-            return self._result(f"{value.name} is attached.", files=(value,))
+            file = File(
+                scrub_bytes(value.data), media_type=value.media_type, name=scrub(value.name)
+            )
+            return self._result(f"{file.name} is attached.", files=(file,))
         if type(value) is str:
             text = scrub(value)
             self._check_lossless(dump(text) if self.call.index is None else "", value)
@@ -289,6 +315,18 @@ class Invocation:
         return replace(
             step, chunks=(Chunk(old.kind, self.call.author, old.text, detail, old.files),)
         )
+
+
+def _edited(
+    tool: Action, given: str | Mapping[str, object], shown: str, text: str
+) -> dict[str, Any]:
+    """The checked arguments after a person's changes to those that were shown."""
+    if isinstance(given, str):
+        return tool._parse(text)
+    # What was shown of bytes, a secret or a connection only stands for it.
+    before = json.loads(shown)
+    changed = {k: v for k, v in json.loads(text).items() if k not in before or before[k] != v}
+    return tool._parse({**given, **changed})
 
 
 def _normal(arguments: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar, overload
@@ -13,7 +13,7 @@ from anabranch._flow.workflow import Errors, Layer, Workflow, call_in_scope, wor
 from anabranch._run import faults
 from anabranch._run.context import Group
 from anabranch._run.run import require_session
-from anabranch._run.scope import Scope, operation
+from anabranch._run.scope import Scope, active, operation
 from anabranch._session.session import MAIN, Session
 from anabranch.errors import BudgetExceeded, OutputError, UsageError
 
@@ -29,26 +29,38 @@ class Failure:
     session: Session
 
 
-def _jobs(scope: Scope, pairs: Sequence[Pair], group: Group, mapped: bool = False) -> list[Job]:
-    """Gives every branch its scope and its label before any of them starts."""
-    assert scope.parent is not None
+def _branches(pairs: Sequence[Pair], mapped: bool = False) -> list[tuple[str, Workflow, Session]]:
+    """Each branch's name, workflow and labelled Session.
+
+    Labels are given when a fan-out is called, since a replay does not start one that timed out.
+    """
+    caller = active()
+    branch = caller.branch if caller else MAIN
     labels = {session._branch for _, session in pairs}
-    named = mapped and len(labels) == len(pairs) and not labels & {MAIN, "fork", scope.branch}
-    jobs: list[Job] = []
+    named = mapped and len(labels) == len(pairs) and not labels & {MAIN, "fork", branch}
+    branches = []
     rounds: dict[str, int] = {}
     for index, (flow, session) in enumerate(pairs):
-        name, label = flow._label(scope), session._branch
+        name, label = flow._label(caller), session._branch
         if not named:
             # An earlier fan-out's label is dropped, or a loop would make labels grow without end.
-            outer = scope.branch if label.endswith("]") or label == "fork" else label
+            outer = branch if label.endswith("]") or label == "fork" else label
             stem = name if outer == MAIN else f"{outer}/{name}"
             if stem not in rounds:
-                rounds[stem] = scope.parent.count(("round", stem)) + 1
+                rounds[stem] = caller.count(("round", stem)) + 1 if caller else 1
             label = f"{stem}{f'#{rounds[stem]}' * (rounds[stem] > 1)}[{index}]"
             # Forked now, so that the first branch to ask a model knows that it has siblings.
             session = session.fork(label)
-        jobs.append((scope.child(name), partial(run_branch, flow, session, group)))
-    return jobs
+        branches.append((name, flow, session))
+    return branches
+
+
+def _jobs(scope: Scope, branches: list[tuple[str, Workflow, Session]], group: Group) -> list[Job]:
+    """Gives every branch its scope before any of them starts."""
+    return [
+        (scope.child(name), partial(run_branch, flow, session, group))
+        for name, flow, session in branches
+    ]
 
 
 async def run_branch(flow: Workflow, session: Session, group: Group, scope: Scope) -> Session:
@@ -68,6 +80,8 @@ async def run_branch(flow: Workflow, session: Session, group: Group, scope: Scop
 def _pairs(session: Session, flows: Iterable[Layer[Any]]) -> list[Pair]:
     if not isinstance(flows, Iterable):
         raise UsageError("Give the Session first, and then a list of workflows.")
+    if isinstance(flows, Mapping):
+        raise UsageError("Give a list of workflows, or a dict's `.values()`.")
     return [(workflow(flow), session) for flow in flows]
 
 
@@ -88,10 +102,11 @@ def fan_out(
     if limit is not None and not (isinstance(limit, int) and limit > 0):
         raise UsageError(f"limit is a whole number above zero, or None, not {limit!r}.")
     sessions = [require_session(session) for _, session in pairs]
+    branches = _branches(pairs, name == "map")
 
     async def body(scope: Scope) -> list[Any]:
         decides = is_failure if errors == "raise" else partial(_uncollectable, scope)
-        jobs = _jobs(scope, pairs, Group(limit, errors == "raise"), name == "map")
+        jobs = _jobs(scope, branches, Group(limit, errors == "raise"))
         outcomes, first = await together(scope, jobs, decides, limit)
         if first is not None:
             raise outcomes[first]
@@ -174,6 +189,7 @@ def arace(
 ) -> Coroutine[object, None, Session[T]]:
     """The async form of `race`."""
     pairs = _pairs(require_session(session), flows)
+    branches = _branches(pairs)
 
     async def judged(run: Callable[[Scope], Awaitable[Session]], scope: Scope) -> Session | None:
         result = await run(scope)
@@ -181,8 +197,8 @@ def arace(
 
     async def body(scope: Scope) -> Session[T]:
         scope.pinned = True
-        branches = _jobs(scope, pairs, Group(None, False))
-        jobs: list[Job] = [(child, partial(judged, run)) for child, run in branches]
+        plain = _jobs(scope, branches, Group(None, False))
+        jobs: list[Job] = [(child, partial(judged, run)) for child, run in plain]
         outcomes, first = await together(
             scope, jobs, lambda one: isinstance(one, Session) or _uncollectable(scope, one)
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import is_dataclass
 from functools import cached_property
 from typing import Any
 
@@ -48,11 +49,17 @@ class Output:
     """What an agent must answer with."""
 
     def __init__(self, annotation: Any) -> None:
-        self._codec = Codec.of(annotation)
+        record = is_dataclass(annotation) or hasattr(annotation, "model_dump")
+        if isinstance(annotation, dict | list | str) or (record and not callable(annotation)):
+            raise UsageError(
+                f"output is a type, such as a Pydantic model, a dataclass or list[str], "
+                f"not the value {annotation!r:.80}."
+            )
+        self.codec = Codec.of(annotation)
 
     @cached_property
     def _plain_schema(self) -> dict[str, Any]:
-        return schema_of(self._codec)
+        return schema_of(self.codec)
 
     @cached_property
     def _wrapped(self) -> bool:
@@ -77,7 +84,7 @@ class Output:
     def load(self, text: str) -> Any:
         """The value, from what `extract` gave. Raises `Invalid` with words for the model."""
         try:
-            return self._codec.load(text)
+            return self.codec.load(text)
         except Invalid as error:
             raise Invalid(
                 f"{error}. Answer with only a JSON object that fits the schema."

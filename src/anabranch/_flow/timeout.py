@@ -43,7 +43,7 @@ class timeout:
                 except TimeoutError:
                     if not clock.expired():
                         raise
-            scope.waiting = ()
+            scope.waiting, scope.cut_short = (), False
             await effect.fail(error)
             raise error
 

@@ -29,12 +29,12 @@ async def together(
     decides: Decides,
     limit: int | None = None,
     *,
-    alone: bool = True,
+    chain: Sequence[int] = (),
 ) -> tuple[list[Any], int | None]:
     """Each job's result or exception, and the index of the one that stopped the rest, if any.
 
     Which one that is depends on scheduling, so it is journalled. Where it is on record, that job
-    runs first and alone; unless the jobs wait for each other, and so cannot run `alone`.
+    runs first and alone, but for those before it in `chain`, whose jobs each wait for the last.
     """
     outcomes: list[Any] = [None] * len(jobs)
     left = dict.fromkeys(range(len(jobs)))
@@ -42,12 +42,17 @@ async def together(
         effect = Effect(scope, "first")
         recorded = effect.recorded()
         first = recorded.value if recorded else _earlier_winner(effect)
-        if alone and first in left:
-            del left[first]
-            outcomes[first] = await caught(jobs[first][0].enter(jobs[first][1]))
-            if isinstance(outcomes[first], asyncio.CancelledError):
-                raise outcomes[first]
-            if decides(outcomes[first]):
+        if first in left:
+            needed = chain[: chain.index(first)] if first in chain else ()
+            for index in (*needed, first):
+                if index in left:
+                    del left[index]
+                    outcomes[index] = await caught(jobs[index][0].enter(jobs[index][1]))
+                if isinstance(outcomes[index], asyncio.CancelledError):
+                    raise outcomes[index]
+                if decides(outcomes[index]):
+                    break
+            if decides(outcomes[first := index]):
                 break
         if recorded is None:
             first = await _run(scope, jobs, list(left), outcomes, decides, limit)
@@ -56,7 +61,7 @@ async def together(
         if scope.waiting:
             raise Paused
         return outcomes, None
-    scope.waiting = ()
+    scope.waiting, scope.cut_short = (), False
     outcome = outcomes[first]
     if isinstance(outcome, BaseException):
         if not isinstance(outcome, Exception) or scope.context.fatal is not None:
@@ -73,8 +78,7 @@ async def together(
 def _earlier_winner(effect: Effect) -> int | None:
     """In a rerun, who won this race before: trying it first spares the losers' calls."""
     reusable = effect.scope.context.reusable
-    entry = reusable and reusable.journal.entries.get(effect.key)
-    return entry.record.value if entry and not entry.record.info else None
+    return None if reusable is None else reusable.winner(effect.key)
 
 
 async def _run(

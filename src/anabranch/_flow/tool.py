@@ -20,6 +20,7 @@ from anabranch._flow.toolset import LEGAL_NAME, Call, Responder, Toolset
 from anabranch._flow.workflow import call_in_scope
 from anabranch._run.run import require_session
 from anabranch._run.scope import Scope, operation
+from anabranch._secrets import scrub, scrub_json
 from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session
 from anabranch._session.values import Invalid
@@ -134,7 +135,8 @@ class Tool(Action, Toolset, Generic[P, R, V]):
     @cached_property
     def _spec(self) -> ToolSpec:
         description = self._options.get("description", self._signature.description)
-        return ToolSpec(self.name, description, self._signature.schema())
+        # A default value may be a key.
+        return ToolSpec(self.name, scrub(description), scrub_json(self._signature.schema()))
 
     async def _offer(self, scope: Scope) -> Sequence[tuple[ToolSpec, Responder]]:
         return [(self._spec, self)]
@@ -144,6 +146,9 @@ class Tool(Action, Toolset, Generic[P, R, V]):
 
     def _holds(self, text: str, value: object) -> bool:
         return self._signature.returns.holds(text, value)
+
+    def _check_result(self, text: str) -> None:
+        self._signature.returns.load(text)
 
     async def _execute(self, invocation: Invocation, args: dict[str, Any]) -> object:
         scope = invocation.scope

@@ -63,6 +63,8 @@ class Toolbox:
     async def of(cls, scope: Scope, toolsets: Iterable[Toolset]) -> Toolbox:
         box = cls()
         offers = [offer for toolset in toolsets for offer in await toolset._offer(scope)]
+        if not offers:
+            return box
         taken = Counter([EXPAND.name, *[spec.name for spec, _ in offers]])
         for spec, tool in offers:
             if taken[spec.name] > 1 and (other := tool._renamed(taken)):
@@ -93,14 +95,16 @@ class Toolbox:
 
     async def _run_many(self, session: Session, calls: list[Call], scope: Scope) -> Session:
         jobs: list[Job] = []
+        chain: list[int] = []
         before: asyncio.Future[Session | None] | None = None
         for call in calls:
             tool = self._find(call.tool)
             after = asyncio.get_running_loop().create_future() if tool._uses_files else None
             job = partial(_in_turn, tool, session, call, before if after else None, after)
+            chain += [len(jobs)] * tool._uses_files
             jobs.append((scope.child(call.tool), job))
             before = after or before
-        results, first = await together(scope, jobs, is_failure, alone=before is None)
+        results, first = await together(scope, jobs, is_failure, chain=chain)
         if first is not None:
             raise results[first]
         for result in results:

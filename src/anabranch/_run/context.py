@@ -13,7 +13,8 @@ from anabranch._session.usage import NOTHING
 from anabranch.models.model import Model
 
 if TYPE_CHECKING:
-    from anabranch._run.journal import Journal, Reusable
+    from anabranch._run.journal import Journal
+    from anabranch._run.reuse import Reusable
     from anabranch._run.scope import Scope
     from anabranch._run.writer import Writer
 

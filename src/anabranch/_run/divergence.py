@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import difflib
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch import _objects
-from anabranch._objects import Blob
+from anabranch._objects import Blob, Stored
 from anabranch._run.journal import Entry
 from anabranch._run.record import Record
+from anabranch._run.scope import Scope
 from anabranch._session.loading import load_graph
 from anabranch._session.session import Session
 from anabranch.errors import Diverged
 from anabranch.stores.transfer import reader
-
-if TYPE_CHECKING:
-    from anabranch._run.effect import Effect
 
 _MAX_LINES, _MAX_WIDTH = 24, 300
 
@@ -38,8 +35,12 @@ def _lines(scope: str, item: Record, spec: bytes | None, session: Session | None
     return lines
 
 
-def diverged(effect: Effect, other: Entry | None) -> Diverged:
-    scope, context, item = effect.scope, effect.scope.context, effect.record
+def diverged(scope: Scope, item: Record, roots: list[Stored], other: Entry | None) -> Diverged:
+    """The error for a request, with its Session and spec in `roots`, where `other` is recorded."""
+    import difflib
+
+    context = scope.context
+    session = next((root for root in roots if isinstance(root, Session)), None)
     assert context.journal is not None
     number = sum(n for what, n in scope.counts.items() if what[0] == item.kind)
     what = f"{item.kind} call {number}" + (f" ({item.name})" if item.name else "")
@@ -55,11 +56,11 @@ def diverged(effect: Effect, other: Entry | None) -> Diverged:
             _objects.decode(read([old.spec])[old.spec])[2] if old.spec else None,
             load_graph([old.input], read, None)[old.input] if old.input else None,
         )
-        spec = next((root.read() for root in effect.roots if isinstance(root, Blob)), None)
-        now = _lines(scope.path, item, spec, effect.session)
+        spec = next((root.read() for root in roots if isinstance(root, Blob)), None)
+        now = _lines(scope.path, item, spec, session)
         diff = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
         changes = [f"  {line[0]} {line[1:_MAX_WIDTH]}" for line in diff if line[0] != "@"]
         lines[0] += " differs from the record."
         lines += changes[:_MAX_LINES] + ["  ..."] * (len(changes) > _MAX_LINES)
     lines.append(f"To keep what is unchanged and compute the rest: anabranch rerun {context.id}")
-    return Diverged("\n".join(lines), session=effect.session)
+    return Diverged("\n".join(lines), session=session)

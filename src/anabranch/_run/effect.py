@@ -13,6 +13,7 @@ import msgspec
 from anabranch._objects import Blob, Stored
 from anabranch._run import faults
 from anabranch._run.context import Context
+from anabranch._run.divergence import diverged
 from anabranch._run.record import Record, key_of, note_on, row_of
 from anabranch._run.scope import Scope
 from anabranch._session.session import Session
@@ -164,26 +165,26 @@ class Effect:
         other = None if scope.loose else context.journal.instead(scope.path)
         if other is None and not context.replaying:
             return
-        from anabranch._run.divergence import diverged
-        from anabranch._run.pending import pause_again
-
         if other is None:
-            pause_again(self)
+            if self.key in context.journal.pending:  # the run itself stopped here to wait
+                raise scope.paused_on(context.journal.pending[self.key])
             notes = (key_of(s.path, "scope", b"", 0, "abandoned") for s in scope.upwards())
             if any(key in context.journal.entries for key in notes):
                 await asyncio.sleep(_ABANDONED_SECONDS)  # its caller is about to stop it again
-        context.fatal = context.fatal or diverged(self, other)
+        context.fatal = context.fatal or diverged(scope, self.record, self.roots, other)
         raise context.fatal
 
     async def _reuse(self) -> Outcome | None:
         context, item = self.scope.context, self.record
         if context.reusable is None or not self.reusable:
             return None
-        entry = context.reusable.take(item.kind, item.digest, item.variant, self.key)
-        if entry is None:
+        taken = context.reusable.take(item.kind, item.digest, item.variant, self.key)
+        if taken is None:
             return None
-        item.reused, item.info = True, {**(item.info or {}), "from": entry.key}
-        outcome = self._from_record(entry.record, context.reusable.journal.steps)
+        origin, entry = taken
+        item.reused, item.info = True, {**(item.info or {}), "from": origin}
+        item.unsure = entry.record.unsure
+        outcome = self._from_record(entry.record, context.reusable.steps)
         if self.adapt is not None and outcome.step is not None:
             outcome.step = self.adapt(outcome.step)
         return await self.finish(outcome)

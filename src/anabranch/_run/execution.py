@@ -20,13 +20,15 @@ from anabranch._objects import canonical
 from anabranch._run import budget, faults, record
 from anabranch._run.budget import Budget
 from anabranch._run.context import Context
-from anabranch._run.journal import Journal, Reusable, read_entries
+from anabranch._run.journal import Journal, read_entries
 from anabranch._run.record import State
+from anabranch._run.reuse import Reusable
 from anabranch._run.run import FINISHED, Run, load_run, load_session, require_session
 from anabranch._run.scope import Paused, Scope, caught
 from anabranch._run.writer import Writer
 from anabranch._session.session import MAIN, Session
 from anabranch._session.usage import NOTHING
+from anabranch._session.values import decoder, type_key
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
 from anabranch.models.model import Model
 from anabranch.stores.protocol import Batch, Lease, RunRow, Status, Store
@@ -107,7 +109,9 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
         if order.reuse is not None:
             earlier = load_run(order.reuse, store=order.store)._state
             state.input, state.model = earlier.input, earlier.model
-        state.input = state.input if session is None else require_session(session).id
+            state.input_type = earlier.input_type
+        if session is not None:
+            state.input, state.input_type = require_session(session).id, type_key(session._decode)
     if order.model is not None or state.model is None:
         model = Model._of(order.model)
         state.model = model._describe()
@@ -123,8 +127,15 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
     redo = [order.redo] if isinstance(order.redo, str) else order.redo
     state.redo = tuple(sorted({*state.redo, *redo}))
     if session is None:
-        session = load_session(state.input or "", store=order.store)
+        session = load_input(order.store, state)
     return state, session
+
+
+def load_input(store: Store, state: State) -> Session:
+    """A run's input, whose output has the type that it had when the run was started."""
+    session = load_session(state.input or "", store=store)
+    session._decode = decoder(state.input_type)
+    return session
 
 
 def restore(
@@ -140,9 +151,12 @@ def restore(
     if state.reuse is not None:
         reused = [entry.record for entry in entries if entry.record.reused]
         context.reused = sum((item.usage for item in reused if item.usage), NOTHING)
-        earlier = Journal(store, read_entries(store, state.reuse))
-        taken = [(item.info or {})["from"] for item in reused]
-        context.reusable = Reusable(earlier, taken, state.redo)
+        context.reusable = Reusable(store, state.reuse, entries, state.redo)
+
+
+def how_to_resume(id: str, state: State) -> str:
+    way = f"anabranch resume {id}" if state.source else f"ab.run(flow, id={id!r})"
+    return f"In run {id}. To go on: {way}"
 
 
 def owned(session: Session, context: Context) -> Session:
@@ -180,7 +194,11 @@ class Execution:
 
     async def run(self) -> Run[Any]:
         async with self._owning(self._open) as opened:
-            return opened if isinstance(opened, Run) else await self._go(*opened)
+            run = opened if isinstance(opened, Run) else await self._go(*opened)
+        if run._last.cancel and run._last.status == "paused":  # asked for since the last look
+            await run.acancel()
+        run._typed = True
+        return run
 
     @asynccontextmanager
     async def _owning(self, open: Callable[[], T]) -> AsyncIterator[T]:
@@ -250,7 +268,7 @@ class Execution:
         error = faults.describe(outcome) if status == "failed" else ""  # type: ignore[arg-type]
         context.emit("run_end", state.flow, MAIN, "", name=status, error=error, usage=context.spent)
         if isinstance(outcome, BaseException) and status in ("failed", "interrupted"):
-            outcome.add_note(f"In run {context.id}. To go on: anabranch resume {context.id}")
+            outcome.add_note(how_to_resume(context.id, state))
             raise outcome
         row = await in_thread(partial(self.store.run, context.id))
         assert row is not None
@@ -298,7 +316,7 @@ class Execution:
     def _conclude(self, state: State, outcome: Session | BaseException, root: Scope) -> Status:
         state.reused, state.pending = self.context.reused, ()
         if isinstance(outcome, Session):
-            state.node = outcome.id
+            state.node, state.result_type = outcome.id, type_key(outcome._decode)
             return "done"
         if isinstance(outcome, Paused):
             state.pending = root.waiting

@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from anabranch._run.record import Fault
-from anabranch._secrets import scrub
+from anabranch._secrets import scrub, scrub_bytes
 from anabranch._session.values import dump
 from anabranch.errors import Error
+
+_DEEPEST = 6
 
 
 def _plain(value: Any) -> bool:
@@ -26,17 +29,30 @@ def describe(error: BaseException) -> str:
     return str(json.loads(dump(named.removesuffix(": "))))
 
 
+def _is_pydantic(kind: type) -> bool:
+    """Whether this is Pydantic's `ValidationError`, told without importing it."""
+    return hasattr(kind, "from_exception_data")
+
+
 def capture(error: BaseException) -> Fault:
     kind = type(error)
     attributes = {k: v for k, v in vars(error).items() if not k.startswith("_") and _plain(v)}
     if isinstance(error, OSError):
         known = {name: getattr(error, name) for name in ("errno", "strerror", "filename")}
         attributes |= {k: v for k, v in known.items() if v is not None and _plain(v)}
+    args = list(error.args)
+    members: tuple[Fault, ...] = ()
+    if isinstance(error, ExceptionGroup):
+        args, members = [error.message], tuple(map(capture, error.exceptions))
+    elif _is_pydantic(kind):
+        invalid: Any = error
+        args = [invalid.title, json.loads(invalid.json(include_url=False, include_context=False))]
     return Fault(
         f"{kind.__module__}:{kind.__qualname__}",
         json.loads(dump(str(error))),
-        dump(list(error.args)) if _plain(list(error.args)) else None,
+        dump(args) if _plain(args) else None,
         dump(attributes) if attributes else None,
+        members,
     )
 
 
@@ -79,11 +95,27 @@ def _standing_in(kind: type[Exception], fault: Fault) -> dict[str, Any]:
 
 
 def _rebuild(kind: type[Exception], fault: Fault) -> Exception:
-    error = kind.__new__(kind)
-    error.args = (fault.message,) if fault.args is None else tuple(json.loads(fault.args))
+    args = (fault.message,) if fault.args is None else tuple(json.loads(fault.args))
+    if _is_pydantic(kind):
+        return _rebuild_invalid(kind, *args)
+    if issubclass(kind, ExceptionGroup):
+        args = args[0], [revive(member) for member in fault.members]
+    error = kind.__new__(kind, *args) if fault.members else kind.__new__(kind)
+    error.args = args
     for name, value in json.loads(fault.attributes or "{}").items():
         if not name.startswith("_"):
             setattr(error, name, value)
+    return error
+
+
+def _rebuild_invalid(kind: Any, title: str, problems: Any = ()) -> Exception:
+    from pydantic_core import PydanticCustomError
+
+    lines = [
+        {**one, "type": PydanticCustomError(one["type"], one["msg"]), "loc": tuple(one["loc"])}
+        for one in problems
+    ]
+    error: Exception = kind.from_exception_data(title, lines)
     return error
 
 
@@ -103,5 +135,23 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 def scrub_messages(error: BaseException) -> None:
     """Takes secrets out of what a traceback would print."""
     for item in causes(error):
-        if any(isinstance(arg, str) and scrub(arg) != arg for arg in item.args):
-            item.args = tuple(scrub(arg) if isinstance(arg, str) else arg for arg in item.args)
+        names = ["args", *vars(item)]
+        if isinstance(item, OSError):
+            names += ["strerror", "filename", "filename2"]
+        for name in names:
+            if (clean := _scrubbed(value := getattr(item, name))) is not value:
+                with suppress(AttributeError):  # a frozen dataclass
+                    setattr(item, name, clean)
+
+
+def _scrubbed(value: Any, depth: int = 0) -> Any:
+    """Plain data without secrets: the same object if it held none."""
+    kind = type(value)
+    if kind is str or kind is bytes:
+        clean = scrub(value) if kind is str else scrub_bytes(value)
+        return value if clean == value else clean
+    if kind not in (list, tuple, dict) or depth > _DEEPEST:
+        return value
+    old = list(value.items() if kind is dict else value)
+    new = [_scrubbed(item, depth + 1) for item in old]
+    return value if all(a is b for a, b in zip(old, new, strict=True)) else kind(new)

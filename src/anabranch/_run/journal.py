@@ -30,6 +30,12 @@ def read_entries(store: Store, run: str, *, after: int = 0, scope: str = "") -> 
     return [Entry(row.key, row.scope, row.seq, record.decode(row.data, Record)) for row in rows]
 
 
+def steps_of(store: Store, entries: Iterable[Entry]) -> dict[str, Step]:
+    """The steps that these entries made, by the id of their Session."""
+    nodes, read = {e.record.node for e in entries if e.record.node}, reader(store)
+    return read_steps({id: Encoded(data) for id, data in read(list(nodes)).items()}, read, store)
+
+
 class Journal:
     """The records that were there when this execution began."""
 
@@ -37,24 +43,25 @@ class Journal:
         self.store = store
         self.entries = {entry.key: entry for entry in entries}
         self.void: set[str] = set()
+        self.unsure: set[str] = set()
+        """The scopes of calls to be tried afresh that may have taken effect all the same."""
+        self.pending: dict[str, str] = {}
+        """By an effect's key, the key of the latest thing that it asked of a person."""
         self._unread: dict[str, dict[str, Entry]] = defaultdict(dict)
         self._layout: dict[str, Entry] = {}
-        nodes = {e.record.node for e in self.entries.values() if e.record.node}
-        read = reader(store)
-        encoded = {id: Encoded(data) for id, data in read(list(nodes)).items()}
-        self.steps: dict[str, Step] = read_steps(encoded, read, store)
+        self.steps = steps_of(store, self.entries.values())
         self._index()
 
     def _index(self) -> None:
-        doubtful = []
+        # What ran between a failure and its retry may be clean-up, which the retry will not reach.
+        windows: dict[int, int] = {}
         for entry in self.entries.values():
             if entry.record.phase == "void" and (failure := self.entries.get(entry.key_in(""))):
                 self.void.add(failure.key)
-                doubtful.append((failure, entry.seq))
-        # What ran between a failure and its retry may be clean-up, which the retry will not reach.
-        windows: dict[int, int] = {}
-        for failure, end in doubtful:
-            windows[failure.seq] = end
+                windows[failure.seq] = entry.seq
+                (self.unsure.add if failure.record.unsure else self.unsure.discard)(entry.scope)
+            elif entry.record.phase.startswith("pending"):
+                self.pending[entry.key_in("")] = entry.key
         until = 0
         for entry in self.entries.values():
             until = max(until, windows.get(entry.seq, 0))
@@ -93,34 +100,3 @@ class Journal:
                 return None if other.scope.startswith(path) else other
             path = parent and parent + "/"
         return None
-
-
-class Reusable:
-    """The results of an earlier run, for a rerun to take. Each is taken at most once."""
-
-    def __init__(self, journal: Journal, taken: Iterable[str], redo: Iterable[str]) -> None:
-        self.journal, self.redo = journal, frozenset(redo)
-        self._results: dict[tuple[str, bytes, bytes], dict[str, Entry]] = defaultdict(dict)
-        self._done: dict[str, set[str]] = defaultdict(set)
-        gone = {*taken, *journal.void}
-        for entry in journal.entries.values():
-            item = entry.record
-            if entry.key_in("") in gone:
-                continue
-            if not item.phase and item.fault is None:
-                self._results[item.kind, item.digest, item.variant][entry.key] = entry
-            if item.kind == "tool" and (item.phase.startswith("intent") or item.reused):
-                self._done[item.name].add(entry.key_in(""))
-
-    def take(self, kind: str, digest: bytes, variant: bytes, key: str) -> Entry | None:
-        """A result for this request: the one from the same place, if the code has not moved."""
-        results = self._results.get((kind, digest, variant))
-        if not results:
-            return None
-        entry = results.pop(key if key in results else next(iter(results)))
-        self._done[entry.record.name].discard(entry.key)
-        return entry
-
-    def would_repeat(self, tool: str) -> bool:
-        """Whether the earlier run made a call to this tool that a new call may be a change of."""
-        return bool(self._done.get(tool)) and tool not in self.redo

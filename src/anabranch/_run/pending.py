@@ -5,10 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from itertools import count
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from anabranch._run.effect import Effect
-from anabranch._run.scope import Paused
 from anabranch._session.values import Invalid
 from anabranch.errors import UsageError
 
@@ -22,18 +21,8 @@ checks: dict[str, Check] = {}
 _MAX_CHECKS = 1000
 
 
-def _pause(effect: Effect, key: str) -> NoReturn:
-    effect.scope.waiting += (key,)
-    raise Paused
-
-
-def pause_again(effect: Effect) -> None:
-    """In a replay, stops where the run itself stopped to wait."""
-    journal = effect.scope.context.journal
-    assert journal is not None
-    for entry in reversed(journal.entries.values()):
-        if entry.record.phase.startswith("pending") and entry.key_in("") == effect.key:
-            _pause(effect, entry.key)
+def was_asked(effect: Effect, kind: Kind) -> bool:
+    return effect.recorded(f"pending:{kind}:0.0") is not None
 
 
 async def verdict(
@@ -72,4 +61,4 @@ async def verdict(
         del checks[next(iter(checks))]
     checks[scope.context.id + key] = check
     scope.emit("pause", name=effect.record.name, text=details.get("question") or details["args"])
-    _pause(effect, key)
+    raise scope.paused_on(key)

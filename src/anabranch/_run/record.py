@@ -22,6 +22,8 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
     message: str
     args: str | None = None
     attributes: str | None = None
+    members: tuple[Fault, ...] = ()
+    """What an exception group holds."""
 
 
 class Linked(msgspec.Struct, omit_defaults=True):
@@ -64,6 +66,8 @@ class Record(Linked, omit_defaults=True, rename=_SHORT):
     """What must also match for a rerun to reuse it, though a resume may change it."""
     fault: Fault | None = None
     reused: bool = False
+    unsure: bool = False
+    """A failed call that may have taken effect, so that only a person can have it tried again."""
 
 
 class State(Linked, omit_defaults=True):
@@ -85,6 +89,9 @@ class State(Linked, omit_defaults=True):
     pending: tuple[str, ...] = ()
     engine: str | None = None
     """The address of the cluster that carries it on, if one does."""
+    input_type: str | None = None
+    result_type: str | None = None
+    """The names of the types of the two Sessions' outputs, where they have any."""
     since: float | None = None
     """When it handed its branches to other workers. Their time counts as its own."""
 

@@ -22,7 +22,7 @@ from anabranch._run.record import State
 from anabranch._session.loading import load_graph
 from anabranch._session.session import Session, T_co
 from anabranch._session.usage import Usage
-from anabranch._session.values import dump
+from anabranch._session.values import decoder, dump
 from anabranch.errors import Cancelled, Error, NotFound, RunBusy, UsageError
 from anabranch.stores import open_store
 from anabranch.stores.protocol import Batch, RunRow, Status, Store
@@ -69,6 +69,10 @@ class Run(Generic[T_co]):
 
     def __init__(self, store: Store, row: RunRow, result: Session[T_co] | None = None) -> None:
         self._store, self._last, self._result = store, row, result
+        self._typed = False
+        """Whether the caller has the workflow's code, and so expects its output's type."""
+        self._notes: dict[str, Entry] = {}
+        self._read = 0
 
     @property
     def _row(self) -> RunRow:
@@ -129,6 +133,7 @@ class Run(Generic[T_co]):
             ) from self.error
         if self._result is None:
             loaded = load_session(self._state.node or "", store=self._store)
+            loaded._decode = decoder(self._state.result_type) if self._typed else None
             self._result = cast("Session[T_co]", loaded)
         return self._result
 
@@ -141,10 +146,17 @@ class Run(Generic[T_co]):
     @property
     def pending(self) -> list[Pending]:
         """What it waits for that nobody has settled yet."""
-        keys = self._state.pending
-        entries = {e.key: e for e in read_entries(self._store, self.id)} if keys else {}
-        waiting = [entries[key] for key in keys if _settled(entries[key]).key not in entries]
-        return [self._pending(entry) for entry in waiting]
+        return [self._pending(entry) for entry in self._waiting()]
+
+    def _waiting(self, id: str = "") -> list[Entry]:
+        keys = [key for key in self._state.pending if key.startswith(id)]
+        # Only what is new is read, or settling a thousand items would read the run as often.
+        for entry in read_entries(self._store, self.id, after=self._read) if keys else ():
+            if entry.record.phase.startswith(("pending", "settled")):
+                self._notes[entry.key] = entry
+            self._read = entry.seq
+        entries = [self._notes[key] for key in keys]
+        return [entry for entry in entries if entry.key_in(_settled(entry)) not in self._notes]
 
     def _pending(self, entry: Entry) -> Pending:
         item, info = entry.record, entry.record.info or {}
@@ -174,11 +186,11 @@ class Run(Generic[T_co]):
         self._settle(self._find(id, "answer"), {"action": "answer", "value": dump(value)}, by)
 
     def _find(self, id: str, action: str) -> Pending:
-        pending = {item.id: item for item in self.pending}
-        if id not in pending:
-            waiting = f"It waits for: {', '.join(pending)}." if pending else "It waits for nothing."
+        found = [self._pending(entry) for entry in self._waiting(str(id))]
+        if (item := next((item for item in found if item.id == id), None)) is None:
+            ids = ", ".join(item.id for item in self.pending)
+            waiting = f"It waits for: {ids}." if ids else "It waits for nothing."
             raise NotFound(f"Run {self.id} has no pending item {id!r}. {waiting}")
-        item = pending[id]
         if action not in _ACTIONS[item.kind]:
             raise UsageError(f"{id} is of kind {item.kind}: {' or '.join(_ACTIONS[item.kind])} it.")
         return item
@@ -188,7 +200,9 @@ class Run(Generic[T_co]):
         if given is not None and (check := checks.get(self.id + item._entry.key)):
             check(given)
         verdict["by"] = by and canonical(str(by))
-        row = _settled(item._entry, value=verdict, started=time.time())
+        entry, fields = item._entry, {"value": verdict, "started": time.time()}
+        note = record.note_on(entry.record, _settled(entry), name=entry.record.name, **fields)
+        row = record.row_of(entry.scope, note)
         if self._store.write(Batch(run=self.id, rows=[row], sync=True)):
             raise UsageError(f"Somebody else has just settled {item.id}; their word stands.")
 
@@ -247,14 +261,15 @@ def status_of(row: RunRow) -> Status:
     return "running" if carried else row.status
 
 
-def _settled(pending: Entry, **fields: Any) -> Any:
-    phase = pending.record.phase.replace("pending", "settled", 1)
-    note = record.note_on(pending.record, phase, name=pending.record.name, **fields)
-    return record.row_of(pending.scope, note)
+def _settled(pending: Entry) -> str:
+    """The phase of the record that settles this one."""
+    return pending.record.phase.replace("pending", "settled", 1)
 
 
 def load_run(id: str, *, store: StoreSpec = None) -> Run:
     """A stored run. Its workflow's code is not needed."""
+    if isinstance(id, Run):
+        raise UsageError("Give the run's id, as in `run.id`, not the Run itself.")
     opened = open_store(store)
     row = opened.run(id) if isinstance(id, str) and id.isprintable() else None
     if row is None:

@@ -52,7 +52,9 @@ class Scope:
         "children",
         "context",
         "counts",
+        "cut_short",
         "depth",
+        "ended",
         "last_began",
         "last_key",
         "loose",
@@ -83,7 +85,9 @@ class Scope:
         self.running: set[asyncio.Task[Any]] = set()
         self.waiting: tuple[str, ...] = ()
         """What calls made from here are paused on. It latches, since `gather` can hide `Paused`."""
-        self.stopping = False
+        self.stopping = self.ended = False
+        self.cut_short = False
+        """Whether the workflow itself cancelled a call made from here, as a TaskGroup does."""
 
     @property
     def dispatcher(self) -> Dispatcher | None:
@@ -102,6 +106,11 @@ class Scope:
         if self.context.fatal is not None:
             raise self.context.fatal
         self.context.clock = self.last_began = self.context.clock + 1
+
+    def paused_on(self, key: str) -> Paused:
+        """Notes what this call waits for, and gives the exception that unwinds it."""
+        self.waiting += (key,)
+        return Paused()
 
     def count(self, what: tuple[object, ...]) -> int:
         """How often this was counted here before."""
@@ -128,6 +137,8 @@ class Scope:
         """Runs the call. Nothing that it started outlives it."""
         task, parent = asyncio.current_task(), self.parent
         assert task is not None and parent is not None
+        if parent.ended:  # a task that nobody awaited, and that had not started
+            raise asyncio.CancelledError
         self.owner = task
         tokens = current.set(self), inside_workflow.set(True), around.set(())
         parent.running.add(task)
@@ -135,7 +146,7 @@ class Scope:
             try:
                 result = await body(self)
             except (asyncio.CancelledError, GeneratorExit):
-                self.waiting = ()
+                self.waiting, self.cut_short, parent.cut_short = (), False, True
                 raise
             except BaseException:
                 if not self.waiting:
@@ -145,15 +156,17 @@ class Scope:
                     await asyncio.wait(self.running)
                 parent.waiting += self.waiting
                 raise Paused
+            if isinstance(result, Session):  # so it has dealt with whatever failed inside it
+                self.last_began = self.context.clock + 1
             return result
         finally:
             parent.running.discard(task)
-            self.owner = None
+            self.owner, self.ended = None, True
             if asyncio._get_running_loop():  # else the collector is closing a forgotten coroutine
                 current.reset(tokens[0])
                 inside_workflow.reset(tokens[1])
                 around.reset(tokens[2])
-                if self.running:
+                if self.running or self.cut_short:
                     await self._abandon()
 
     async def host(self, call: Callable[[], Awaitable[T]]) -> T:

@@ -11,10 +11,18 @@ from anabranch._bridge import in_thread, wait
 from anabranch._run.budget import Budget
 from anabranch._run.context import Context
 from anabranch._run.events import Listener
-from anabranch._run.execution import Execution, Order, Runnable, call, check_flow, run_id
+from anabranch._run.execution import (
+    Execution,
+    Order,
+    Runnable,
+    call,
+    check_flow,
+    load_input,
+    run_id,
+)
 from anabranch._run.journal import Journal, read_entries
 from anabranch._run.run import Run, StoreSpec, load_run
-from anabranch._run.scope import Paused, Scope
+from anabranch._run.scope import Paused, Scope, current
 from anabranch._session.session import Session
 from anabranch.errors import Diverged, UsageError
 from anabranch.models.model import Model
@@ -47,9 +55,18 @@ def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Exec
     if unknown := options.keys() - Options.__optional_keys__:
         known = ", ".join(Options.__annotations__)
         raise UsageError(f"A run has no option {min(unknown)!r}. It takes: {known}.")
-    if inspect.iscoroutinefunction(options.get("on_event")):
+    outer = current.get()
+    if outer and outer.context.journal and outer.context.liveness.live and not outer.loose:
+        raise UsageError(
+            "A run inside a run would be outside its record and its budget. Call the workflow "
+            "itself, as in flow(session), or start the run from a tool or an @ab.step."
+        )
+    if session is None and options.get("id") is None and options.get("reuse") is None:
+        raise UsageError("Give a Session to start a run, or an id to resume one.")
+    listener = options.get("on_event")
+    if inspect.iscoroutinefunction(listener) or not (listener is None or callable(listener)):
         raise UsageError("on_event is a plain function. To await on each event, use ab.stream.")
-    context = Context(run_id(options.get("id")), on_event=options.get("on_event"))
+    context = Context(run_id(options.get("id")), on_event=listener)
     context.deps = options.get("deps")
     order = Order(
         flow,
@@ -127,7 +144,7 @@ def _load(context: Context, store: StoreSpec) -> tuple[Run, Session]:
     stored = load_run(context.id, store=store)
     context.journal = Journal(stored._store, read_entries(stored._store, context.id))
     context.model = Model._restore(stored._state.model or {})
-    return stored, stored.input
+    return stored, load_input(stored._store, stored._state)
 
 
 def replay(flow: Runnable[T], id: str, *, store: StoreSpec = None) -> Run[T]:

@@ -77,6 +77,8 @@ class Prompt(msgspec.Struct, eq=False):
     """Covers the head and every message."""
     chain: tuple[object, Message] | None = None
     large: tuple[object, str] | None = None
+    hashes: set[int] = set()
+    """Of the large texts of this fold and its copies, so that a new one is not looked for."""
     length: int = 0
     position: int = 0
     calls: int = 0
@@ -117,11 +119,12 @@ class Prompt(msgspec.Struct, eq=False):
             self.has_references = True
             return rendering.masked(chunk) if hidden == "masked" else rendering.clipped(chunk)
         if len(text) >= LARGE:
-            link = self.large
+            link = self.large if hash(text) in self.hashes else None
             while link and link[1] != text:
                 link = link[0]  # type: ignore[assignment]
             if link is None:
                 self.large = self.large, text
+                self.hashes.add(hash(text))
             elif may_refer:
                 return rendering.repeated(chunk)
         return text

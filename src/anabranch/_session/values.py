@@ -5,8 +5,12 @@ from __future__ import annotations
 import json
 import math
 import reprlib
+import sys
+from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -29,7 +33,12 @@ class Codec:
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
-        self.name = annotation.__name__ if type(annotation) is type else str(annotation)
+        self.name = _spell(annotation)
+        self.key = repr(annotation)
+        """Names the type in another process that has the same code."""
+        if isinstance(annotation, type):
+            self.key = f"{annotation.__module__}:{annotation.__qualname__}"
+        _by_key[self.key] = self
 
     @staticmethod
     def of(annotation: Any) -> Codec:
@@ -68,6 +77,43 @@ class Codec:
             return same(self.load(text), value)
         except (UsageError, RecursionError):
             return False
+
+
+def _spell(annotation: Any) -> str:
+    """A type's name, the same in every process: no module, such as `__main__`, and no address.
+
+    A model is told it after a wrong answer, so it is part of a recorded request.
+    """
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _spell(inner[0])
+    if origin is Literal:
+        return f"Literal[{', '.join(map(repr, inner))}]"
+    if origin in (Union, UnionType):
+        return " | ".join(map(_spell, inner))
+    if inner:
+        return f"{_spell(origin)}[{', '.join(map(_spell, inner))}]"
+    if annotation is type(None):
+        return "None"
+    return "..." if annotation is ... else str(getattr(annotation, "__name__", annotation))
+
+
+_by_key: WeakValueDictionary[str, Codec] = WeakValueDictionary()
+
+
+def type_key(decode: Callable[[str], Any] | None) -> str | None:
+    """The name of the type that a Session decodes its output to."""
+    owner = getattr(decode, "__self__", None)
+    codec = getattr(owner, "codec", owner)
+    return canonical(codec.key) if isinstance(codec, Codec) else None
+
+
+def decoder(key: str | None) -> Callable[[str], Any] | None:
+    """Decodes to the type with this name, if it is defined here. A record causes no import."""
+    module, _, name = (key or "").partition(":")
+    kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    codec = Codec.of(kind) if isinstance(kind, type) else _by_key.get(key or "")
+    return None if codec is None else codec.load
 
 
 @lru_cache(maxsize=512)
