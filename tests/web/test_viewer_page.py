@@ -107,7 +107,7 @@ def tab(page, name):
     return page.locator(".body")
 
 
-def test_from_the_list_to_the_four_answers(visit):
+def test_from_the_list_to_the_four_answers(visit, release):
     page = visit()
     page.get_by_role("searchbox").fill("DONE ship")
     expect(page.locator("a.run")).to_have_count(1)
@@ -126,6 +126,9 @@ def test_from_the_list_to_the_four_answers(visit):
     tab(page, "Dropped").get_by_text("The original text").first.click()
     expect(page.locator(".body")).to_contain_text("line 19: total() is one short")
     expect(tab(page, "Usage")).to_contain_text("Release.careful")
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="JSONL").click()
+    assert saved.value.path().read_text() == audit.lineage(release).to_jsonl()
 
 
 def test_a_node_has_a_link_and_shows_its_work(visit, release):

@@ -100,10 +100,12 @@ def router(store: Store) -> APIRouter:
         # The largest reply, and one with no Usage in it, which msgspec would write as a list.
         return Response(msgspec.json.encode(lineage.lineage(trace)), media_type="application/json")
 
-    @routes.get("/export", response_class=PlainTextResponse)
-    def export(trace: Opened, format: Literal["jsonl", "mermaid"]) -> str:
+    @routes.get(
+        "/export", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
+    )
+    def export(trace: Opened, format: Literal["jsonl", "mermaid"]) -> Response:
         graph = lineage.lineage(trace)
-        return graph.to_jsonl() if format == "jsonl" else graph.to_mermaid()
+        return PlainTextResponse(graph.to_jsonl() if format == "jsonl" else graph.to_mermaid())
 
     @routes.get("/why", response_model=why.Why)
     def get_why(trace: Opened) -> Response:
