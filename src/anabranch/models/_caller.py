@@ -89,6 +89,7 @@ class _Route:
         self._spec, self._backend = model.spec, backend
         endpoint = getattr(backend, "_endpoint", None) if _is_preset(model) else None
         self._place = endpoint.origin if endpoint else f"{model.base_url} {model.spec}"
+        gate_of(self._place).allow(model.settings.get("limit", 0))
         self._price = Price(model.spec, endpoint)
         self._retries: int = model.settings.get("retries", RETRIES)
         self._warm_tokens: int = getattr(backend, "warm_tokens", 0)

@@ -6,7 +6,6 @@ Both are shared by every event loop of the process, so they wait on thread-safe 
 from __future__ import annotations
 
 import asyncio
-import math
 import os
 import threading
 from collections import OrderedDict, deque
@@ -14,6 +13,9 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from time import monotonic
 
+OPEN = 1024
+"""The widest that an endpoint's limit gets unasked. Many thousands of connections at once time out
+before the loop gets round to them, and each holds a copy of its request."""
 _CALM_SECONDS = 10
 _FORGET_SECONDS = 300
 _MOST_PAUSES = 5
@@ -24,9 +26,9 @@ _WARMING_SECONDS = 60
 class Gate:
     """How many calls may be in flight. It starts open, and shrinks to what the server accepts."""
 
-    def __init__(self, limit: float = math.inf) -> None:
+    def __init__(self, limit: float = OPEN) -> None:
         self.answers = 0
-        self._limit = limit
+        self._limit = self._widest = limit
         self._flying = self._pauses = 0
         self._throttled_at = self._resume_at = 0.0
         self._waiting: deque[Future[None]] = deque()
@@ -64,15 +66,23 @@ class Gate:
                     self._flying += 1
                     turn.set_result(None)
 
+    def allow(self, calls: int) -> None:
+        """Lets the limit grow to this many calls, if it could not yet."""
+        with self._lock:
+            if calls > self._widest:
+                self._limit = calls if self._limit == self._widest else self._limit
+                self._widest = calls
+
     def answered(self) -> None:
         """Widens the limit: by a tenth a round at first, then doubling while all is calm."""
         with self._lock:
             self.answers += 1
             self._pauses = 0
-            if self._limit < math.inf:
+            if self._limit < self._widest:
                 calm = monotonic() - self._throttled_at
                 step = 1 if calm > _CALM_SECONDS else max(0.1, 1 / self._limit)
-                self._limit += math.inf if calm > _FORGET_SECONDS else step
+                step = self._widest if calm > _FORGET_SECONDS else step
+                self._limit = min(self._limit + step, self._widest)
 
     def throttled(self, delay: float) -> None:
         """The server turned this call away, so the others in flight are as many as it takes."""
