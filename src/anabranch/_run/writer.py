@@ -12,7 +12,7 @@ from anabranch._objects import Stored
 from anabranch._session.usage import Usage
 from anabranch.errors import RunBusy
 from anabranch.stores.protocol import Batch, Lease, Row, Status, Store
-from anabranch.stores.transfer import commit
+from anabranch.stores.transfer import commit, commit_at_once
 
 
 class Writer:
@@ -62,7 +62,10 @@ class Writer:
             self._batch, self._roots, self._waiters = self._empty(), [], []
             failure: BaseException | None = None
             try:
-                if self.intents & await in_thread(partial(commit, self.store, batch, roots)):
+                skipped = commit_at_once(self.store, batch, roots) if len(waiters) == 1 else None
+                if skipped is None:
+                    skipped = await in_thread(partial(commit, self.store, batch, roots))
+                if self.intents & skipped:
                     raise RunBusy(f"Another process is making the calls of run {self.lease.run}.")
             except asyncio.CancelledError:
                 # The loop is closing, and cancels every task. The run still has its end to write.

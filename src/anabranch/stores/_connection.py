@@ -15,6 +15,7 @@ from weakref import WeakSet
 
 from anabranch.errors import Error, StoreError
 from anabranch.stores._format import VERSION, Damaged, check_version
+from anabranch.stores.transfer import WouldWait
 
 T = TypeVar("T")
 
@@ -22,6 +23,9 @@ FILE = "anabranch.db"
 _APPLICATION = int.from_bytes(b"anab")
 _BUSY_SECONDS = 120
 _MAX_OPEN = 16
+_MAX_HURRIED = 100
+_PATIENT = f"PRAGMA busy_timeout={_BUSY_SECONDS * 1000}; PRAGMA wal_autocheckpoint=2000"
+_HURRIED = "PRAGMA busy_timeout=0; PRAGMA wal_autocheckpoint=0"
 _SCHEMA = (
     "CREATE TABLE objects (n INTEGER PRIMARY KEY, id BLOB UNIQUE, head BLOB, body BLOB)",
     "CREATE TABLE sweeps AS SELECT 0 AS count",
@@ -50,10 +54,11 @@ class Connection:
         self._db: sqlite3.Connection | None = None
         self._file: tuple[int, int] | None = None
         self._busy = False
+        self._hurried = 0
         with _forking:
             _all.add(self)
 
-    def use(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def use(self, work: Callable[[sqlite3.Connection], T], *, hurried: bool = False) -> T:
         """Calls `work`, rolls back what it leaves uncommitted, and explains any failure."""
         with self._lock:
             self._busy = True
@@ -63,6 +68,9 @@ class Connection:
                     self.close()
                     self._connect()
                 assert self._db is not None
+                if hurried != (self._hurried > 0):
+                    self._db.executescript(_HURRIED if hurried else _PATIENT)
+                self._hurried = self._hurried + 1 if hurried else 0
                 try:
                     return work(self._db)
                 finally:
@@ -71,14 +79,26 @@ class Connection:
             except Error:
                 raise
             except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
+                if hurried and _code(error) == sqlite3.SQLITE_BUSY:
+                    raise WouldWait from None
                 self.close()
                 raise _explain(error, self._folder) from error
             finally:
                 self._busy = False
 
+    def use_at_once(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Like `use`, but raises `WouldWait` rather than wait for a lock or for the disk."""
+        # A checkpoint syncs, so only a patient write makes one, and there must be some of those.
+        if self._db is None or self._hurried >= _MAX_HURRIED or not self._lock.acquire(False):
+            raise WouldWait
+        try:
+            return self.use(work, hurried=True)
+        finally:
+            self._lock.release()
+
     def close(self) -> None:
         """The last connection to close moves the log into the file, and deletes the log."""
-        db, self._db, self._file = self._db, None, None
+        db, self._db, self._file, self._hurried = self._db, None, None, 0
         if db is not None:
             db.close()
         _open.pop(self, None)
@@ -124,7 +144,7 @@ class Connection:
         db.executescript(
             "PRAGMA synchronous=NORMAL; PRAGMA fullfsync=ON; PRAGMA journal_size_limit=8388608;"
             "PRAGMA cell_size_check=ON; PRAGMA trusted_schema=OFF; PRAGMA secure_delete=FAST;"
-            "PRAGMA wal_autocheckpoint=2000"
+            + _PATIENT
         )
         self._file = None if frozen else file
         return None

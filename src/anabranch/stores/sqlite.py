@@ -21,6 +21,7 @@ from anabranch.stores._format import Damaged, Prepared
 from anabranch.stores._reading import Reader
 from anabranch.stores._upkeep import Marks, audit
 from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow, Status
+from anabranch.stores.transfer import Hurried
 
 _AT_ONCE = 256
 """Each step of a statement gives up the GIL, so one statement takes many rows."""
@@ -94,6 +95,8 @@ def _rows(db: Db, run: int, after: int, scope: bytes) -> list[Any]:
 class SqliteStore:
     """A store in a folder on a local disk."""
 
+    _takes_hurried = True
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.url = os.path.realpath(folder)
         self._locks = os.path.join(self.url, "anabranch.lock")
@@ -124,7 +127,7 @@ class SqliteStore:
                 db.rollback()
                 db.execute("PRAGMA synchronous=NORMAL")
 
-        return self._writer.use(work)
+        return (self._writer.use_at_once if type(batch) is Hurried else self._writer.use)(work)
 
     def _write(self, db: Db, batch: Batch, prepared: Prepared) -> set[str]:
         db.execute("BEGIN IMMEDIATE")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from anabranch._objects import Read, Stored
 from anabranch.errors import StoreError
@@ -12,6 +12,8 @@ from anabranch.stores.protocol import Batch, MissingObjects, Store
 
 _BATCH_BYTES = 16 << 20
 _BATCH_OBJECTS = 10_000
+_HURRIED_BYTES = 64 << 10
+_HURRIED_OBJECTS = 12
 
 
 def commit(store: Store, batch: Batch, roots: Iterable[Stored]) -> set[str]:
@@ -27,6 +29,38 @@ def commit(store: Store, batch: Batch, roots: Iterable[Stored]) -> set[str]:
 
     skipped = send(store, batch, encodings)
     for value in written:
+        value._home = store
+    return skipped
+
+
+class Hurried(Batch):
+    """A batch that is written at once, or else refused with `WouldWait`."""
+
+
+class WouldWait(Exception):
+    """Nothing was written."""
+
+
+def commit_at_once(store: Store, batch: Batch, roots: Iterable[Stored]) -> set[str] | None:
+    """Like `commit`, if that is small and need not wait; else None, with nothing written.
+
+    It may be called on an event loop. Handing such a write to a thread costs more than the write.
+    """
+    if batch.sync or not getattr(store, "_takes_hurried", False):
+        return None
+    new = [root for root in roots if root._home is not store]
+    for value in new:
+        if len(new) > _HURRIED_OBJECTS or getattr(value, "size", 0) > _HURRIED_BYTES:
+            return None
+        new += [link for link in value._links() if link._home is not store]
+    objects = {value.id: value._encode() for value in reversed(new)}
+    if sum(map(len, objects.values())) > _HURRIED_BYTES:
+        return None
+    try:
+        skipped = store.write(Hurried(objects | batch.objects, *astuple(batch)[1:]))
+    except (WouldWait, MissingObjects):
+        return None
+    for value in new:
         value._home = store
     return skipped
 
