@@ -124,6 +124,26 @@ class Small(Pinned):
         return session.merge(*ab.parallel(session, [self.helper] * 2))
 
 
+@ab.tool(timeout=0.01)
+async def hang() -> None:
+    """Hang."""
+    await asyncio.sleep(60)
+
+
+@ab.step
+def several() -> None:
+    raise ExceptionGroup("Several", [KeyError("key")])
+
+
+class Doubtful(Pinned):
+    def forward(self, session):
+        with suppress(ExceptionGroup):
+            several()
+        with suppress(ab.ToolError):
+            hang.call(session)
+        return session
+
+
 def make(folder, store):
     from support.temporal import Server
 
@@ -151,6 +171,8 @@ def make(folder, store):
     ab.load_run("cancelled", store=store).cancel()
     ab.run(Small(), id="retried", **given)
     ab.run(Small(), id="rerun", reuse="retried", redo=["pay"], **given)
+    typed = ab.Agent("Count.", ScriptedModel("3"), output=int)(start)
+    ab.run(Doubtful(), typed, id="doubtful", **given)
     with ab.stream(ab.Agent("Dawdle."), start, id="interrupted", **given) as events:
         next(events)
 
@@ -236,7 +258,7 @@ def test_it_holds_every_kind_of_object_node_chunk_and_file(store):
 
 def test_its_runs_replay_resume_and_can_be_audited(store):
     flows = {"everything": Everything(), "retried": Small(), "rerun": Small(), "cluster": Small()}
-    for id, flow in flows.items():
+    for id, flow in (flows | {"doubtful": Doubtful()}).items():
         assert ab.replay(flow, id, store=store).result == ab.load_run(id, store=store).result
     for run in ab.list_runs(store=store):
         assert run.id in audit.why(run).to_json() and run.id in audit.timeline(run).to_json()

@@ -1,16 +1,15 @@
-"""Names for workflows and types that hold in every worker, since all load the same code."""
+"""Names for workflows that hold in every worker, since all load the same code."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from anabranch._flow.agent import Agent
 from anabranch._flow.workflow import Place, Workflow, find_workflows
 from anabranch._run.scope import Scope
 from anabranch._session.session import Session
-from anabranch._session.values import Codec
+from anabranch._session.values import decoder, type_key
 
 
 class Catalog:
@@ -42,23 +41,13 @@ class Catalog:
             top: Place = next(iter(names[0].values()))
             frames.append([self._keys.get(id(top.flow)), top.dotted])
             names = names[1]
-        output = "" if session._decode is None else self._name_type(session._decode)
+        output = "" if session._decode is None else type_key(session._decode)
         if isinstance(flow, Agent):  # which never reads its input's output
             output = ""
         key = self._keys.get(id(flow))
         if key is None or output is None or any(frame[0] is None for frame in frames):
             return None
         return {"flow": key, "frames": frames[::-1], "agent": scope.agent, "output": output}
-
-    def _name_type(self, decode: Callable[[str], Any]) -> str | None:
-        owner = getattr(decode, "__self__", None)
-        kind = owner.annotation if isinstance(owner, Codec) else None
-        if isinstance(kind, type):
-            module = sys.modules.get(kind.__module__)
-            if getattr(module, kind.__name__, None) is kind:
-                return f"type {kind.__module__} {kind.__name__}"
-        agents = (key for key, flow in self._flows.items() if getattr(flow, "_output", 0) is owner)
-        return next((f"agent {key}" for key in agents if owner is not None), None)
 
     def restore(self, described: dict[str, Any], scope: Scope, session: Session) -> Workflow | None:
         """Sets a scope and a Session up as the sender had them. None if this code differs."""
@@ -67,13 +56,10 @@ class Catalog:
                 top = self._flows[key]
                 places = {id(top): Place(top, None, dotted), **top._places(dotted, scope)}
                 scope.names = places, scope.names
-            how, _, name = described["output"].partition(" ")
-            if how == "type":
-                module, name = name.split()
-                session._decode = Codec.of(getattr(sys.modules[module], name)).load
-            elif how == "agent":
-                session._decode = self._flows[name]._output.load  # type: ignore[attr-defined]
+            session._decode = decoder(described["output"])
+            if described["output"] and session._decode is None:
+                return None
             scope.agent = described["agent"]
             return self._flows[described["flow"]]
-        except (KeyError, AttributeError):
+        except KeyError:
             return None

@@ -11,10 +11,9 @@ from anabranch._flow.output import schema_of
 from anabranch._run.effect import Effect, Outcome, receipt
 from anabranch._run.pending import verdict
 from anabranch._run.record import fingerprint
-from anabranch._run.run import require_session
 from anabranch._run.scope import Scope, operation
 from anabranch._session.chunk import Chunk, Detail
-from anabranch._session.session import Session, turn
+from anabranch._session.session import Session, require_session, turn
 from anabranch._session.step import Step
 from anabranch._session.values import Codec
 

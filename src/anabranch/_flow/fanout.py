@@ -12,9 +12,8 @@ from anabranch._flow.together import Job, is_failure, together
 from anabranch._flow.workflow import Errors, Layer, Workflow, call_in_scope, workflow
 from anabranch._run import faults
 from anabranch._run.context import Group
-from anabranch._run.run import require_session
 from anabranch._run.scope import Scope, active, operation
-from anabranch._session.session import MAIN, Session
+from anabranch._session.session import MAIN, Session, require_session
 from anabranch.errors import BudgetExceeded, OutputError, UsageError
 
 T = TypeVar("T")

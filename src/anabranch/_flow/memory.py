@@ -16,12 +16,11 @@ from anabranch._flow.extraction import Draft, Extractor, recalled_text, verbatim
 from anabranch._objects import canonical
 from anabranch._run.effect import Effect, Outcome
 from anabranch._run.record import fingerprint
-from anabranch._run.run import require_session
 from anabranch._run.scope import Scope, operation
 from anabranch._secrets import scrub
 from anabranch._session import graph
 from anabranch._session.chunk import Chunk
-from anabranch._session.session import Session
+from anabranch._session.session import Session, require_session
 from anabranch._session.step import Step
 from anabranch.errors import NotFound, UsageError
 from anabranch.memory import Backend, Fact, open_memory

@@ -14,9 +14,8 @@ from anabranch._flow.workflow import Layer, Workflow, workflow
 from anabranch._objects import canonical
 from anabranch._run.effect import Effect, Outcome
 from anabranch._run.record import fingerprint
-from anabranch._run.run import require_session
 from anabranch._run.scope import Scope, current, operation
-from anabranch._session.session import Session, T_co, turn
+from anabranch._session.session import Session, T_co, require_session, turn
 from anabranch._session.values import Invalid
 from anabranch.errors import UsageError
 from anabranch.models.model import Model

@@ -18,11 +18,10 @@ from anabranch._flow.signature import Signature, may_use_files
 from anabranch._flow.step import unrecordable
 from anabranch._flow.toolset import LEGAL_NAME, Call, Responder, Toolset
 from anabranch._flow.workflow import call_in_scope
-from anabranch._run.run import require_session
 from anabranch._run.scope import Scope, operation
 from anabranch._secrets import scrub, scrub_json
 from anabranch._session.placement import Sandbox
-from anabranch._session.session import Session
+from anabranch._session.session import Session, require_session
 from anabranch._session.values import Invalid
 from anabranch.errors import ToolError, UsageError
 from anabranch.models.protocol import ToolSpec

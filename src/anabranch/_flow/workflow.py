@@ -24,9 +24,9 @@ from typing import (
 
 from anabranch._bridge import check_may_block, in_thread, wait
 from anabranch._run import faults
-from anabranch._run.run import require_session
 from anabranch._run.scope import Scope, current, operation
-from anabranch._session.session import Session, T_co
+from anabranch._session.session import Session, T_co, require_session
+from anabranch._tracebacks import shorten
 from anabranch.errors import Error, UsageError
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ class Workflow(Generic[T_co]):
         forward: Callable[..., Session[T_co] | Awaitable[Session[T_co]]]
 
     def __call__(self, session: Session, /, *args: object, **kwargs: object) -> Session[T_co]:
-        check_may_block(f"{self._title()}.acall")
+        name = self._label(current.get())
+        check_may_block(f"{name if name.isidentifier() else 'flow'}.acall")
         return wait(self.acall(session, *args, **kwargs))
 
     def acall(
@@ -99,12 +100,13 @@ class Workflow(Generic[T_co]):
             if not isinstance(result, Session):
                 raise UsageError(
                     f"{scope.agent} returned {type(result).__name__}, but a workflow returns a "
-                    "Session. To return text, use session.say(text)."
+                    f"Session. {_instead_of(result)}"
                 )
         except BaseException as error:
             if isinstance(error, Error) and error.session is None:
                 error.session = session
             scope.emit("agent_end", error=faults.describe(error))
+            shorten(error)
             raise
         scope.emit("agent_end")
         return result
@@ -207,6 +209,8 @@ class Workflow(Generic[T_co]):
         """The async form of `map`."""
         from anabranch._flow.fanout import fan_out
 
+        if isinstance(sessions, str) or not isinstance(sessions, Iterable):
+            raise UsageError(f"map takes a list of Sessions, not one {type(sessions).__name__}.")
         return fan_out("map", [(self, session) for session in sessions], limit, errors)
 
     @overload
@@ -227,6 +231,19 @@ class Workflow(Generic[T_co]):
         """Runs on every Session at once, as `ab.parallel` does, and keeps their order."""
         check_may_block("flow.amap")
         return wait(self.amap(sessions, limit=limit, errors=errors))
+
+
+def _instead_of(result: object) -> str:
+    """Advice for a `forward` that returned this."""
+    if result is None:
+        return "Is a `return` missing?"
+    if inspect.isawaitable(result):
+        return "Is an `await` missing?"
+    if isinstance(result, list | tuple):
+        return "To join branches, return session.merge(*branches)."
+    if isinstance(result, str):
+        return "To return text, use session.say(text)."
+    return "Return the Session that holds the value, and read its `.output` afterwards."
 
 
 def find_workflows(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Workflow]]:
@@ -294,6 +311,7 @@ def workflow(
         return function
     if isinstance(function, type) or not callable(function):
         hint = " Make an instance of it." if isinstance(function, type) else ""
+        hint = " Spread the list with `*`." if isinstance(function, list | tuple) else hint
         raise UsageError(
             f"Expected a workflow, an agent or a function, not {function!r:.80}.{hint}"
         )

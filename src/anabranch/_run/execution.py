@@ -23,10 +23,10 @@ from anabranch._run.context import Context
 from anabranch._run.journal import Journal, read_entries
 from anabranch._run.record import State
 from anabranch._run.reuse import Reusable
-from anabranch._run.run import FINISHED, Run, load_run, load_session, require_session
+from anabranch._run.run import FINISHED, Run, load_run, load_session
 from anabranch._run.scope import Paused, Scope, caught
 from anabranch._run.writer import Writer
-from anabranch._session.session import MAIN, Session
+from anabranch._session.session import MAIN, Session, require_session
 from anabranch._session.usage import NOTHING
 from anabranch._session.values import decoder, type_key
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError

@@ -20,7 +20,7 @@ from anabranch._run.journal import Entry, read_entries
 from anabranch._run.pending import Kind, Verdict, checks
 from anabranch._run.record import State
 from anabranch._session.loading import load_graph
-from anabranch._session.session import Session, T_co
+from anabranch._session.session import Session, T_co, require_session
 from anabranch._session.usage import Usage
 from anabranch._session.values import decoder, dump
 from anabranch.errors import Cancelled, Error, NotFound, RunBusy, UsageError
@@ -300,10 +300,3 @@ def load_session(id: str, *, store: StoreSpec = None) -> Session:
             "or from a stored run."
         )
     return load_graph([id], reader(opened), opened)[id]
-
-
-def require_session(value: object) -> Session:
-    if not isinstance(value, Session):
-        hint = " Wrap text in one: ab.Session(text)." if isinstance(value, str) else ""
-        raise UsageError(f"Expected a Session, not {type(value).__name__}.{hint}")
-    return value

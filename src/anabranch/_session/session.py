@@ -350,6 +350,13 @@ class Session(Stored, Generic[T_co]):
         return "\n  ".join([*lines, *map(repr, chunks[-4:])]) + ">"
 
 
+def require_session(value: object) -> Session:
+    if not isinstance(value, Session):
+        hint = " Wrap text in one: ab.Session(text)." if isinstance(value, str) else ""
+        raise UsageError(f"Expected a Session, not {type(value).__name__}.{hint}")
+    return value
+
+
 def turn(parts: Sequence[str | File], author: str) -> Chunk:
     """The chunk for something that was said."""
     texts = [part for part in parts if isinstance(part, str)]

@@ -38,7 +38,8 @@ class Codec:
         """Names the type in another process that has the same code."""
         if isinstance(annotation, type):
             self.key = f"{annotation.__module__}:{annotation.__qualname__}"
-        _by_key[self.key] = self
+        if _by_key.setdefault(self.key, self).annotation != annotation:
+            _ambiguous.add(self.key)
 
     @staticmethod
     def of(annotation: Any) -> Codec:
@@ -99,6 +100,8 @@ def _spell(annotation: Any) -> str:
 
 
 _by_key: WeakValueDictionary[str, Codec] = WeakValueDictionary()
+_ambiguous: set[str] = set()
+"""Names that several types go by, such as those that one function makes."""
 
 
 def type_key(decode: Callable[[str], Any] | None) -> str | None:
@@ -112,7 +115,9 @@ def decoder(key: str | None) -> Callable[[str], Any] | None:
     """Decodes to the type with this name, if it is defined here. A record causes no import."""
     module, _, name = (key or "").partition(":")
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    codec = Codec.of(kind) if isinstance(kind, type) else _by_key.get(key or "")
+    if isinstance(kind, type):
+        return Codec.of(kind).load
+    codec = None if key in _ambiguous else _by_key.get(key or "")
     return None if codec is None else codec.load
 
 
