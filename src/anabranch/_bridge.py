@@ -12,6 +12,7 @@ from contextvars import Context, ContextVar, copy_context
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from anabranch._tracebacks import shorten
 from anabranch.errors import UsageError
 
 T = TypeVar("T")
@@ -144,6 +145,9 @@ def wait(work: Coroutine[Any, Any, T], instead: str = "acall") -> T:
     if call.error is not None:
         try:
             raise call.error
+        except BaseException as error:
+            shorten(error)
+            raise
         finally:
             call.error = None
     return call.value

@@ -36,4 +36,4 @@ def find(group: str, name: str, builtin: Mapping[str, str]) -> Any:
     if name in installed.names:
         return installed[name].load()
     known = ", ".join(sorted({*builtin, *installed.names}))
-    raise UsageError(f"{name!r} is not among the known {group} back ends. Use one of: {known}.")
+    raise UsageError(f"{name!r} is not a known back end for {group}. Use one of: {known}.")

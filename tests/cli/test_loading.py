@@ -133,3 +133,24 @@ def test_a_file_that_fails_to_import_shows_the_line(sh, line):
     failed = sh("run", "bad.py:Flow")
     assert failed.code == 1 and 'bad.py", line 2' in failed.err
     assert failed.err.count('File "') == 1
+
+
+@pytest.mark.parametrize("script", ["ab.run(flow, ab.Session('x'))", "flow(ab.Session('x'))"])
+def test_a_script_with_no_main_guard_spends_nothing_on_import(sh, script):
+    source = f"""
+        import pathlib
+        import anabranch as ab
+        from anabranch.testing import ScriptedModel
+
+        def reply(request):
+            pathlib.Path("called").touch()
+            return "ok"
+
+        flow = ab.Agent("Go.", ScriptedModel(reply))
+        {script}
+    """
+    sh.write("unguarded.py", source)
+    refused = sh("run", "unguarded.py:flow", "hi")
+    assert refused.code == 2 and "__main__" in refused.err
+    assert not (sh.folder / "called").exists()
+    assert sh("run", "app/flows.py:Flow").out == "loaded\n"

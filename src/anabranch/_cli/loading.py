@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -13,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from anabranch._flow.workflow import Workflow, workflow
+from anabranch._run import events
 from anabranch._run.run import Run
 from anabranch.errors import NotFound, UsageError
 
@@ -22,7 +25,7 @@ def load_flow(spec: str) -> Workflow[Any]:
     place, _, name = spec.rpartition(":")
     if not place or "/" in name or "\\" in name:
         place, name = spec, ""
-    try:
+    with _no_script(place):
         if place.endswith(".py") or os.sep in place or "/" in place:
             place = os.path.abspath(os.path.expanduser(place))
             module = _import_file(Path(place))
@@ -30,10 +33,6 @@ def load_flow(spec: str) -> Workflow[Any]:
             module = _import_module(place)
             file = getattr(module, "__file__", None)
             place = file if file and _home(Path(file)) == (Path.cwd(), place) else place
-    except SystemExit:
-        raise UsageError(
-            f'{place} exits when it is imported. Put its script under `if __name__ == "__main__":`.'
-        ) from None
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
@@ -43,6 +42,23 @@ def load_flow(spec: str) -> Workflow[Any]:
     flow = _as_flow(found, name, module)
     flow._given_source = f"{place}:{name}"
     return flow
+
+
+@contextmanager
+def _no_script(place: str) -> Iterator[None]:
+    """Stops a file that does its work on import, before any model or tool is called for it."""
+    way = 'when it is imported. Put its script under `if __name__ == "__main__":`.'
+
+    def refuse(event: events.Event) -> None:
+        raise UsageError(f"{place} runs a workflow {way}")
+
+    events.everywhere.append(refuse)
+    try:
+        yield
+    except SystemExit:
+        raise UsageError(f"{place} exits {way}") from None
+    finally:
+        events.everywhere.remove(refuse)
 
 
 def flow_of(run: Run[Any], given: str | None) -> Workflow[Any]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import inspect
 import json
+import logging
 import os
+import traceback
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -28,6 +30,8 @@ from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch._session.values import Invalid, dump
+from anabranch._terminal import printable
+from anabranch._tracebacks import shorten
 from anabranch.errors import (
     BudgetExceeded,
     Diverged,
@@ -35,6 +39,7 @@ from anabranch.errors import (
     RunBusy,
     SandboxError,
     StoreError,
+    ToolError,
     UsageError,
 )
 from anabranch.models.protocol import ToolSpec
@@ -247,6 +252,8 @@ class Invocation:
             if self._timed_out():
                 doubt = " It may have taken effect." * self.effect.record.unsure
                 return self._failure(f"Timed out after {self.tool._timeout:g} seconds.{doubt}")
+            if self.call.index is not None and not isinstance(error, ToolError):
+                _log_exception(self.call.tool, error)
             return self._failure(faults.describe(error))
         if isinstance(value, File):
             file = File(
@@ -335,3 +342,13 @@ def _normal(arguments: str) -> str:
         return canonical(json.dumps(json.loads(arguments or "{}"), sort_keys=True))
     except (ValueError, RecursionError):
         return arguments
+
+
+def _log_exception(tool: str, error: BaseException) -> None:
+    """Only the model is told of a tool's exception, so its author would not learn of a bug."""
+    likely_bug = isinstance(error, NameError | AttributeError | TypeError | ImportError)
+    level = logging.WARNING if likely_bug else logging.INFO
+    if (log := logging.getLogger("anabranch.tools")).isEnabledFor(level):
+        shorten(error)
+        trace = printable(scrub("".join(traceback.format_exception(error)).rstrip()))
+        log.log(level, "The tool %s raised, and the model was told so.\n%s", tool, trace)

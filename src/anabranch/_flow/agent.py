@@ -110,6 +110,11 @@ class Agent(Workflow[T_co]):
     ) -> None:
         if not isinstance(instructions, str):
             raise UsageError(f"An agent's instructions are text, not {instructions!r:.80}.")
+        if Model._is_spec(instructions):
+            raise UsageError(
+                f"An agent's instructions come first, and its model second: "
+                f'ab.Agent("What it is for.", {instructions!r}).'
+            )
         if (
             not (isinstance(max_steps, int) and isinstance(retries, int))
             or max_steps < 1
@@ -128,27 +133,29 @@ class Agent(Workflow[T_co]):
         self._validate, self._memory, self._view = validate, memory, view
         self._max_steps, self._retries = max_steps, retries
 
-    def _title(self) -> str:
+    def _flow_title(self) -> str:
         return self.name or f"agent-{fingerprint(canonical(self.instructions)).hex()[:6]}"
 
-    def _members(self) -> Iterator[tuple[str, Workflow, str | None]]:
+    def _flow_members(self) -> Iterator[tuple[str, Workflow, str | None]]:
         for tool in self._tools:
             if isinstance(tool, WorkflowTool):
-                yield tool._name or tool.flow._title(), tool.flow, tool._name
+                yield tool._name or tool.flow._flow_title(), tool.flow, tool._name
 
-    def _summary(self) -> str:
+    def _flow_summary(self) -> str:
         text = self.instructions if len(self.instructions) <= 60 else f"{self.instructions[:57]}..."
         parts = [repr(text), *([repr(self._model.spec)] if self._model else [])]
         if names := [tool.name for tool in self._tools if isinstance(tool, Tool)]:
             parts.append(f"tools=[{', '.join(names)}]")
         return f"{type(self).__name__}({', '.join(parts)}"
 
-    async def _forward(self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any) -> Any:
+    async def _flow_forward(
+        self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if args or kwargs:
             raise UsageError("An agent takes only a Session. Add to it with session.say(text).")
         if self._memory is not None:
             session = await self._memory.arecall(session)
-        session = await self._converse(scope, session, canonical(self._label(scope)))
+        session = await self._converse(scope, session, canonical(self._flow_label(scope)))
         if self._memory is not None:
             session = await self._memory._acommit(session, self._model)
         return session

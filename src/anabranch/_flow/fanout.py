@@ -40,7 +40,7 @@ def _branches(pairs: Sequence[Pair], mapped: bool = False) -> list[tuple[str, Wo
     branches = []
     rounds: dict[str, int] = {}
     for index, (flow, session) in enumerate(pairs):
-        name, label = flow._label(caller), session._branch
+        name, label = flow._flow_label(caller), session._branch
         if not named:
             # An earlier fan-out's label is dropped, or a loop would make labels grow without end.
             outer = branch if label.endswith("]") or label == "fork" else label
@@ -68,7 +68,7 @@ async def run_branch(flow: Workflow, session: Session, group: Group, scope: Scop
         await scope.dispatcher.place(scope, flow, session, group)
     scope.emit("branch_start")
     try:
-        result = await flow._call(scope, session)
+        result = await flow._flow_call(scope, session)
     except BaseException as error:
         scope.emit("branch_end", error=faults.describe(error))
         raise

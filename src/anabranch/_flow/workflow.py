@@ -67,13 +67,14 @@ class Workflow(Generic[T_co]):
     """What it is called in a run; by default the attribute that holds it."""
     description: str = _Docstring()  # type: ignore[assignment]
     """What selectors and agents are told about it; by default the docstring."""
+    # Private names start with `_flow_`, which leaves the plain ones to subclasses.
     _given_source: str | None = None
 
     if TYPE_CHECKING:
         forward: Callable[..., Session[T_co] | Awaitable[Session[T_co]]]
 
     def __call__(self, session: Session, /, *args: object, **kwargs: object) -> Session[T_co]:
-        name = self._label(current.get())
+        name = self._flow_label(current.get())
         check_may_block(f"{name if name.isidentifier() else 'flow'}.acall")
         return wait(self.acall(session, *args, **kwargs))
 
@@ -82,10 +83,10 @@ class Workflow(Generic[T_co]):
     ) -> Coroutine[object, None, Session[T_co]]:
         """The async form of a call. Several can be gathered."""
         require_session(session)
-        name = self._label(current.get())
-        return operation(name, lambda scope: self._call(scope, session, args, kwargs), session)
+        name = self._flow_label(current.get())
+        return operation(name, lambda scope: self._flow_call(scope, session, args, kwargs), session)
 
-    async def _call(
+    async def _flow_call(
         self,
         scope: Scope,
         session: Session,
@@ -96,7 +97,7 @@ class Workflow(Generic[T_co]):
         scope.branch = session._branch
         scope.emit("agent_start")
         try:
-            result = await self._forward(scope, session, *args, **kwargs or {})
+            result = await self._flow_forward(scope, session, *args, **kwargs or {})
             if not isinstance(result, Session):
                 raise UsageError(
                     f"{scope.agent} returned {type(result).__name__}, but a workflow returns a "
@@ -111,16 +112,18 @@ class Workflow(Generic[T_co]):
         scope.emit("agent_end")
         return result
 
-    async def _forward(self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any) -> Any:
+    async def _flow_forward(
+        self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not hasattr(self, "forward"):
             raise UsageError(f"{type(self).__name__} needs a method `forward(self, session)`.")
         return await call_in_scope(scope, self.forward, session, *args, **kwargs)
 
-    def _title(self) -> str:
+    def _flow_title(self) -> str:
         """Its name where nothing else names it."""
         return self.name if isinstance(self.name, str) and self.name else type(self).__name__
 
-    def _place(self, scope: Scope | None) -> Place | None:
+    def _flow_place(self, scope: Scope | None) -> Place | None:
         names = scope.names if scope else None
         while names is not None:
             if found := names[0].get(id(self)):
@@ -128,21 +131,21 @@ class Workflow(Generic[T_co]):
             names = names[1]
         return None
 
-    def _label(self, scope: Scope | None) -> str:
+    def _flow_label(self, scope: Scope | None) -> str:
         """Its `name`, else the attribute that holds it, else its title."""
-        place = None if self.name else self._place(scope)
-        return (place and place.attribute) or self._title()
+        place = None if self.name else self._flow_place(scope)
+        return (place and place.attribute) or self._flow_title()
 
     def _move_in(self, scope: Scope) -> None:
         """Names the scope after this workflow, and makes its children known by name."""
-        place = self._place(scope)
+        place = self._flow_place(scope)
         if place is None:
-            place = Place(self, None, ".".join(filter(None, (scope.agent, self._title()))))
-            if children := self._places(place.dotted, scope):
+            place = Place(self, None, ".".join(filter(None, (scope.agent, self._flow_title()))))
+            if children := self._flow_places(place.dotted, scope):
                 scope.names = {id(self): place, **children}, scope.names
         scope.agent = place.dotted
 
-    def _members(self) -> Iterator[tuple[str, Workflow, str | None]]:
+    def _flow_members(self) -> Iterator[tuple[str, Workflow, str | None]]:
         """Each child: its name here, itself, and the name that it goes by, if that names it."""
         for attribute, value in list(getattr(self, "__dict__", {}).items()):
             yield from ((name, flow, name) for name, flow in find_workflows(attribute, value))
@@ -151,39 +154,39 @@ class Workflow(Generic[T_co]):
                 if attribute not in self.__dict__ and not attribute.startswith("__"):
                     yield from ((n, flow, n) for n, flow in find_workflows(attribute, value))
 
-    def _places(self, dotted: str, scope: Scope | None = None) -> dict[int, Place]:
+    def _flow_places(self, dotted: str, scope: Scope | None = None) -> dict[int, Place]:
         # Breadth first: a workflow that is held twice takes the name nearest the top.
         places: dict[int, Place] = {}
         queue: deque[tuple[Workflow, str]] = deque([(self, dotted)])
         while queue:
             parent, prefix = queue.popleft()
-            for name, flow, attribute in parent._members():
-                if flow is not self and id(flow) not in places and not flow._place(scope):
+            for name, flow, attribute in parent._flow_members():
+                if flow is not self and id(flow) not in places and not flow._flow_place(scope):
                     places[id(flow)] = Place(flow, attribute, f"{prefix}.{name}".lstrip("."))
                     queue.append((flow, places[id(flow)].dotted))
         return places
 
     def named_children(self) -> dict[str, Workflow]:
         """Every workflow below this one, by dotted name."""
-        return {place.dotted: place.flow for place in self._places("").values()}
+        return {place.dotted: place.flow for place in self._flow_places("").values()}
 
-    def _source(self) -> str | None:
+    def _flow_source(self) -> str | None:
         return self._given_source or source_of(type(self))
 
-    def _summary(self) -> str:
+    def _flow_summary(self) -> str:
         return f"{type(self).__name__}("
 
-    def _tree(self, above: tuple[int, ...]) -> str:
+    def _flow_tree(self, above: tuple[int, ...]) -> str:
         if id(self) in above:
-            return f"{self._summary()}...)"
+            return f"{self._flow_summary()}...)"
         lines = [
-            f"\n({name}): {flow._tree((*above, id(self)))}".replace("\n", "\n  ")
-            for name, flow, _ in self._members()
+            f"\n({name}): {flow._flow_tree((*above, id(self)))}".replace("\n", "\n  ")
+            for name, flow, _ in self._flow_members()
         ]
-        return self._summary() + "".join(lines) + ("\n)" if lines else ")")
+        return self._flow_summary() + "".join(lines) + ("\n)" if lines else ")")
 
     def __repr__(self) -> str:
-        return self._tree(())
+        return self._flow_tree(())
 
     def as_tool(self, *, name: str | None = None, description: str | None = None) -> Toolset:
         """This workflow as a tool. It is given a task and the caller's files, not its history."""
@@ -293,13 +296,13 @@ class _Function(Workflow[T]):
         self._function_name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
         self.description = self.__doc__ = inspect.getdoc(inner) or ""
 
-    def _title(self) -> str:
+    def _flow_title(self) -> str:
         return self.name or self._function_name
 
-    def _source(self) -> str | None:
+    def _flow_source(self) -> str | None:
         return self._given_source or source_of(self.forward)
 
-    def _summary(self) -> str:
+    def _flow_summary(self) -> str:
         return f"{self._function_name}("
 
 
@@ -328,7 +331,7 @@ class Sequential(Workflow[T_co]):
     def __init__(self, *flows: Any) -> None:  # type: ignore[misc]
         self._flows = [workflow(flow) for flow in flows]
 
-    def _members(self) -> Iterator[tuple[str, Workflow, str | None]]:
+    def _flow_members(self) -> Iterator[tuple[str, Workflow, str | None]]:
         # A position is no name: the first agents of two chains are not the same agent.
         yield from ((flow.name or str(i), flow, None) for i, flow in enumerate(self._flows))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import msgspec
 
 
@@ -9,6 +11,7 @@ class Usage(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Requests, tokens and cost in US dollars. `cost` is None where a price is unknown.
 
     `input_tokens` includes `cached_tokens`, and `output_tokens` includes reasoning.
+    `dict(usage)` gives plain data.
     """
 
     requests: int = 0
@@ -30,6 +33,10 @@ class Usage(msgspec.Struct, frozen=True, array_like=True, gc=False):
             self.output_tokens + other.output_tokens,
             None if self.cost is None or other.cost is None else self.cost + other.cost,
         )
+
+    def __iter__(self) -> Iterator[tuple[str, float | None]]:
+        # Pairs, as a Pydantic model gives, which is also what FastAPI tries on an unknown object.
+        return iter(msgspec.structs.asdict(self).items())
 
     def __str__(self) -> str:
         cached = f" ({self.cached_tokens:,} cached)" if self.cached_tokens else ""

@@ -33,7 +33,7 @@ class Model:
         api_key: str | Secret | None = None,
         **settings: Any,
     ) -> None:
-        if not isinstance(spec, str) or not spec.partition(":")[0].strip():
+        if not isinstance(spec, str) or len(spec.partition(":")[0].split()) != 1:
             raise UsageError(
                 f'A model is named as "provider:name", such as "openai:gpt-5", not as {spec!r}.'
             )
@@ -83,6 +83,12 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model._restore, (self._describe(),)
+
+    @staticmethod
+    def _is_spec(text: str) -> bool:
+        """Whether this can only be the name of a provider's model."""
+        prefix, _, name = text.partition(":")
+        return prefix in _presets.PRESETS and name.split() == [name]
 
     @staticmethod
     def _of(value: str | Model | None) -> Model:
