@@ -68,7 +68,7 @@ class Temporal:
         return self._client
 
     def _queue_of(self, flow: Runnable[Any]) -> str:
-        return self._queue or f"anabranch-{flow._title()}"
+        return self._queue or f"anabranch-{flow._flow_title()}"
 
     async def _submit(self, execution: Execution) -> Run[Any]:
         order, id = execution.order, execution.context.id

@@ -38,7 +38,8 @@ class Outer(ab.Workflow):
 def test_children_have_dotted_names_and_a_tree():
     assert list(Outer().named_children()) == ["pair", "pair.first", "pair.rest.last.0"]
     assert repr(Outer()) == (
-        "Outer(\n  (pair): Pair(\n    (first): Agent('one')\n    (rest.last.0): Agent('two')\n  )\n)"
+        "Outer(\n  (pair): Pair(\n    (first): Agent('one')\n"
+        "    (rest.last.0): Agent('two')\n  )\n)"
     )
     assert (Pair().description, Outer().description) == ("Two in a row.", "")
 
@@ -232,3 +233,22 @@ def test_decide(reply, value):
     model = ScriptedModel({"answer": 1}, reply)
     assert ab.Selector(model=model).decide(GO, "Is it late?") is value
     assert "Is it late?" in sent(model.requests[0])
+
+
+def test_a_workflow_s_own_private_names_are_its_own():
+    class Report(ab.Workflow):
+        def __init__(self):
+            self._title = self._source = self._label = self._tree = self._place = "mine"
+            self._members = self._places = self._summary = [ab.workflow(lambda s: s.say("done"))]
+
+        def _call(self, session):
+            return self._members[0](session)
+
+        def _forward(self, session):
+            return self._call(session)
+
+        def forward(self, session):
+            return self._forward(session)
+
+    assert ab.run(Report(), ab.Session("go")).result.text == "done"
+    assert repr(Report()).startswith("Report(\n")

@@ -81,7 +81,7 @@ def demanding(answer):
 
 
 class Pinned(ab.Workflow):
-    def _source(self):
+    def _flow_source(self):
         return f"flows.py:{type(self).__name__}"
 
 

@@ -42,7 +42,7 @@ class Post(ab.Workflow):
         drafts = [session.write(f"{name}.txt", f"Dear {name},\n" * 50) for name in "ab"]
         return self.clerk(session.merge(*drafts))
 
-    def _source(self):
+    def _flow_source(self):
         return "post.py:Post"
 
 

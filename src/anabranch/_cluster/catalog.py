@@ -54,7 +54,7 @@ class Catalog:
         try:
             for key, dotted in described["frames"]:
                 top = self._flows[key]
-                places = {id(top): Place(top, None, dotted), **top._places(dotted, scope)}
+                places = {id(top): Place(top, None, dotted), **top._flow_places(dotted, scope)}
                 scope.names = places, scope.names
             session._decode = decoder(described["output"])
             if described["output"] and session._decode is None:

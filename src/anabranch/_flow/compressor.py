@@ -48,10 +48,12 @@ class Compressor(Workflow):
         self._keep, self._max_tokens = keep, max_tokens
         self._writer = Agent(instructions, model, validate=_not_empty)
 
-    def _members(self) -> Any:
+    def _flow_members(self) -> Any:
         return iter(())
 
-    async def _forward(self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any) -> Any:
+    async def _flow_forward(
+        self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any
+    ) -> Any:
         entries = graph.conversation(session)
         chunks = [entry.chunk for entry in entries]
         start = next((i for i, chunk in enumerate(chunks) if chunk.kind != "system"), len(chunks))
@@ -62,7 +64,7 @@ class Compressor(Workflow):
         if fits or all(chunk.kind == "summary" for chunk in chunks[start : max(start, end)]):
             return session
         old = [rendering.attributed(c, c.text, block) for c, _, block in entries[start:end]]
-        name = canonical(self._label(scope))
+        name = canonical(self._flow_label(scope))
         drafts = await self._summarise(scope, session, "\n".join(old), name)
         summary = Chunk("summary", name, drafts[-1].text)
         # The drafts are parents too, so that what they spent counts in the Session's usage.

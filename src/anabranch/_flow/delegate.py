@@ -34,7 +34,7 @@ class WorkflowTool(Toolset, Responder):
         self.flow, self._name, self._description = flow, name, description
 
     async def _offer(self, scope: Scope) -> Sequence[tuple[ToolSpec, Responder]]:
-        name = re.sub(r"[^A-Za-z0-9_-]|^(?=[\d-])", "_", self._name or self.flow._label(scope))
+        name = re.sub(r"[^A-Za-z0-9_-]|^(?=[\d-])", "_", self._name or self.flow._flow_label(scope))
         return [
             (ToolSpec(name[:64], self._description or self.flow.description, _PARAMETERS), self)
         ]

@@ -63,7 +63,7 @@ class Choice(Workflow[T_co]):
     def __init__(self, name: str, reason: str, flow: Workflow[T_co], note: dict[str, Any]) -> None:
         self.name, self.reason, self._flow, self._note = name, reason, flow, note
 
-    async def _call(
+    async def _flow_call(
         self,
         scope: Scope,
         session: Session,
@@ -71,7 +71,7 @@ class Choice(Workflow[T_co]):
         kwargs: Mapping[str, object] | None = None,
     ) -> Session[T_co]:
         decided = session._step("decision", meta=self._note)
-        return await self._flow._call(scope, decided, args, kwargs)
+        return await self._flow._flow_call(scope, decided, args, kwargs)
 
     def __repr__(self) -> str:
         return f"Choice({self.name!r}, reason={self.reason!r})"
@@ -104,11 +104,11 @@ class Selector(Workflow[T_co]):
         self._model = None if model is None else Model._of(model)
         self.instructions, self._view = instructions, view
 
-    def _members(self) -> Iterator[tuple[str, Workflow, str | None]]:
-        return ((name or flow._title(), flow, name) for name, flow in self._options)
+    def _flow_members(self) -> Iterator[tuple[str, Workflow, str | None]]:
+        return ((name or flow._flow_title(), flow, name) for name, flow in self._options)
 
     def _named(self, scope: Scope) -> dict[str, Workflow[T_co]]:
-        named = {name or flow._label(scope): flow for name, flow in self._options}
+        named = {name or flow._flow_label(scope): flow for name, flow in self._options}
         if len(named) < len(self._options) or NONE in named or not named:
             raise UsageError(
                 f"{scope.agent} needs options with distinct names, other than {NONE!r}; it has "
@@ -127,7 +127,7 @@ class Selector(Workflow[T_co]):
         else:
             aside = session._step("aside", turn([question], "user"))
         judge = Agent(instructions, self._model, output=pick, view=self._view)
-        name = canonical(self._label(scope))
+        name = canonical(self._flow_label(scope))
         value, reason = (await judge._converse(scope, aside, f"{name}:selector")).output
         note = {"selector": name, **about, "choice": value, "reason": reason}
 
@@ -153,7 +153,9 @@ class Selector(Workflow[T_co]):
         name = note["choice"]
         return None if name == NONE else Choice(name, note["reason"], options[name], note)
 
-    async def _forward(self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any) -> Any:
+    async def _flow_forward(
+        self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any
+    ) -> Any:
         choice = await self._choose(scope, session, may_stop=False)
         assert choice is not None
         return await choice.acall(session, *args, **kwargs)
@@ -164,7 +166,7 @@ class Selector(Workflow[T_co]):
             scope.branch = session._branch
             return await ask(scope)
 
-        return operation(self._label(current.get()), body, require_session(session))
+        return operation(self._flow_label(current.get()), body, require_session(session))
 
     def achoose(self, session: Session) -> Coroutine[object, None, Choice[T_co] | None]:
         """The async form of `choose`."""

@@ -51,9 +51,9 @@ class Runnable(Protocol[T_co]):
 
     def acall(self, session: Session, /) -> Coroutine[Any, Any, Session[T_co]]: ...
 
-    def _title(self) -> str: ...
+    def _flow_title(self) -> str: ...
 
-    def _source(self) -> str | None: ...
+    def _flow_source(self) -> str | None: ...
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Order:
 
 
 def check_flow(flow: object) -> None:
-    if isinstance(flow, type) or not hasattr(flow, "_source"):
+    if isinstance(flow, type) or not hasattr(flow, "_flow_source"):
         hint = "Make an instance of it." if isinstance(flow, type) else "Use @ab.workflow."
         raise UsageError(f"A run needs a Workflow or an Agent, not {flow!r:.80}. {hint}")
 
@@ -105,7 +105,9 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
     elif session is None and order.reuse is None:
         raise NotFound(f"There is no run {id!r} in {order.store.url}. To start it, give a Session.")
     else:
-        state = State(format=record.FORMAT, flow=canonical(order.flow._title()), reuse=order.reuse)
+        state = State(
+            format=record.FORMAT, flow=canonical(order.flow._flow_title()), reuse=order.reuse
+        )
         if order.reuse is not None:
             earlier = load_run(order.reuse, store=order.store)._state
             state.input, state.model = earlier.input, earlier.model
@@ -122,7 +124,7 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
         if not isinstance(order.budget, Budget):
             raise UsageError(f"budget is an ab.Budget, not {order.budget!r:.80}.")
         state.budget = msgspec.to_builtins(order.budget)
-    source = order.flow._source()
+    source = order.flow._flow_source()
     state.source = canonical(source) if source else state.source
     redo = [order.redo] if isinstance(order.redo, str) else order.redo
     state.redo = tuple(sorted({*state.redo, *redo}))

@@ -33,8 +33,8 @@ from anabranch._session.session import Session
 from anabranch._terminal import one_line
 from anabranch._web.pieces import Relay
 from anabranch.errors import Error, NotFound, RunBusy, StoreError, UsageError
-from anabranch.models.model import Model
-from anabranch.stores.protocol import Lease, RunRow, Status, Store
+from anabranch.models import Model
+from anabranch.stores import Lease, RunRow, Status, Store
 
 if TYPE_CHECKING:
     from anabranch.temporal import Temporal
@@ -134,7 +134,7 @@ class _Watch:
 
 def _name(terms: Terms) -> str:
     if terms.name is None:
-        source = terms.flow._source() or ""
+        source = terms.flow._flow_source() or ""
         title = re.sub(r"[^a-z0-9]+", "-", source.rpartition(":")[2].lower())[:30].strip("-")
         return f"{title or 'run'}-{sha256(os.fsencode(source)).hexdigest()[:8]}"
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", terms.name, re.ASCII):
