@@ -89,7 +89,7 @@ class SqliteMemory(SqlMemory):
         self._db, self._matrices = None, {}
         # Reading a memory that does not exist yet leaves nothing on disk.
         path = ":memory:" if inode is None else self._path
-        db = sqlite3.connect(path, _PATIENCE, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
         try:
             db.executescript(_SCHEMA if inode is None else "PRAGMA synchronous=NORMAL")
             check_format(lambda statement: db.execute(statement).fetchall(), self._path)
