@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
+import anabranch as ab
 from anabranch import _text_input
 from anabranch._files import limits
 from anabranch._flow import memory
@@ -86,3 +87,10 @@ def test_it_is_refused_briefly_with_the_cause(case, outcomes):
 )
 def test_the_page_has_the_figures_of_the_code(row, figure):
     assert f"| {row} | {figure}" in (ROOT / "docs/limits.md").read_text()
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999"])
+def test_imported_arguments_that_json_cannot_hold_are_refused_and_not_dropped(number):
+    use = {"type": "tool_use", "id": "t", "name": "wait", "input": {"days": json.loads(number)}}
+    with pytest.raises(ab.UsageError, match=r"Message 0 .* not JSON compliant"):
+        ab.Session.from_messages([{"role": "assistant", "content": [use]}])

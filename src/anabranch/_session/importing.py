@@ -96,7 +96,7 @@ def _content(parts: Iterable[Mapping[str, Any]]) -> tuple[str, tuple[File, ...]]
 
 def _call(name: Any, arguments: Any) -> ToolCall:
     if not isinstance(arguments, str):
-        arguments = json.dumps(arguments or {}, ensure_ascii=False)
+        arguments = json.dumps(arguments or {}, ensure_ascii=False, allow_nan=False)
     return ToolCall(_string(name), _string(arguments))
 
 

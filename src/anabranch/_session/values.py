@@ -146,8 +146,10 @@ def dump(value: object) -> str:
 
 
 def _spelled(value: object) -> str:
-    try:
-        return repr(value)
+    from pprint import pformat
+
+    try:  # `repr` takes quadratic time in the depth
+        return pformat(value, depth=50, width=1 << 30, sort_dicts=False)
     except RecursionError:
         return reprlib.repr(value)
 
