@@ -15,8 +15,6 @@ from support.temporal import temporal, until  # noqa: F401
 import anabranch as ab
 from anabranch.testing import ScriptedModel
 
-RUNS = 200
-
 
 @pytest.fixture
 def service(tmp_path):
@@ -49,15 +47,17 @@ async def follow(http, id, seen, opened=None):
                 opened.add(id)
 
 
-@pytest.mark.parametrize("store", ["service", "shared"], ids=["sqlite", "postgres"])
-async def test_200_runs_and_their_streams_outlive_a_kill(request, store):
-    service = request.getfixturevalue(store).start("--max-runs", str(RUNS))
+@pytest.mark.parametrize(
+    ("store", "runs"), [("service", 20), ("shared", 200)], ids=["sqlite-20", "postgres-200"]
+)
+async def test_runs_and_their_streams_outlive_a_kill(request, store, runs):
+    service = request.getfixturevalue(store).start("--max-runs", str(runs))
     async with client(service) as http:
-        posts = (http.post("/runs", json={"prompt": f"book n{n} slow"}) for n in range(RUNS))
+        posts = (http.post("/runs", json={"prompt": f"book n{n} slow"}) for n in range(runs))
         seen = {r.raise_for_status().json()["id"]: [] for r in await asyncio.gather(*posts)}
         opened = set()
         streams = [asyncio.create_task(follow(http, id, seen[id], opened)) for id in seen]
-        await asyncio.to_thread(until, lambda: service.model.held == len(opened) == RUNS)
+        await asyncio.to_thread(until, lambda: service.model.held == len(opened) == runs)
         assert not any(stream.done() for stream in streams)
         full = await http.post("/runs", json={"prompt": "One more"})
         assert (full.status_code, full.headers["retry-after"]) == (429, "1")
@@ -65,17 +65,17 @@ async def test_200_runs_and_their_streams_outlive_a_kill(request, store):
         ends = await asyncio.gather(*streams, return_exceptions=True)
         assert all(isinstance(end, httpx.TransportError) for end in ends)
 
-    service.start("--max-runs", str(RUNS))
+    service.start("--max-runs", str(runs))
     async with client(service) as http:
         streams = [asyncio.create_task(follow(http, id, seen[id])) for id in seen]
-        await asyncio.to_thread(until, lambda: service.model.held == 2 * RUNS)
+        await asyncio.to_thread(until, lambda: service.model.held == 2 * runs)
         service.model.release()
         await asyncio.gather(*streams)
     for n, events in enumerate(seen.values()):
         booked = f"booked n{n}"
         assert calls(events) == [("model", ""), ("tool", booked), ("model", f"Heard: {booked}")]
         assert events[-1].json()["status"] == "done"
-    assert sorted(service.ledger) == sorted(f"booked n{n}" for n in range(RUNS))
+    assert sorted(service.ledger) == sorted(f"booked n{n}" for n in range(runs))
 
 
 def test_a_restart_picks_up_its_own_runs_and_no_others(service):

@@ -16,7 +16,7 @@ from anabranch._session.attachment import File
 from anabranch._session.session import Session
 from anabranch._web.runner import Runner, Snapshot
 from anabranch.errors import UsageError
-from anabranch.stores.protocol import Status
+from anabranch.stores import Status
 
 
 def _plain(value: Any) -> Any:

@@ -24,7 +24,7 @@ from anabranch._web import bodies
 from anabranch._web.pieces import Follower
 from anabranch._web.runner import ENDED, Runner
 from anabranch.errors import Error
-from anabranch.stores.protocol import RunRow, Store
+from anabranch.stores import RunRow, Store
 from anabranch.stores.transfer import reader
 
 _POLL_SECONDS, _GATHER_SECONDS, _PING_SECONDS = 0.5, 0.03, 15.0
