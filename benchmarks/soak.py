@@ -2,7 +2,7 @@
 
 python benchmarks/soak.py [RUNS [WARM_UP]]
 
-It exits with 1 if anything leaked. The warm-up fills the caches, which are bounded.
+It exits with 1 if anything leaked. It takes a few minutes.
 """
 
 import asyncio
@@ -18,11 +18,13 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from aiohttp import web
 
 import anabranch as ab
+from anabranch._run import execution, pending
 from anabranch.sandboxes import confinement_available
 from anabranch.tools import shell, write_file
 
@@ -174,6 +176,18 @@ def soak(loop, numbers):
             loop.run_until_complete(work)
 
 
+def empty_bounded_caches():
+    """Some take longer to fill than the soak runs, and would hide a small leak or look like one."""
+    assert len(pending.checks) <= 1000 and len(execution._models) <= 1000
+    pending.checks.clear()
+    execution._models.clear()
+    wrapper = type(lru_cache(print))
+    for item in gc.get_objects():
+        if type(item) is wrapper and item.cache_info().maxsize is not None:
+            item.cache_clear()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+
+
 def held(loop, temporary):
     """What the process holds once idle threads have ended."""
     deadline = time.monotonic() + 10
@@ -181,8 +195,7 @@ def held(loop, temporary):
         thread.name == "anabranch-call" for thread in threading.enumerate()
     ):
         loop.run_until_complete(asyncio.sleep(0.1))
-    # The interpreter keeps up to 4,096 of the names that Pydantic builds for `getattr`.
-    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    empty_bounded_caches()
     gc.collect()
     files = Counter()
     for descriptor in Path("/proc/self/fd").iterdir():
@@ -226,12 +239,12 @@ def main(runs=10_000, warm_up=1_000):
         loop.run_until_complete(loop.shutdown_asyncgens())
         loop.close()
     server.terminate()
-    # Connections are pooled, and each holds the context of the call that opened it, so a few
-    # Sessions. The allocator and SQLite's cache keep pages.
+    # Pooled connections, and the cancelled timers that asyncio drops in batches, hold the context
+    # of a few recent calls. The allocator and SQLite's cache keep pages.
     slack = {
         "sockets": 4,
         "live Sessions": 50,
-        "memory blocks": 2000 + runs // 5,
+        "memory blocks": 3000,
         "resident KiB": 8192,
     }
     leaks = [name for name in before if after[name] - before[name] > slack.get(name, 0)]

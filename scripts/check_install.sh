@@ -7,19 +7,24 @@ work=$(mktemp -d)
 viewer=
 trap '[ -z "$viewer" ] || kill "$viewer"; rm -rf "$work"' EXIT
 export HF_HUB_DISABLE_TELEMETRY=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-unset PYTHONPATH ANABRANCH_STORE VIRTUAL_ENV
+unset PYTHONDONTWRITEBYTECODE PYTHONPATH ANABRANCH_STORE VIRTUAL_ENV
 git clone --quiet "$repository" "$work/source"
 from_git="git+file://$work/source"
+
+# The pip that comes with Python 3.11 may be too old to read `NAME @ git+file:///...`.
+pip="$work/pip/bin/pip"
+"${PYTHON:-python3}" -m venv "$work/pip"
+"$pip" install --quiet --upgrade pip
 
 # install NAME REQUIREMENT...: a new environment, and an empty folder to work in.
 install() {
   echo "== $*"
   bin="$work/$1/bin"
-  "${PYTHON:-python3}" -m venv "$work/$1"
+  "${PYTHON:-python3}" -m venv --without-pip "$work/$1"
   mkdir "$work/in-$1"
   cd "$work/in-$1"
   shift
-  "$bin/pip" install --quiet --no-compile "$@"
+  "$pip" --python "$bin/python" install --quiet --no-compile "$@"
 }
 
 showcase() {
@@ -81,7 +86,7 @@ PYTHON
 "$bin/python" hello.py
 "$bin/anabranch" why hello
 names local env ANABRANCH_MODEL=local "$bin/python" -c 'import anabranch as ab; ab.Agent("")(ab.Session("Hi."))'
-"$bin/pip" wheel --quiet --no-deps --wheel-dir "$work/dist" "$work/source"
+"$pip" wheel --quiet --no-deps --wheel-dir "$work/dist" "$work/source"
 
 # The showcase runs a folder's tests with pytest.
 install wheel "$(echo "$work"/dist/*.whl)[local,web]" pytest
