@@ -188,6 +188,7 @@ def surface() -> str:
 
 def prose(doc: str, indent: str = "") -> str:
     """A docstring as Markdown."""
+    doc = doc.replace("```python", "```py")  # an excerpt, which the tests of the docs must not run
     doc = re.sub(r"^(Args|Attributes):\n", "", doc, flags=re.M)
     doc = re.sub(r"^    (\*{0,2}\w+): ", r"- `\1`: ", doc, flags=re.M)
     doc = re.sub(r"(?<=\S)\n {8}(?=\S)", " ", doc)

@@ -255,7 +255,7 @@ async def test_text_attachments_are_read_and_others_refused(tiny):
 
 
 async def test_cancelling_stops_the_work_and_spares_the_others(tiny, monkeypatch):
-    from anabranch.models.local._draft import Draft
+    from anabranch.models._local._draft import Draft
 
     drafts, advance = set(), Draft.advance
     monkeypatch.setattr(Draft, "advance", lambda d, row: (drafts.add(d), advance(d, row)))

@@ -17,7 +17,7 @@ from support.records import STATE, fill, step
 from anabranch import _secrets
 from anabranch.errors import RunBusy, StoreError, UsageError
 from anabranch.stores import _postgres_pool, open_store
-from anabranch.stores.postgres import PostgresStore
+from anabranch.stores._postgres import PostgresStore
 from anabranch.stores.protocol import Batch
 from anabranch.testing.stores import StoreSuite
 

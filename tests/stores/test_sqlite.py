@@ -215,7 +215,7 @@ except StoreError as error:
 
 def test_a_read_only_folder_can_be_read():
     code = """
-import anabranch.stores.sqlite
+import anabranch.stores._sqlite
 if os.geteuid() == 0:
     os.setuid(65534)
 print(len(store.rows("r")), store.run("r").status, store.verify())

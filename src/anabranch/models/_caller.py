@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from anabranch.models.model import Model
 
 _BUILTIN = dict.fromkeys(_presets.PRESETS, "anabranch.models._remote:RemoteBackend") | {
-    "local": "anabranch.models.local:LocalBackend"
+    "local": "anabranch.models._local:LocalBackend"
 }
 RETRIES = 5
 FIRST_DELAY, LONGEST_DELAY, LONGEST_HINT = 0.5, 8.0, 120.0

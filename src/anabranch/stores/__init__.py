@@ -36,7 +36,7 @@ __all__ = [
     "open_store",
 ]
 
-_POSTGRES = "anabranch.stores.postgres:PostgresStore"
+_POSTGRES = "anabranch.stores._postgres:PostgresStore"
 _BUILTIN = {"postgres": _POSTGRES, "postgresql": _POSTGRES}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _PASSWORD = re.compile(r"://[^:/@]*:([^?]*)@|[?&](?:ssl)?password=([^&]*)")
@@ -73,7 +73,7 @@ def open_store(store: str | os.PathLike[str] | Store | None = None) -> Store:
 
 def _make(location: str, scheme: str | None) -> Store:
     if scheme is None:
-        from anabranch.stores.sqlite import SqliteStore
+        from anabranch.stores._sqlite import SqliteStore
 
         return SqliteStore(location)
     from urllib.parse import unquote

@@ -10,9 +10,9 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from anabranch.errors import ModelError, Truncated
-from anabranch.models.local._chat import CALL
-from anabranch.models.local._settings import Settings
-from anabranch.models.local._vocabulary import Vocabulary
+from anabranch.models._local._chat import CALL
+from anabranch.models._local._settings import Settings
+from anabranch.models._local._vocabulary import Vocabulary
 
 _CANDIDATES = 50
 

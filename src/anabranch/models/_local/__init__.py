@@ -1,5 +1,5 @@
 """The embedded chat model: SmolLM2 on onnxruntime, with no server and no key."""
 
-from anabranch.models.local._backend import LocalBackend
+from anabranch.models._local._backend import LocalBackend
 
 __all__ = ["LocalBackend"]

@@ -14,11 +14,11 @@ from anabranch._bridge import in_thread
 from anabranch._plugins import extra
 from anabranch._session.usage import Usage
 from anabranch.errors import ContextOverflow, ModelError
-from anabranch.models.local import _chat, _choice, _files, _settings
+from anabranch.models._local import _chat, _choice, _files, _settings
 from anabranch.models.protocol import Emit, Reply, Request
 
 if TYPE_CHECKING:
-    from anabranch.models.local._engine import Engine
+    from anabranch.models._local._engine import Engine
     from anabranch.models.model import Model
 
 _LONGEST_TOKEN = 100  # characters: text longer than the context times this is not even tokenized
@@ -33,7 +33,7 @@ def _engine(name: str, threads: int | None) -> Engine:
     with _loading, extra("local", "The embedded model"):
         if (source, threads) not in _engines:
             os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-            from anabranch.models.local._engine import Engine
+            from anabranch.models._local._engine import Engine
 
             folder = _files.prepare(source)
             try:
@@ -77,7 +77,7 @@ class LocalBackend:
     ) -> Reply:
         turns = _chat.turns(request)
         engine = _engine(self._name, self._settings.threads)
-        from anabranch.models.local._draft import Draft
+        from anabranch.models._local._draft import Draft
 
         context = engine.network.context
         hopeless = sum(len(text) for _, text in turns) > context * _LONGEST_TOKEN

@@ -68,7 +68,7 @@ def _download(repository: str) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    from anabranch.models.local._download_bar import new_bar
+    from anabranch.models._local._download_bar import new_bar
 
     print(f"Fetching {repository}. This happens once.", file=sys.stderr)
     try:
@@ -110,7 +110,7 @@ def _config(folder: Path, source: Path | str) -> dict[str, Any]:
 
 
 def _build(folder: Path, source: Path | str, target: Path) -> None:
-    from anabranch.models.local._convert import convert
+    from anabranch.models._local._convert import convert
 
     config, tokenizer = _config(folder, source), folder / "tokenizer.json"
     if not tokenizer.is_file() or b'"<|im_start|>"' not in tokenizer.read_bytes():

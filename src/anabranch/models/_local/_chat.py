@@ -7,7 +7,7 @@ from typing import Any
 
 from anabranch._session.message import Message, ToolCall
 from anabranch.errors import ModelError
-from anabranch.models.local import _choice
+from anabranch.models._local import _choice
 from anabranch.models.protocol import Request
 
 CALL, _END_CALL = "<tool_call>", "</tool_call>"

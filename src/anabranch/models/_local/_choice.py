@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from anabranch.models.protocol import Request
 
 if TYPE_CHECKING:
-    from anabranch.models.local._engine import Engine
+    from anabranch.models._local._engine import Engine
 
 _TITLE, _STOP = "Selection", "none"
 _TOPIC = "The topic of this request is"
@@ -65,7 +65,7 @@ def grammar(
     request: Request, prompt: list[int], engine: Engine, left: Callable[[], bool]
 ) -> tuple[str, int]:
     """A Lark grammar of the replies worth considering, and how much of the prompt was cached."""
-    from anabranch.models.local._draft import Job
+    from anabranch.models._local._draft import Job
 
     names, vocabulary = options(request), engine.vocabulary
     opening, cached = vocabulary.encode(f'{{"reason": "{_TOPIC}'), len(prompt)

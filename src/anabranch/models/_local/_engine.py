@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anabranch.errors import ModelError
-from anabranch.models.local._draft import Job
-from anabranch.models.local._network import ROWS, Network
-from anabranch.models.local._vocabulary import Vocabulary
+from anabranch.models._local._draft import Job
+from anabranch.models._local._network import ROWS, Network
+from anabranch.models._local._vocabulary import Vocabulary
 
 _CHUNK = 64  # prompt tokens read between two looks at cancellation
 _KEPT_BYTES = 512 << 20  # of finished conversations, for later requests that begin alike
