@@ -250,7 +250,7 @@ def test_results_and_failures():
 
 def test_a_call_that_hangs_times_out():
     with MCP(raw(), timeout=0.2) as mcp:
-        assert use(mcp, call("hang")) == ["Timed out after 0.2 seconds."]
+        assert use(mcp, call("hang")) == ["Timed out after 0.2 seconds. It may have taken effect."]
 
 
 def test_a_changed_list_is_read_again():

@@ -241,3 +241,13 @@ def test_a_chat_goes_back_to_any_session_of_a_stored_run():
 def test_a_bare_call_stores_nothing(default_store):
     ab.Agent("x", ScriptedModel("ok"))(GO)
     assert not default_store.exists()
+
+
+async def test_a_spent_budget_does_not_wait_for_a_branch_that_sleeps():
+    async def sleeper(session):
+        await ab.asleep(3600)
+
+    agent = ab.Sequential(lambda s: ab.sleep(0.1) or s, ab.Agent("x", ScriptedModel("hi")))
+    flow = ab.workflow(lambda session: ab.parallel(session, [sleeper, agent])[0])
+    with pytest.raises(ab.BudgetExceeded):
+        await asyncio.wait_for(ab.arun(flow, GO, budget=ab.Budget(requests=0)), 60)

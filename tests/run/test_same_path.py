@@ -4,7 +4,9 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 import traceback
+import types
 
 import pydantic
 import pytest
@@ -236,3 +238,29 @@ def test_a_run_is_started_inside_another_only_from_a_step_or_a_tool():
 def test_a_mistake_in_starting_a_run_names_its_fix(mistake, fix):
     with pytest.raises(ab.UsageError, match=fix):
         mistake(ab.workflow(lambda session: session))
+
+
+def test_a_call_that_was_in_time_does_not_time_out_in_a_slower_resume(monkeypatch):
+    agent, clock = ab.Agent("x", ScriptedModel("in time")), [time.monotonic(), 0]
+    fake = types.SimpleNamespace(monotonic=lambda: clock[0])
+    monkeypatch.setattr(sys.modules[ab.timeout.__module__], "time", fake)
+
+    @ab.workflow
+    def flow(session):
+        with ab.timeout(60):
+            clock[0] += clock[1]
+            session = agent(session)
+        return ab.ask(session, "Go on?")
+
+    run = ab.run(flow, GO)
+    run.answer(run.pending[0].id, "yes")
+    clock[1] = 61
+    assert ab.run(flow, id=run.id).status == "done"
+
+
+def test_a_failure_inside_a_step_carries_the_same_session_on_replay():
+    @ab.step
+    def consult() -> str:
+        return ab.Agent("x", ScriptedModel(ab.ModelError("down")))(ab.Session("aside")).text
+
+    replays(lambda s: ab.parallel(s, [lambda _: consult()], errors="collect")[0].session)

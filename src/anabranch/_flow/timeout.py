@@ -36,7 +36,10 @@ class timeout:
             scope.pinned = True
             if scope.context.replaying:
                 return await body(scope)
-            if (left := deadline - time.monotonic()) > 0:
+            left, journal = deadline - time.monotonic(), scope.context.journal
+            if journal is not None and journal.reached(scope.path):
+                left = seconds  # it was in time before, however slowly the resume came this far
+            if left > 0:
                 try:
                     async with asyncio.timeout(left) as clock:
                         return await body(scope)

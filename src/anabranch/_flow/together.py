@@ -17,6 +17,7 @@ Decides = Callable[[Any], bool]
 GRACE_SECONDS = 2.0
 """How long a tool that is not repeatable may go on after a sibling failed. Cutting it off would
 leave its outcome unknown."""
+_LOOK_SECONDS = 0.05
 
 
 def is_failure(outcome: object) -> bool:
@@ -117,8 +118,9 @@ async def _run(
 
 async def _wind_down(scope: Scope, tasks: set[asyncio.Task[Any]], error: Exception) -> None:
     scope.stopping = True
-    if isinstance(error, BudgetExceeded):  # the calls in flight are paid for
-        await asyncio.wait(tasks)
-    elif unsafe := [f for s, f in scope.context.unsafe.items() if s.path.startswith(scope.path)]:
-        await asyncio.wait(unsafe, timeout=GRACE_SECONDS)
+    spent = isinstance(error, BudgetExceeded)
+    while spent and scope.context.in_flight and not all(task.done() for task in tasks):
+        await asyncio.wait(tasks, timeout=_LOOK_SECONDS)  # the calls in flight are paid for
+    if unsafe := [f for s, f in scope.context.unsafe.items() if s.path.startswith(scope.path)]:
+        await asyncio.wait(unsafe, timeout=None if spent else GRACE_SECONDS)
     scope.stopping = False

@@ -19,7 +19,7 @@ from anabranch._run.scope import Scope
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch._session.usage import Usage
-from anabranch.errors import Diverged, RunBusy, StoreError
+from anabranch.errors import Diverged, Error, RunBusy, StoreError
 
 _ABANDONED_SECONDS = 5
 
@@ -205,6 +205,8 @@ class Effect:
     async def fail(self, error: BaseException) -> None:
         """Records an exception as the result."""
         faults.scrub_messages(error)
+        if self.scope.loose and isinstance(error, Error):
+            error.session = None  # one from inside a step or a tool, where a replay does not go
         self.scope.context.blame(self.key, error, self.scope)
         usage = getattr(error, "usage", None) if self.record.kind == "model" else None
         self.record.fault, self.record.usage = faults.capture(error), usage

@@ -76,11 +76,9 @@ class Journal:
         self._unread[entry.scope][key] = entry
         path = entry.scope
         while path:
-            parent, _, last = path[:-1].rpartition("/")
-            place = f"{parent}/{last.partition(':')[0]}"
+            path, place = _place(path)
             if self._layout.setdefault(place, entry) is not entry:
                 break
-            path = parent and parent + "/"
 
     def take(self, scope: str, key: str) -> Entry | None:
         """The result with this key, if there is one."""
@@ -88,15 +86,24 @@ class Journal:
             self._unread[scope].pop(key, None)
         return self.entries.get(key)
 
+    def reached(self, scope: str) -> bool:
+        """Whether anything was recorded in this call."""
+        return _place(scope)[1] in self._layout
+
     def instead(self, scope: str) -> Entry | None:
         """A record that stands where the code now asks for something else."""
         if unread := self._unread.get(scope):
             return next(iter(unread.values()))
         path = scope
         while path:
-            parent, _, last = path[:-1].rpartition("/")
-            other = self._layout.get(f"{parent}/{last.partition(':')[0]}")
-            if other is not None:
+            parent, place = _place(path)
+            if (other := self._layout.get(place)) is not None:
                 return None if other.scope.startswith(path) else other
-            path = parent and parent + "/"
+            path = parent
         return None
+
+
+def _place(path: str) -> tuple[str, str]:
+    """A scope's parent, and its position there without its name."""
+    parent, slash, last = path[:-1].rpartition("/")
+    return parent + slash, f"{parent}/{last.partition(':')[0]}"
