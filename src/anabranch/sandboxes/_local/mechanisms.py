@@ -9,11 +9,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from io import FileIO
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from anabranch.errors import SandboxError
 from anabranch.sandboxes._local import disk, seccomp
@@ -48,6 +49,14 @@ class Launch(NamedTuple):
 def _pipe(stack: ExitStack) -> tuple[FileIO, FileIO]:
     reading, writing = os.pipe()
     return stack.enter_context(FileIO(reading)), stack.enter_context(FileIO(writing, "w"))
+
+
+def _in_memory(name: str) -> IO[bytes]:
+    """A file with no name, which keeps the secrets among a command's variables off the disk."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create(name), "w+b")
+    # A Python built against an old C library, as conda's is, lacks that call.
+    return tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
 
 
 class Unconfined:
@@ -184,7 +193,7 @@ class Bubblewrap:
             descriptors = {"--json-status-fd": told.fileno()}
             for flag, data in given.items():
                 if data:
-                    file = stack.enter_context(open(os.memfd_create(flag), "w+b"))
+                    file = stack.enter_context(_in_memory(flag))
                     file.write(data)
                     file.seek(0)
                     descriptors[flag] = file.fileno()
