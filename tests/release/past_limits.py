@@ -67,6 +67,12 @@ def answering(value):
     run.answer(run.pending[0].id, value)
 
 
+def looping():
+    Path("loop").mkdir()
+    Path("loop/link").symlink_to("link")
+    return ab.Session(files="loop")
+
+
 def imported(*content):
     return ab.Session.from_messages([{"role": "assistant", "content": list(content)}])
 
@@ -78,6 +84,8 @@ CASES = {
     "number of files": lambda: ab.Session(files={str(n): b"" for n in range(200_001)}),
     "path depth": lambda: EMPTY.write("a/" * 1_000_000 + "a", ""),
     "path depth in a tool": lambda: read_file.call(EMPTY, path="a/" * 1_000_000 + "a"),
+    "links": lambda: read_file.call(looping(), path="link"),
+    "stored object": lambda: ab.save_session(ab.Session("a" * (257 << 20))),
     "name length": lambda: EMPTY.write("a" * 1_000_000, ""),
     "attachment": lambda: ab.File(sparse("attached", 1, 1 << 34) + "/0"),
     "attachment in a message": lambda: imported(

@@ -25,6 +25,8 @@ CAUSES = {
     "number of files": "200,000 files",
     "path depth": "64 folders",
     "path depth in a tool": "64 folders",
+    "links": "loop of links",
+    "stored object": "limit of 256",
     "name length": "255 bytes",
     "attachment": "50 MB",
     "attachment in a message": "50 MB",
