@@ -201,7 +201,7 @@ def test_a_full_disk_loses_nothing(store):
 def test_a_refused_write_of_the_system_loses_nothing(store):
     code = """
 import resource
-resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, -1))
+resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, resource.RLIM_INFINITY))
 try:
     for number in range(1000):
         store.write(step("r", number, 20_000))
