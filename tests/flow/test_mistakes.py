@@ -47,6 +47,15 @@ def test_a_traceback_shows_the_users_frames_through_runs_and_branches(tmp_path):
     assert frames(caught) == ["run", "outer", "inner"]
 
 
+async def test_an_async_run_shows_the_users_frames_too():
+    def inner(session):
+        return 1 / 0
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        await ab.arun(ab.workflow(inner), GO)
+    assert frames(caught) == ["inner"]
+
+
 def test_an_error_of_ours_ends_at_the_users_line():
     judge = ab.Agent("Judge.", ScriptedModel("no"), output=Verdict, retries=0)
 

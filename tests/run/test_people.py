@@ -145,6 +145,14 @@ def test_a_pause_cannot_be_swallowed_and_siblings_settle_first(swallow):
     assert ab.run(flow, id=run.id).result.text == "first? second?"
 
 
+def test_pending_items_come_in_the_order_of_their_calls():
+    def asking(n):
+        return lambda session: ab.sleep((12 - n) / 100) or ab.ask(session, str(n))
+
+    run = ab.run(ab.workflow(lambda session: ab.parallel(session, map(asking, range(12)))), GO)
+    assert [int(item.question) for item in run.pending] == list(range(12))
+
+
 def test_the_loser_of_a_race_leaves_nothing_pending():
     def flow(session):
         won = ab.race(session, [lambda s: ab.ask(s, "Lost?"), lambda s: ab.sleep(0.1) or s])

@@ -155,7 +155,7 @@ class Run(Generic[T_co]):
             if entry.record.phase.startswith(("pending", "settled")):
                 self._notes[entry.key] = entry
             self._read = entry.seq
-        entries = [self._notes[key] for key in keys]
+        entries = sorted((self._notes[key] for key in keys), key=_position)
         return [entry for entry in entries if entry.key_in(_settled(entry)) not in self._notes]
 
     def _pending(self, entry: Entry) -> Pending:
@@ -259,6 +259,11 @@ def status_of(row: RunRow) -> Status:
     """A run on a cluster has no owner while it waits for a worker, yet it is going on."""
     carried = row.status == "interrupted" and record.decode(row.data, State).engine
     return "running" if carried else row.status
+
+
+def _position(entry: Entry) -> list[int]:
+    """Orders calls as the workflow made them, whichever paused first."""
+    return [int(part.partition(":")[0]) for part in entry.scope.split("/")[:-1]]
 
 
 def _settled(pending: Entry) -> str:

@@ -24,6 +24,7 @@ from anabranch._run.journal import Journal, read_entries
 from anabranch._run.run import Run, StoreSpec, load_run
 from anabranch._run.scope import Paused, Scope, current
 from anabranch._session.session import Session
+from anabranch._tracebacks import shorten
 from anabranch.errors import Diverged, UsageError
 from anabranch.models.model import Model
 from anabranch.stores import open_store
@@ -91,7 +92,11 @@ async def arun(
     execution = plan(flow, session, options)
     if engine is not None and not hasattr(engine, "_run"):
         raise UsageError('engine is an object, such as anabranch.temporal.Temporal("host:7233").')
-    return await (execution.run() if engine is None else engine._run(execution))
+    try:
+        return await (execution.run() if engine is None else engine._run(execution))
+    except BaseException as error:
+        shorten(error)
+        raise
 
 
 def run(
@@ -130,6 +135,9 @@ async def areplay(flow: Runnable[T], id: str, *, store: StoreSpec = None) -> Run
         result = await call(context, Scope(context), flow, session)
     except Paused:
         return Run(stored._store, stored._row)
+    except BaseException as error:
+        shorten(error)
+        raise
     if result.id != stored._state.node:
         recorded = "had another result" if stored.status == "done" else f"is {stored.status}"
         raise Diverged(

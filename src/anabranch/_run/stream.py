@@ -12,6 +12,7 @@ from anabranch._run.execution import Execution, Runnable
 from anabranch._run.run import Run, load_run
 from anabranch._run.start import Options, plan
 from anabranch._session.session import Session, T_co
+from anabranch._tracebacks import shorten
 from anabranch.errors import UsageError
 
 T = TypeVar("T")
@@ -73,8 +74,9 @@ class Stream(Generic[T_co]):
             raise UsageError("Open the stream first: `with ab.stream(...) as events:`.")
         while not self._events:
             if self._task.done():
-                if not self._task.cancelled():
-                    self._task.result()  # raises the run's failure
+                if not self._task.cancelled() and (failure := self._task.exception()):
+                    shorten(failure)
+                    raise failure
                 return None
             self._arrived.clear()
             self._read.set()
