@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import pytest
 from support.core import using
@@ -237,3 +238,40 @@ def test_a_cancellation_just_before_a_pause_ends_the_run():
         return asking(session)
 
     assert ab.run(ab.workflow(flow), GO, id="r").status == "cancelled"
+
+
+def test_a_call_cut_off_after_a_failure_is_not_replaced_by_a_changed_one():
+    paid, broken, failed, started = [], [True], threading.Event(), threading.Event()
+
+    @ab.tool
+    async def pay(amount: int) -> None:
+        paid.append(amount)
+        started.set()
+        await asyncio.sleep(60 * len(broken))
+
+    @ab.step
+    def check():
+        if broken:
+            raise ConnectionError
+
+    def flow(amount):
+        def failing(session):
+            try:
+                check()
+            finally:
+                failed.set()
+                started.wait(60)
+            return session
+
+        def paying(session):
+            failed.wait(60)
+            return pay.call(session, amount=amount)
+
+        return ab.workflow(lambda session: ab.parallel(session, [failing, paying])[1])
+
+    with pytest.raises(ConnectionError):
+        ab.run(flow(1), ab.Session("go"), id="r")
+    broken.clear()
+    with pytest.raises(ab.Diverged):
+        ab.run(flow(2), id="r")
+    assert ([item.kind for item in ab.run(flow(1), id="r").pending], paid) == (["unknown"], [1])

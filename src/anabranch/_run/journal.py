@@ -66,10 +66,11 @@ class Journal:
         for entry in self.entries.values():
             until = max(until, windows.get(entry.seq, 0))
             phase = entry.record.phase
-            if entry.seq < until or (phase and not phase.startswith("intent")):
+            if phase and not phase.startswith("intent"):
                 continue
             key = entry.key_in("") if phase else entry.key
-            if key not in self.void:
+            # A call whose outcome is unknown must come up again, wherever it stands.
+            if key not in self.void and (entry.seq >= until or key not in self.entries):
                 self._expect(key, entry)
 
     def _expect(self, key: str, entry: Entry) -> None:
