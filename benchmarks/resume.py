@@ -12,7 +12,7 @@ import time
 
 import anabranch as ab
 from anabranch._session.message import ToolCall
-from anabranch.models.protocol import Reply
+from anabranch.models._protocol import Reply
 
 SIZES = (1_000, 2_500, 5_000, 10_000)
 live = 0

@@ -45,7 +45,7 @@ from anabranch.errors import (
     Truncated,
     UsageError,
 )
-from anabranch.models.model import Model
+from anabranch.models._model import Model
 
 # Imported on first use, which keeps `import anabranch` quick.
 _LAZY = {

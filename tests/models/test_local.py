@@ -21,8 +21,8 @@ import anabranch as ab
 from anabranch._session.attachment import File
 from anabranch._session.message import Message
 from anabranch.errors import ContextOverflow, ModelError, Truncated, UsageError
-from anabranch.models.model import Model
-from anabranch.models.protocol import Request, ToolSpec
+from anabranch.models._model import Model
+from anabranch.models._protocol import Request, ToolSpec
 
 CONFIG = {
     "model_type": "llama",
@@ -38,8 +38,8 @@ CALL = """
 import asyncio, sys
 from anabranch._session.message import Message
 from anabranch.errors import Error
-from anabranch.models.model import Model
-from anabranch.models.protocol import Request
+from anabranch.models._model import Model
+from anabranch.models._protocol import Request
 request = Request("", [Message("user", "Hi")], output={"type": "object", "properties": {}})
 try:
     print(asyncio.run(Model(sys.argv[1], threads=1).complete(request)).text)

@@ -14,7 +14,7 @@ from anabranch._secrets import Secret
 from anabranch.errors import ModelError, UsageError
 from anabranch.models import Model, Reply
 from anabranch.models._endpoint import resolve
-from anabranch.models.model import _default
+from anabranch.models._model import _default
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from support.postgres import postgres  # noqa: F401
 
 import anabranch as ab
 from anabranch._session.message import ToolCall
-from anabranch.models.protocol import Reply
+from anabranch.models._protocol import Reply
 from anabranch.stores import care
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))

@@ -10,7 +10,7 @@ from support.records import STATE, fill, step
 from anabranch._objects import BLOB, RECORD, digest, encode
 from anabranch.errors import Error, NotFound, RunBusy, StoreError, UsageError
 from anabranch.stores import care, open_store
-from anabranch.stores.protocol import Batch
+from anabranch.stores._protocol import Batch
 
 HEADER = struct.Struct(">16sIQQQ")
 

@@ -18,7 +18,7 @@ from anabranch import _secrets
 from anabranch.errors import RunBusy, StoreError, UsageError
 from anabranch.stores import _postgres_pool, open_store
 from anabranch.stores._postgres import PostgresStore
-from anabranch.stores.protocol import Batch
+from anabranch.stores._protocol import Batch
 from anabranch.testing.stores import StoreSuite
 
 

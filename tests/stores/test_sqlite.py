@@ -16,8 +16,8 @@ from support.records import fill, step
 from anabranch import _secrets
 from anabranch._objects import NODE, Stored, digest, encode
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
-from anabranch.stores import care, open_store, transfer
-from anabranch.stores.protocol import Batch
+from anabranch.stores import _transfer, care, open_store
+from anabranch.stores._protocol import Batch
 from anabranch.testing.stores import StoreSuite
 
 ENV = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
@@ -278,7 +278,7 @@ def test_damage_is_reported_and_stops_gc(store, damage, message):
         assert db.execute("SELECT count(*) FROM objects").fetchone() == held
     with pytest.raises(StoreError, match="damaged"):
         store.rows("r")
-        transfer.reader(store)(list(objects))
+        _transfer.reader(store)(list(objects))
 
 
 def test_a_damaged_file_gives_an_error_or_the_truth(tmp_path):
@@ -287,7 +287,7 @@ def test_a_damaged_file_gives_an_error_or_the_truth(tmp_path):
     ids = [id for number in range(20) for id in step("r", number, 400).objects]
 
     def content(store):
-        return store.runs(), store.rows("r"), transfer.reader(store)(ids)
+        return store.runs(), store.rows("r"), _transfer.reader(store)(ids)
 
     truth, rng, found = content(open_store(tmp_path)), random.Random(1), 0
     for number in range(300):
@@ -342,16 +342,16 @@ class Watched:
 
 def test_commit_sends_a_deep_history_in_parts_and_once(store):
     watched, tip = Watched(store), chain(25_000)
-    transfer.commit(watched, Batch(pin=tip.id), [tip])
-    transfer.commit(watched, Batch(), [Link(tip), tip])
+    _transfer.commit(watched, Batch(pin=tip.id), [tip])
+    _transfer.commit(watched, Batch(), [Link(tip), tip])
     assert watched.sizes == [10_000, 10_000, 5_000, 1]
 
 
 def test_commit_outlasts_a_gc_that_takes_every_part(store, monkeypatch):
-    monkeypatch.setattr(transfer, "_BATCH_OBJECTS", 4)
+    monkeypatch.setattr(_transfer, "_BATCH_OBJECTS", 4)
     watched, tip = Watched(store, store.collect), chain(3)
-    transfer.commit(watched, Batch(), [tip])
+    _transfer.commit(watched, Batch(), [tip])
     for _ in range(8):
         tip = Link(tip)
-    transfer.commit(watched, Batch(pin=tip.id), [tip])
+    _transfer.commit(watched, Batch(pin=tip.id), [tip])
     assert store.read([tip.id]) and store.verify() == []

@@ -4,7 +4,7 @@ import asyncio
 import json
 
 import anabranch as ab
-from anabranch.models.protocol import Reply
+from anabranch.models._protocol import Reply
 from anabranch.testing import ScriptedModel, call
 from anabranch.tools import read_file, shell, write_file
 

@@ -25,7 +25,7 @@ from itertools import count
 import anabranch as ab
 from anabranch import _objects
 from anabranch._session.message import ToolCall
-from anabranch.models.protocol import Reply
+from anabranch.models._protocol import Reply
 from anabranch.stores import open_store
 from anabranch.tools import write_file
 from support import ROOT

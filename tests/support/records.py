@@ -4,7 +4,7 @@ import random
 
 from anabranch._objects import BLOB, NODE, RECORD, digest, encode
 from anabranch._session.usage import Usage
-from anabranch.stores.protocol import Batch, Row
+from anabranch.stores._protocol import Batch, Row
 
 STATE = ("done", encode(RECORD, (), b"state"))
 

@@ -20,7 +20,7 @@ from anabranch._session import message
 from anabranch._session.projection import Cut, Reader, project
 from anabranch._session.usage import NOTHING
 from anabranch.errors import NotFound
-from anabranch.stores.transfer import reader
+from anabranch.stores._transfer import reader
 
 _BOOKKEEPING = frozenset({"first", "decision", "now", "random", "timeout"})
 _FAN_OUTS = (":parallel", ":map", ":race")

@@ -15,7 +15,7 @@ from anabranch._session import graph, rendering
 from anabranch._session.chunk import Chunk
 from anabranch._session.projection import hiding
 from anabranch._session.session import Session
-from anabranch.stores.transfer import reader
+from anabranch.stores._transfer import reader
 
 _VERBS = {
     "recall": "recalled",

@@ -16,8 +16,8 @@ from anabranch._session.loading import load_graph
 from anabranch._session.session import Session
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import NotFound, UsageError
-from anabranch.stores.protocol import RunRow
-from anabranch.stores.transfer import reader
+from anabranch.stores._protocol import RunRow
+from anabranch.stores._transfer import reader
 
 Role: TypeAlias = Literal["earlier", "kept", "aside", "discarded", "open"]
 """`earlier`: history that the input brought. `kept`: in the result's lineage. `aside`: work for a

@@ -16,7 +16,7 @@ from anabranch._session import graph
 from anabranch._session.merge_files import merge_files
 from anabranch._session.session import Session
 from anabranch._session.usage import NOTHING, Usage
-from anabranch.stores.protocol import Status
+from anabranch.stores._protocol import Status
 
 _VERBS = {"approve": "approved", "reject": "rejected", "answer": "answered"}
 

@@ -15,7 +15,7 @@ from anabranch._session.chunk import Chunk
 from anabranch._session.session import Session
 from anabranch._terminal import one_line, printable
 from anabranch.errors import Error, UsageError
-from anabranch.stores.protocol import Status
+from anabranch.stores._protocol import Status
 
 _COLOURS = {"+": "32", "-": "31", "@": "36", "d": "1"}
 

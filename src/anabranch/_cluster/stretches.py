@@ -24,8 +24,8 @@ from anabranch._run.writer import Writer
 from anabranch._session.loading import load_graph
 from anabranch._session.session import Session
 from anabranch.errors import RunBusy, StoreError
-from anabranch.stores.protocol import Lease, RunRow, Status, Store
-from anabranch.stores.transfer import reader
+from anabranch.stores._protocol import Lease, RunRow, Status, Store
+from anabranch.stores._transfer import reader
 
 _PASSING = (StoreError, RunBusy, asyncio.CancelledError)
 """Troubles of this worker, not of the run. Temporal gives the work out again."""

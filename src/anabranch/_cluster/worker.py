@@ -22,7 +22,7 @@ from anabranch._run.context import Context
 from anabranch._run.execution import Order
 from anabranch._run.run import load_run
 from anabranch.errors import NotFound
-from anabranch.stores.protocol import Store
+from anabranch.stores._protocol import Store
 
 _GRACE = timedelta(seconds=20)
 

@@ -42,7 +42,7 @@ from anabranch.errors import (
     ToolError,
     UsageError,
 )
-from anabranch.models.protocol import ToolSpec
+from anabranch.models._protocol import ToolSpec
 
 if TYPE_CHECKING:
     from anabranch.sandboxes import Workspace

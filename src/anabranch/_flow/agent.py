@@ -23,7 +23,7 @@ from anabranch._session.chunk import Chunk
 from anabranch._session.session import Session
 from anabranch._session.values import Invalid
 from anabranch.errors import Error, OutputError, StepLimit, UsageError
-from anabranch.models.model import Model
+from anabranch.models._model import Model
 
 if TYPE_CHECKING:
     from anabranch._flow.memory import Memory

@@ -15,7 +15,7 @@ from anabranch._session.chunk import Chunk
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch.errors import ContextOverflow, OutputError, UsageError
-from anabranch.models.model import Model
+from anabranch.models._model import Model
 
 _INSTRUCTIONS = (
     "Summarise this transcript for someone who must carry on the work without it. Keep the goal, "

@@ -16,7 +16,7 @@ from anabranch._run.scope import Scope
 from anabranch._session.rendering import valid_arguments
 from anabranch._session.session import Session, turn
 from anabranch.errors import ModelError
-from anabranch.models.protocol import ToolSpec
+from anabranch.models._protocol import ToolSpec
 
 _TASK = {"type": "string", "description": "The whole task: nothing else of this talk is passed on."}
 _PARAMETERS = {"type": "object", "properties": {"task": _TASK}, "required": ["task"]}

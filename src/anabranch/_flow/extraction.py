@@ -18,7 +18,7 @@ from anabranch._session.usage import NOTHING
 from anabranch.errors import ContextOverflow, Error, Truncated
 from anabranch.memory import Fact
 from anabranch.memory._terms import keywords
-from anabranch.models.model import Model
+from anabranch.models._model import Model
 
 _EXTRACT = (
     "List the facts in these numbered turns that will still matter in a later conversation: who "

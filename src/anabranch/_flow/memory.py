@@ -25,8 +25,8 @@ from anabranch._session.step import Step
 from anabranch.errors import NotFound, UsageError
 from anabranch.memory import Backend, Fact, open_memory
 from anabranch.memory import fingerprint as wording
+from anabranch.models._model import Model
 from anabranch.models._presets import hide_keys
-from anabranch.models.model import Model
 from anabranch.stores import open_store
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from anabranch._run.scope import Scope, current, operation
 from anabranch._session.session import Session, T_co, require_session, turn
 from anabranch._session.values import Invalid
 from anabranch.errors import UsageError
-from anabranch.models.model import Model
+from anabranch.models._model import Model
 
 NONE = "none"
 _WORDS = {"yes": True, "true": True, "no": False, "false": False}

@@ -22,8 +22,8 @@ from anabranch._session.projection import Cut, Prompt, Reader, project
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch.errors import ContextOverflow, Error
-from anabranch.models.model import Model
-from anabranch.models.protocol import Reply, Request, ToolSpec
+from anabranch.models._model import Model
+from anabranch.models._protocol import Reply, Request, ToolSpec
 
 _SMALLEST_VIEW = 64
 

@@ -24,7 +24,7 @@ from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session, require_session
 from anabranch._session.values import Invalid
 from anabranch.errors import ToolError, UsageError
-from anabranch.models.protocol import ToolSpec
+from anabranch.models._protocol import ToolSpec
 
 if TYPE_CHECKING:
     from anabranch.sandboxes import Workspace

@@ -16,7 +16,7 @@ from anabranch._run.scope import Paused, Scope
 from anabranch._session import rendering
 from anabranch._session.session import Session
 from anabranch.errors import UsageError
-from anabranch.models.protocol import ToolSpec
+from anabranch.models._protocol import ToolSpec
 
 _PAGE = rendering.MAX_OUTPUT * 2 // 3
 

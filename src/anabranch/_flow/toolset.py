@@ -9,7 +9,7 @@ from anabranch._run.scope import Scope
 from anabranch._session.chunk import Chunk, Detail
 from anabranch._session.session import Session
 from anabranch._session.step import Step
-from anabranch.models.protocol import ToolSpec
+from anabranch.models._protocol import ToolSpec
 
 LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 """What every provider takes."""

@@ -10,7 +10,7 @@ from anabranch._run import events, faults
 from anabranch._run.budget import Budget
 from anabranch._run.events import Event, EventType, Listener
 from anabranch._session.usage import NOTHING
-from anabranch.models.model import Model
+from anabranch.models._model import Model
 
 if TYPE_CHECKING:
     from anabranch._run.journal import Journal

@@ -13,7 +13,7 @@ from anabranch._run.scope import Scope
 from anabranch._session.loading import load_graph
 from anabranch._session.session import Session
 from anabranch.errors import Diverged
-from anabranch.stores.transfer import reader
+from anabranch.stores._transfer import reader
 
 _MAX_LINES, _MAX_WIDTH = 24, 300
 

@@ -30,9 +30,9 @@ from anabranch._session.session import MAIN, Session, require_session
 from anabranch._session.usage import NOTHING
 from anabranch._session.values import decoder, type_key
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
-from anabranch.models.model import Model
-from anabranch.stores.protocol import Batch, Lease, RunRow, Status, Store
-from anabranch.stores.transfer import commit
+from anabranch.models._model import Model
+from anabranch.stores._protocol import Batch, Lease, RunRow, Status, Store
+from anabranch.stores._transfer import commit
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

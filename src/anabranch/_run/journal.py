@@ -9,8 +9,8 @@ from typing import NamedTuple
 from anabranch._run import record
 from anabranch._run.record import Record, key_of
 from anabranch._session.step import Encoded, Step, read_steps
-from anabranch.stores.protocol import Store
-from anabranch.stores.transfer import reader
+from anabranch.stores._protocol import Store
+from anabranch.stores._transfer import reader
 
 
 class Entry(NamedTuple):

@@ -10,7 +10,7 @@ import msgspec
 from anabranch import _objects
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import StoreError
-from anabranch.stores.protocol import Row
+from anabranch.stores._protocol import Row
 
 FORMAT = 1
 

@@ -25,8 +25,8 @@ from anabranch._session.usage import Usage
 from anabranch._session.values import decoder, dump
 from anabranch.errors import Cancelled, Error, NotFound, RunBusy, UsageError
 from anabranch.stores import open_store
-from anabranch.stores.protocol import Batch, RunRow, Status, Store
-from anabranch.stores.transfer import commit, reader
+from anabranch.stores._protocol import Batch, RunRow, Status, Store
+from anabranch.stores._transfer import commit, reader
 
 StoreSpec: TypeAlias = "str | os.PathLike[str] | Store | None"
 

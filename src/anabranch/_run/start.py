@@ -26,7 +26,7 @@ from anabranch._run.scope import Paused, Scope, current
 from anabranch._session.session import Session
 from anabranch._tracebacks import shorten
 from anabranch.errors import Diverged, UsageError
-from anabranch.models.model import Model
+from anabranch.models._model import Model
 from anabranch.stores import open_store
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from anabranch._bridge import in_thread
 from anabranch._objects import Stored
 from anabranch._session.usage import Usage
 from anabranch.errors import RunBusy
-from anabranch.stores.protocol import Batch, Lease, Row, Status, Store
-from anabranch.stores.transfer import commit, commit_at_once
+from anabranch.stores._protocol import Batch, Lease, Row, Status, Store
+from anabranch.stores._transfer import commit, commit_at_once
 
 
 class Writer:

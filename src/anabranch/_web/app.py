@@ -13,7 +13,7 @@ from anabranch._web import viewer
 from anabranch._web.guards import LOOPBACK, STATIC, Guard
 from anabranch._web.replies import PROBLEMS, handle_errors
 from anabranch.errors import NotFound
-from anabranch.stores.protocol import Store
+from anabranch.stores._protocol import Store
 
 # Not `mimetypes`, whose answer for a script depends on the machine.
 _TYPES = {

@@ -143,7 +143,7 @@ def describe(runner: Runner, run: Snapshot) -> Run:
         run.flow,
         run.created.isoformat(),
         run.usage,
-        fault and f"{fault.type.rpartition(':')[2]}: {fault.message}",
+        None if fault is None else f"{fault.type.rpartition(':')[2]}: {fault.message}",
         items,
         _result(run.result, run.input) if status == "done" else None,
     )

@@ -25,7 +25,7 @@ from anabranch._web.pieces import Follower
 from anabranch._web.runner import ENDED, Runner
 from anabranch.errors import Error
 from anabranch.stores import RunRow, Store
-from anabranch.stores.transfer import reader
+from anabranch.stores._transfer import reader
 
 _POLL_SECONDS, _GATHER_SECONDS, _PING_SECONDS = 0.5, 0.03, 15.0
 _POLLS_PER_SECOND = 100
@@ -116,7 +116,8 @@ class Feed:
         for at in range(0, len(entries), _PAGE):
             page = _stored(self._runner.store, entries[at : at + _PAGE])
             frames: list[str] = []
-            for ended, frame in await in_thread(partial(list, page)):
+            read: list[tuple[float, str]] = await in_thread(partial(list, page))
+            for ended, frame in read:
                 frames += *_pieces(follower.until(ended)), frame
             yield "".join(frames)
         # A later piece may follow an entry that this read did not see.

@@ -15,8 +15,8 @@ from anabranch._run.record import State
 from anabranch._run.run import Run, status_of
 from anabranch._session.step import Encoded, read_steps
 from anabranch.errors import StoreError
-from anabranch.stores.protocol import RunRow, Status, Store
-from anabranch.stores.transfer import reader
+from anabranch.stores._protocol import RunRow, Status, Store
+from anabranch.stores._transfer import reader
 
 _UNREADABLE = State(flow="(unreadable)")
 

@@ -18,7 +18,7 @@ from anabranch._session.session import Session
 from anabranch._web import details, listing
 from anabranch._web.replies import reply
 from anabranch.errors import UsageError
-from anabranch.stores.protocol import Store
+from anabranch.stores._protocol import Store
 
 _KEPT_TRACES = 4
 

@@ -7,8 +7,8 @@ from threading import Lock
 
 from anabranch import _plugins
 from anabranch.memory._embeddings import Embeddings
+from anabranch.memory._protocol import Backend, Fact
 from anabranch.memory._terms import fingerprint
-from anabranch.memory.protocol import Backend, Fact
 
 __all__ = ["Backend", "Fact", "fingerprint", "open_memory"]
 

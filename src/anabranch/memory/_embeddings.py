@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 from anabranch.errors import MissingExtra, ModelError
 
 if TYPE_CHECKING:
-    from anabranch.models.model import Model
+    from anabranch.models._model import Model
 
 Embeddings: TypeAlias = "str | Model | bool | None"
 """A model; False for words only; None for the local model if it is installed; True for it."""
@@ -31,7 +31,7 @@ def embedder(embeddings: Embeddings) -> Embedder | None:
         return None
     if embeddings is None:
         return _default()
-    from anabranch.models.model import Model
+    from anabranch.models._model import Model
 
     model = Model._of("local" if embeddings is True else embeddings)
     if model.spec == "local":

@@ -16,9 +16,9 @@ from anabranch.errors import ModelError, UsageError
 from anabranch.memory._embeddings import Vector
 from anabranch.memory._http import HttpFault, call
 from anabranch.models._endpoint import resolve
+from anabranch.models._model import Model
 from anabranch.models._presets import PRESETS
 from anabranch.models._settings import of_answer, public_url
-from anabranch.models.model import Model
 
 _CHARACTERS = 2000
 """Of each text. Small embedding models refuse more than 512 tokens."""

@@ -25,8 +25,8 @@ from anabranch._secrets import hide
 from anabranch.errors import StoreError, UsageError
 from anabranch.memory._embeddings import Embeddings
 from anabranch.memory._http import HttpFault, call
+from anabranch.memory._protocol import Fact
 from anabranch.memory._terms import fingerprint
-from anabranch.memory.protocol import Fact
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from anabranch.errors import StoreError
 from anabranch.memory._embeddings import Embedder, Embeddings, Vector, embedder
+from anabranch.memory._protocol import Fact
 from anabranch.memory._ranking import NEAREST, Entry, rank
 from anabranch.memory._terms import fingerprint, keywords, terms
-from anabranch.memory.protocol import Fact
 
 Sql: TypeAlias = Callable[..., list[Any]]
 """Runs one statement, with `?` for each further argument, and gives its rows."""

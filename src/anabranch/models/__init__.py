@@ -1,8 +1,8 @@
 """Models, and what a third party needs to add a back end for one."""
 
 from anabranch._session.message import Message, Reasoning, ToolCall
-from anabranch.models.model import Model
-from anabranch.models.protocol import Backend, Emit, Reply, Request, ToolSpec, Transient
+from anabranch.models._model import Model
+from anabranch.models._protocol import Backend, Emit, Reply, Request, ToolSpec, Transient
 
 __all__ = [
     "Backend",

@@ -12,8 +12,8 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
-from anabranch.models.protocol import Reply, Request, Transient
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 _BEFORE_ADAPTIVE = re.compile(r"claude-(3|\w+-4(-[015])?(-\d{8}|-latest)?$)")

@@ -18,10 +18,10 @@ from anabranch.models import _presets
 from anabranch.models._faults import Unreachable
 from anabranch.models._gate import Gate, gate_of
 from anabranch.models._prices import Price
-from anabranch.models.protocol import Backend, Emit, Reply, Request, Transient
+from anabranch.models._protocol import Backend, Emit, Reply, Request, Transient
 
 if TYPE_CHECKING:
-    from anabranch.models.model import Model
+    from anabranch.models._model import Model
 
 _BUILTIN = dict.fromkeys(_presets.PRESETS, "anabranch.models._remote:RemoteBackend") | {
     "local": "anabranch.models._local:LocalBackend"

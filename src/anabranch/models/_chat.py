@@ -11,8 +11,8 @@ from anabranch._session.message import Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._gemini import FOREIGN_SIGNATURE
+from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
-from anabranch.models.protocol import Reply, Request, Transient
 
 _MISTRAL = re.compile(r"(mi[sx]|magis|minis|codes|devs|pix)tral", re.IGNORECASE)
 _FILES = attrgetter("files")

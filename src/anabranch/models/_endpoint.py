@@ -16,7 +16,7 @@ from anabranch.models._presets import PRESETS, hide_keys
 from anabranch.models._settings import check_url, public_url
 
 if TYPE_CHECKING:
-    from anabranch.models.model import Model
+    from anabranch.models._model import Model
 
 _HOSTS = {
     "openai": r"([\w-]+\.)?api\.openai\.com",

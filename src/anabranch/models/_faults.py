@@ -13,7 +13,7 @@ from typing import Any
 from anabranch._secrets import scrub
 from anabranch.errors import ContextOverflow, ModelError, Refused, Truncated
 from anabranch.models._endpoint import Endpoint
-from anabranch.models.protocol import Transient
+from anabranch.models._protocol import Transient
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|prompt is too long|input token count|number of tokens allowed"

@@ -12,8 +12,8 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
-from anabranch.models.protocol import Reply, Request, Transient
 
 FOREIGN_SIGNATURE = "skip_thought_signature_validator"
 """Google's placeholder for a call that Gemini did not sign."""

@@ -19,8 +19,8 @@ from yarl import URL
 from anabranch.errors import ModelError
 from anabranch.models._endpoint import Endpoint
 from anabranch.models._faults import Unreachable, shown
+from anabranch.models._protocol import Transient
 from anabranch.models._settings import check_url
-from anabranch.models.protocol import Transient
 
 _CONNECT_SECONDS = 10
 _OPEN_FILES = 10_240

@@ -18,14 +18,14 @@ from anabranch.models._anthropic import Messages
 from anabranch.models._chat import Chat, rejected_generation
 from anabranch.models._endpoint import resolve
 from anabranch.models._gemini import Gemini
+from anabranch.models._protocol import Emit, Reply, Request, Transient
 from anabranch.models._responses import Responses
 from anabranch.models._sse import EventParser
-from anabranch.models.protocol import Emit, Reply, Request, Transient
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
-    from anabranch.models.model import Model
+    from anabranch.models._model import Model
 
 IDLE_SECONDS = 600
 MAX_REPLY_BYTES = 256 * 2**20

@@ -12,8 +12,8 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._protocol import Reply, Request
 from anabranch.models._wire import Json, count
-from anabranch.models.protocol import Reply, Request
 
 _REASONS = re.compile(r"o\d|codex|gpt-(?!3|4|.*chat)")
 _ENDS = ("response.completed", "response.incomplete", "response.failed")

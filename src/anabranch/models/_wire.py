@@ -16,8 +16,8 @@ from anabranch._session.message import Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._protocol import Reply, Request
 from anabranch.models._settings import DELIVERY
-from anabranch.models.protocol import Reply, Request
 
 Json: TypeAlias = dict[str, Any]
 

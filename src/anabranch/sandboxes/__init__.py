@@ -6,8 +6,8 @@ import os
 
 from anabranch.sandboxes._options import repeatable
 from anabranch.sandboxes._output import CommandResult
+from anabranch.sandboxes._protocol import Backend, Box, Chain, Command, File, Lost, Output, Stat
 from anabranch.sandboxes._workspace import Workspace
-from anabranch.sandboxes.protocol import Backend, Box, Chain, Command, File, Lost, Output, Stat
 
 __all__ = [
     "Backend",

@@ -17,7 +17,7 @@ from anabranch.errors import SandboxError, ToolError
 from anabranch.sandboxes._options import Limits, check_variable, parse, repeatable
 from anabranch.sandboxes._output import Capture, CommandResult
 from anabranch.sandboxes._pool import Slot, Turn, pool_for
-from anabranch.sandboxes.protocol import Chain, Command, Lost
+from anabranch.sandboxes._protocol import Chain, Command, Lost
 
 MAX_COMMAND_BYTES = 100_000
 _TIMED_OUT = 124

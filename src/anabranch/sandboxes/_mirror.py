@@ -9,7 +9,7 @@ from anabranch._files import limits, walk
 from anabranch._files.entry import Entry, Mode
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._objects import Blob
-from anabranch.sandboxes.protocol import Box, Chain, File, Stat
+from anabranch.sandboxes._protocol import Box, Chain, File, Stat
 
 _MODES: dict[Mode, int] = {"file": S_IFREG | 0o644, "exec": S_IFREG | 0o755, "link": S_IFLNK}
 _MAX_PATH_BYTES = 3000

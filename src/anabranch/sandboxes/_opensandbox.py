@@ -30,7 +30,7 @@ from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, UsageError
 from anabranch.sandboxes import _scripts
 from anabranch.sandboxes._options import Amount, Count, Megabytes, parse
-from anabranch.sandboxes.protocol import Chain, Command, File, Lost, Stat
+from anabranch.sandboxes._protocol import Chain, Command, File, Lost, Stat
 
 with _plugins.extra("opensandbox", "An OpenSandbox sandbox"):
     from opensandbox import SandboxSync

@@ -17,7 +17,7 @@ from anabranch._session.placement import Sandbox
 from anabranch.sandboxes._gate import Gate
 from anabranch.sandboxes._mirror import Mirror
 from anabranch.sandboxes._options import Limits
-from anabranch.sandboxes.protocol import Backend, Chain
+from anabranch.sandboxes._protocol import Backend, Chain
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from anabranch.errors import ToolError, UsageError
 from anabranch.sandboxes._execute import Execution
 from anabranch.sandboxes._gate import Gate
 from anabranch.sandboxes._output import CommandResult
-from anabranch.sandboxes.protocol import ROOT, Chain
+from anabranch.sandboxes._protocol import ROOT, Chain
 
 _MAX_LINKS = 40
 

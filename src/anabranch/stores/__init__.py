@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from anabranch import _plugins, _secrets
 from anabranch.errors import UsageError
-from anabranch.stores.protocol import (
+from anabranch.stores._protocol import (
     Batch,
     Collected,
     Lease,

@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 from anabranch.errors import Error, StoreError
 from anabranch.stores._format import VERSION, Damaged, check_version
-from anabranch.stores.transfer import WouldWait
+from anabranch.stores._transfer import WouldWait
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from anabranch._objects import TAG, digest
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
-from anabranch.stores.protocol import Batch, Lease, MissingObjects, Row
+from anabranch.stores._protocol import Batch, Lease, MissingObjects, Row
 
 VERSION = 1
 MAX_OBJECT = 256 << 20

@@ -18,8 +18,8 @@ import msgspec
 from anabranch._objects import digest
 from anabranch._session.usage import Usage
 from anabranch.errors import NotFound, StoreError, UsageError
-from anabranch.stores import _format, transfer
-from anabranch.stores.protocol import Batch, Row, RunRow, Status, Store
+from anabranch.stores import _format, _transfer
+from anabranch.stores._protocol import Batch, Row, RunRow, Status, Store
 
 MAGIC = b"anabranch pack\n\0"
 VERSION = 1
@@ -95,7 +95,7 @@ def _links(data: bytes) -> list[str]:
 
 def _objects_in_order(store: Store, roots: list[str]) -> Iterator[bytes]:
     """All that the roots lead to, each after its links."""
-    read = transfer.reader(store)
+    read = _transfer.reader(store)
     seen: set[str] = set()
     stack: list[str | bytes] = [*reversed(roots)]
     while stack:
@@ -253,7 +253,7 @@ def load(store: Store, path: str, max_bytes: int) -> str:
                 batch = Batch(run=run.id, lease=lease, rows=rows, state=(status, run.data))
                 batch.usage, batch.times = Usage(*run.usage), (run.created, run.updated)
                 batch.sync = True
-                transfer.send(store, batch, lambda _: pack.objects())
+                _transfer.send(store, batch, lambda _: pack.objects())
             elif present.data != run.data or rows != [
                 Row(row.key, row.scope, row.data) for row in store.rows(run.id)
             ]:

@@ -14,9 +14,9 @@ from anabranch.stores import _format
 from anabranch.stores import _postgres_schema as schema
 from anabranch.stores._format import Prepared
 from anabranch.stores._postgres_pool import Db, Pool, Slot
+from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status
 from anabranch.stores._reading import Reader
 from anabranch.stores._upkeep import Marks, audit
-from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow, Status
 
 with _plugins.extra("postgres", "A PostgreSQL store"):
     import psycopg

@@ -18,10 +18,10 @@ from anabranch.errors import StoreError
 from anabranch.stores import _format, _locks
 from anabranch.stores._connection import Connection
 from anabranch.stores._format import Damaged, Prepared
+from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status
 from anabranch.stores._reading import Reader
+from anabranch.stores._transfer import Hurried
 from anabranch.stores._upkeep import Marks, audit
-from anabranch.stores.protocol import Batch, Collected, Lease, Row, RunRow, Status
-from anabranch.stores.transfer import Hurried
 
 _AT_ONCE = 256
 """Each step of a statement gives up the GIL, so one statement takes many rows."""

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from anabranch.errors import NotFound
 from anabranch.stores import _packs, open_store
 from anabranch.stores._format import unknown_run
-from anabranch.stores.protocol import Collected, Store
+from anabranch.stores._protocol import Collected, Store
 
 __all__ = ["gc", "pack", "remove", "unpack", "verify"]
 

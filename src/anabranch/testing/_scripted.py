@@ -12,8 +12,8 @@ from anabranch._session.message import ToolCall
 from anabranch._session.usage import Usage
 from anabranch._session.values import dump
 from anabranch.errors import ModelError
-from anabranch.models.model import Model
-from anabranch.models.protocol import Emit, Reply, Request
+from anabranch.models._model import Model
+from anabranch.models._protocol import Emit, Reply, Request
 
 
 def call(tool: str, /, **args: object) -> ToolCall:

@@ -16,8 +16,8 @@ import pytest
 from anabranch._objects import BLOB, NODE, RECORD, Blob, digest, encode
 from anabranch._session.usage import Usage
 from anabranch.errors import NotFound, RunBusy
-from anabranch.stores import care, open_store, transfer
-from anabranch.stores.protocol import Batch, MissingObjects, Row, RunRow, Status, Store
+from anabranch.stores import _transfer, care, open_store
+from anabranch.stores._protocol import Batch, MissingObjects, Row, RunRow, Status, Store
 
 __all__ = ["StoreSuite"]
 
@@ -274,9 +274,9 @@ class StoreSuite:
             for number in range(30):
                 # Garbage at first and then in use again is the case that a sweep can get wrong.
                 blob = Blob(f"{run} {number}".encode())
-                transfer.commit(store, Batch(), [blob])
+                _transfer.commit(store, Batch(), [blob])
                 sleep(number % 4 / 1000)
-                transfer.commit(store, Batch(run=run, rows=[_row(number, blob.id)]), [blob])
+                _transfer.commit(store, Batch(run=run, rows=[_row(number, blob.id)]), [blob])
 
         with ThreadPoolExecutor(5) as pool:
             collectors = [pool.submit(collect) for _ in range(2)]

@@ -19,7 +19,7 @@ from anabranch._run.scope import Scope
 from anabranch._secrets import Secret
 from anabranch.errors import NotFound, UsageError
 from anabranch.models import ToolSpec
-from anabranch.stores.transfer import reader
+from anabranch.stores._transfer import reader
 from anabranch.tools._mcp_link import Link
 from anabranch.tools._mcp_server import Address, Server
 from anabranch.tools._mcp_settings import read_settings

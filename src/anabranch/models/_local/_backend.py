@@ -15,11 +15,11 @@ from anabranch._plugins import extra
 from anabranch._session.usage import Usage
 from anabranch.errors import ContextOverflow, ModelError
 from anabranch.models._local import _chat, _choice, _files, _settings
-from anabranch.models.protocol import Emit, Reply, Request
+from anabranch.models._protocol import Emit, Reply, Request
 
 if TYPE_CHECKING:
     from anabranch.models._local._engine import Engine
-    from anabranch.models.model import Model
+    from anabranch.models._model import Model
 
 _LONGEST_TOKEN = 100  # characters: text longer than the context times this is not even tokenized
 

@@ -8,7 +8,7 @@ from typing import Any
 from anabranch._session.message import Message, ToolCall
 from anabranch.errors import ModelError
 from anabranch.models._local import _choice
-from anabranch.models.protocol import Request
+from anabranch.models._protocol import Request
 
 CALL, _END_CALL = "<tool_call>", "</tool_call>"
 _JSON_STYLE = {

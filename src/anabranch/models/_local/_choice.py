@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from anabranch.models.protocol import Request
+from anabranch.models._protocol import Request
 
 if TYPE_CHECKING:
     from anabranch.models._local._engine import Engine

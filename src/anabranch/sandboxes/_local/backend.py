@@ -16,7 +16,7 @@ import msgspec
 from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, UsageError
 from anabranch.sandboxes._options import Count, Megabytes, parse
-from anabranch.sandboxes.protocol import ROOT, Chain, Command, File, Lost, Stat
+from anabranch.sandboxes._protocol import ROOT, Chain, Command, File, Lost, Stat
 
 if os.name != "posix":
     raise SandboxError(

@@ -20,7 +20,7 @@ from anabranch.errors import SandboxError
 from anabranch.sandboxes._local import disk, seccomp
 from anabranch.sandboxes._local.environment import system
 from anabranch.sandboxes._local.process import spawn, supervise
-from anabranch.sandboxes.protocol import ROOT, Command
+from anabranch.sandboxes._protocol import ROOT, Command
 
 # Imported rather than run as a script, so that it is not compiled for every command.
 _LAUNCH = f"import sys; sys.path.append({os.path.dirname(__file__)!a}); "

@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from anabranch.sandboxes.protocol import Command
+from anabranch.sandboxes._protocol import Command
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 10.0

@@ -15,7 +15,7 @@ from anabranch.models import _presets, _settings
 
 if TYPE_CHECKING:
     from anabranch.models._caller import Caller
-    from anabranch.models.protocol import Emit, Reply, Request
+    from anabranch.models._protocol import Emit, Reply, Request
 
 
 class Model:

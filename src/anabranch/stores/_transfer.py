@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 
 from anabranch._objects import Read, Stored
 from anabranch.errors import StoreError
-from anabranch.stores.protocol import Batch, MissingObjects, Store
+from anabranch.stores._protocol import Batch, MissingObjects, Store
 
 _BATCH_BYTES = 16 << 20
 _BATCH_OBJECTS = 10_000
