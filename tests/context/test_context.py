@@ -1,4 +1,5 @@
 import re
+from itertools import pairwise
 
 import pytest
 from support.core import assert_valid, last, request_for, sent, using
@@ -34,9 +35,7 @@ def test_old_output_is_masked_in_batches_so_that_prefixes_hold():
     model = reader(40)
     ab.Agent("x", model, tools=[read], view=ab.View(max_tokens=8000))(GO)
     texts = [sent(request) for request in model.requests]
-    breaks = sum(
-        not after.startswith(before) for before, after in zip(texts, texts[1:], strict=False)
-    )
+    breaks = sum(not after.startswith(before) for before, after in pairwise(texts))
     assert 1 <= breaks <= 6 and max(map(len, texts)) < 8000 * 4
     assert texts[-1].startswith("the task") and "file 39 " * 300 in texts[-1]
     assert len({tuple(tool.name for tool in request.tools) for request in model.requests}) == 1
