@@ -13,6 +13,7 @@ import sqlite3
 import sys
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import get_args
 
@@ -188,9 +189,9 @@ def make(folder, store):
     (folder / "kinds").mkdir(exist_ok=True)
     for run in ab.list_runs(store=store):
         care.pack(run.id, folder / f"kinds/{run.id}.pack", store=store)
-    source = sqlite3.connect(f"{store}/memory.sqlite")
+    memory = sqlite3.connect(f"{store}/memory.sqlite")
     (folder / "kinds/memory.sqlite").unlink(missing_ok=True)
-    source.execute("VACUUM INTO ?", [str(folder / "kinds/memory.sqlite")])
+    memory.execute("VACUUM INTO ?", [str(folder / "kinds/memory.sqlite")])
 
 
 @pytest.fixture(scope="module")
@@ -202,10 +203,16 @@ def store(tmp_path_factory):
     return store
 
 
+@cache
+def source():
+    """The code that writes records, with each statement on one line."""
+    files = [f for f in (ROOT / "src").rglob("*.py") if not {"_audit", "_web"} & {*f.parts}]
+    return "\n".join(ast.unparse(ast.parse(file.read_text())) for file in files)
+
+
 def written(pattern):
     """The words that the source gives in the place of the pattern's group."""
-    files = [f for f in (ROOT / "src").rglob("*.py") if not {"_audit", "_web"} & {*f.parts}]
-    return {w for f in files for w in re.findall(pattern, ast.unparse(ast.parse(f.read_text())))}
+    return set(re.findall(pattern, source()))
 
 
 def unused(kind, items):
