@@ -188,7 +188,7 @@ def surface() -> str:
 
 def prose(doc: str, indent: str = "") -> str:
     """A docstring as Markdown."""
-    doc = doc.replace("```python", "```py")  # an excerpt, which the tests of the docs must not run
+    doc = doc.replace("```python", "```")  # an excerpt, which the tests of the docs must not run
     doc = re.sub(r"^(Args|Attributes):\n", "", doc, flags=re.M)
     doc = re.sub(r"^    (\*{0,2}\w+): ", r"- `\1`: ", doc, flags=re.M)
     doc = re.sub(r"(?<=\S)\n {8}(?=\S)", " ", doc)
@@ -210,7 +210,7 @@ def reference() -> str:
                 parts += [title, f"See `{first}`."] * (entry.kind != "unnamed")
                 continue
             code = "\n".join(entry.signatures)
-            parts += title, f"```py\n{code}\n```", prose(entry.doc)
+            parts += title, f"```\n{code}\n```", prose(entry.doc)
             listed = [
                 "- "
                 + ", or ".join(f"`{line}`" for line in member.signatures)
