@@ -43,7 +43,7 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
 $(VENV)/.demo: pyproject.toml requirements.lock | $(BIN)/uv
-	$(INSTALL) --editable ".[local,web]" pytest
+	$(INSTALL) --editable ".[local]"
 	touch $@
 
 $(VENV)/.dev: pyproject.toml requirements.lock | $(BIN)/uv

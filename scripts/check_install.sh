@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the last commit in four ways, each in a new environment, and uses it from another folder.
+# Installs the last commit in three ways, each in a new environment, and uses it from another folder.
 # It needs the package index, and the embedded model unless ANABRANCH_MODEL names another.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
@@ -86,18 +86,14 @@ PYTHON
 "$bin/python" hello.py
 "$bin/anabranch" why hello
 names local env ANABRANCH_MODEL=local "$bin/python" -c 'import anabranch as ab; ab.Agent("")(ab.Session("Hi."))'
+names web "$bin/anabranch" ui
 "$pip" wheel --quiet --no-deps --wheel-dir "$work/dist" "$work/source"
 
-# The showcase runs a folder's tests with pytest.
-install wheel "$(echo "$work"/dist/*.whl)[local,web]" pytest
+install wheel "$(echo "$work"/dist/*.whl)[local]"
 showcase
 view
 
-install git "anabranch[local,web] @ $from_git" pytest
+install git "anabranch[local] @ $from_git"
 showcase
 view
-
-install local "anabranch[local] @ $from_git" pytest
-showcase
-names web "$bin/anabranch" ui
 echo "Every install works."
