@@ -47,11 +47,13 @@ class Attempt(ab.Workflow):
 
     def forward(self, session: ab.Session) -> ab.Session:
         source = session.files[self.path].decode("utf-8-sig")
-        chat = ab.Session(request(source, self.stub)).fork(session.branch)  # no earlier rounds
+        # Earlier rounds would distract a small model, so a later one asks in a chat of its own.
+        chat = ab.Session().fork(session.branch) if session.chunks else session
         with suppress(ab.Truncated, SyntaxError):  # an unusable reply just loses
-            chat = self.coder(chat)
+            chat = self.coder(chat.say(request(source, self.stub)))
             filled = fill(source, self.stub, chat.text)
-            session = write_file.call(session.merge(chat), path=self.path, content=filled)
+            session = session.merge(chat) if session.chunks else chat
+            session = write_file.call(session, path=self.path, content=filled)
         return test(session)
 
 
