@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 
 import pytest
-from support import ROOT
+from support import ROOT, embedded_model
 
 import anabranch as ab
 from anabranch.testing import ScriptedModel
@@ -96,6 +96,7 @@ def test_a_folder_with_no_tests_is_a_failure_without_a_traceback(tmp_path, folde
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
 
+@embedded_model
 def test_the_sample_passes_on_the_embedded_model_and_replays_without_it():
     sample = ab.Session(files=ROOT / "examples/sample")
     done = python(SCRIPT)

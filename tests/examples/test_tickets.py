@@ -3,7 +3,7 @@
 import runpy
 
 import pytest
-from support import ROOT
+from support import ROOT, embedded_model
 
 import anabranch as ab
 from anabranch.testing import ScriptedModel
@@ -21,6 +21,7 @@ def test_a_ticket_goes_from_desk_to_desk_until_the_router_stops():
     assert desks(run.result) == ["shipping", "billing"] and run.result.text == "Refunded."
 
 
+@embedded_model
 @pytest.mark.parametrize(("number", "desk"), list(enumerate(["billing", "technical", "shipping"])))
 def test_the_embedded_model_routes_and_then_stops(number, desk):
     ticket = ab.Session(EXAMPLE["TICKETS"][number])

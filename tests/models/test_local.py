@@ -14,7 +14,7 @@ import jsonschema
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
-from support import free_port
+from support import embedded_model, free_port
 from tokenizers import Tokenizer
 
 import anabranch as ab
@@ -23,6 +23,8 @@ from anabranch._session.message import Message
 from anabranch.errors import ContextOverflow, ModelError, Truncated, UsageError
 from anabranch.models._model import Model
 from anabranch.models._protocol import Request, ToolSpec
+
+pytestmark = embedded_model
 
 CONFIG = {
     "model_type": "llama",

@@ -2,12 +2,18 @@
 
 import os
 import socket
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("ANABRANCH_DEV_TOOLS", Path.home() / ".cache/anabranch-dev"))
+
+embedded_model = pytest.mark.skipif(
+    not os.environ.get("CI") and find_spec("onnxruntime") is None,
+    reason="Install the local extra, on a Python that onnxruntime has a build for.",
+)
 
 
 def need(present, name):

@@ -7,12 +7,12 @@ on the descriptor that its argument names, or else on the usual port of loopback
 
 import json
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -87,10 +87,11 @@ class Handler(BaseHTTPRequestHandler):
                 start_new_session=True,
             )
             # Not wait(timeout), which polls.
-            ended = os.pidfd_open(process.pid)
-            if not select.select([ended], [], [], request.get("timeout", 1e9) / 1000)[0]:
+            waiter = threading.Thread(target=process.wait, daemon=True)
+            waiter.start()
+            waiter.join(request.get("timeout", 1e9) / 1000)
+            if waiter.is_alive():
                 os.killpg(process.pid, signal.SIGKILL)
-            os.close(ended)
             code = max(process.wait(), -1)
             for kind, file in (("stdout", out), ("stderr", err)):
                 file.seek(0)
