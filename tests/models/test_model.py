@@ -13,8 +13,14 @@ from support.provider import Provider, Raw, Say, asking, chunk, sse
 from anabranch._secrets import Secret
 from anabranch.errors import ModelError, UsageError
 from anabranch.models import Model, Reply
-from anabranch.models._endpoint import resolve
-from anabranch.models._model import _default
+from anabranch.models._model import (
+    _default,
+    as_model,
+    describe_model,
+    model_identity,
+    restore_model,
+)
+from anabranch.models._resolving import resolve
 
 
 @pytest.mark.parametrize(
@@ -110,8 +116,8 @@ def test_identity_holds_only_what_can_change_an_answer():
     plain = Model("openai:m", temperature=0, seed=1)
     settings = {"retries": 1, "timeout": 5, "limit": 2, "headers": {"a": "b"}, "fallbacks": "a:b"}
     delivered = Model("openai:m", seed=1, temperature=0, base_url="http://localhost", **settings)
-    assert json.dumps(plain._identity) == json.dumps(delivered._identity)
-    assert plain._identity != Model("openai:m", temperature=1, seed=1)._identity
+    assert json.dumps(model_identity(plain)) == json.dumps(model_identity(delivered))
+    assert model_identity(plain) != model_identity(Model("openai:m", temperature=1, seed=1))
 
 
 async def test_a_restored_model_does_not_send_the_providers_key_in_place_of_its_own(
@@ -121,12 +127,14 @@ async def test_a_restored_model_does_not_send_the_providers_key_in_place_of_its_
     monkeypatch.setenv("GATEWAY_KEY", "for-the-gateway")
     provider.script = [Raw({"error": "Who?"}, 401)]
     with pytest.raises(ModelError, match="Pass the model again"):
-        await Model._restore(provider.model(api_key="own")._describe()).complete(asking())
+        await restore_model(describe_model(provider.model(api_key="own"))).complete(asking())
     model = provider.model(api_key=Secret.env("GATEWAY_KEY"), seed=1, fallbacks=["a:b"])
-    restored = Model._restore(json.loads(json.dumps(model._describe())))
+    restored = restore_model(json.loads(json.dumps(describe_model(model))))
     await restored.complete(asking())
     keys = [request.headers.get("authorization") for request in provider.requests]
-    assert keys == [None, "Bearer for-the-gateway"] and restored._describe() == model._describe()
+    assert keys == [None, "Bearer for-the-gateway"] and describe_model(restored) == describe_model(
+        model
+    )
 
 
 async def test_a_credential_among_the_settings_is_sent_but_not_recorded(provider):
@@ -134,8 +142,8 @@ async def test_a_credential_among_the_settings_is_sent_but_not_recorded(provider
     model = provider.model("messages", mcp_servers=servers)
     await model.complete(asking())
     assert provider.last["mcp_servers"] == servers
-    assert "token-of" not in json.dumps([model._identity, model._describe()])
-    assert Model._restore(model._describe())._identity == model._identity
+    assert "token-of" not in json.dumps([model_identity(model), describe_model(model)])
+    assert model_identity(restore_model(describe_model(model))) == model_identity(model)
 
 
 async def test_the_default_model_is_announced_once_at_its_first_call(monkeypatch, capsys):
@@ -148,12 +156,12 @@ async def test_the_default_model_is_announced_once_at_its_first_call(monkeypatch
 
     monkeypatch.setattr("anabranch._plugins.find", lambda *names: Stand)
     model = _default.__wrapped__()
-    assert Model._of(None).spec == model.spec == "local" and capsys.readouterr().err == ""
+    assert as_model(None).spec == model.spec == "local" and capsys.readouterr().err == ""
     for _ in range(2):
         await model.complete(asking())
     assert capsys.readouterr().err.count("ANABRANCH_MODEL") == 1
     monkeypatch.setenv("ANABRANCH_MODEL", "a:b")
-    assert Model._of(None) is Model._of("a:b")
+    assert as_model(None) is as_model("a:b")
 
 
 def python(code, *arguments, **options):

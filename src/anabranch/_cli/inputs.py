@@ -15,6 +15,7 @@ from anabranch._run.budget import Budget
 from anabranch._session.session import Session
 from anabranch.errors import UsageError
 from anabranch.models import Model
+from anabranch.models._model import as_model, check_provider
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
@@ -78,9 +79,8 @@ def model(args: Args) -> Model | None:
     """The model given. A misspelt provider is refused here, before a run has recorded it."""
     if args.model is None:
         return None
-    from anabranch.models._caller import Caller
-
-    Caller(given := Model._of(args.model))
+    given = as_model(args.model)
+    check_provider(given)
     return given
 
 

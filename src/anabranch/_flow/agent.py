@@ -23,7 +23,7 @@ from anabranch._session.chunk import Chunk
 from anabranch._session.session import Session
 from anabranch._session.values import Invalid
 from anabranch.errors import Error, OutputError, StepLimit, UsageError
-from anabranch.models._model import Model
+from anabranch.models._model import Model, as_model, is_model_spec
 
 if TYPE_CHECKING:
     from anabranch._flow.memory import Memory
@@ -110,7 +110,7 @@ class Agent(Workflow[T_co]):
     ) -> None:
         if not isinstance(instructions, str):
             raise UsageError(f"An agent's instructions are text, not {instructions!r:.80}.")
-        if Model._is_spec(instructions):
+        if is_model_spec(instructions):
             raise UsageError(
                 f"An agent's instructions come first, and its model second: "
                 f'ab.Agent("What it is for.", {instructions!r}).'
@@ -125,7 +125,7 @@ class Agent(Workflow[T_co]):
             raise UsageError("An agent's view is an ab.View, and its name is text.")
         self.instructions, self.name = instructions, name
         self.description = instructions if description is None else description
-        self._model = None if model is None else Model._of(model)
+        self._model = None if model is None else as_model(model)
         self._tools = list(_toolsets(tools))
         if not isinstance(output, Output):
             output = None if output in (str, None) else Output(output)

@@ -25,7 +25,7 @@ from anabranch._session.step import Step
 from anabranch.errors import NotFound, UsageError
 from anabranch.memory import Backend, Fact, open_memory
 from anabranch.memory import fingerprint as wording
-from anabranch.models._model import Model
+from anabranch.models._model import Model, as_model
 from anabranch.models._presets import hide_keys
 from anabranch.stores import open_store
 
@@ -74,7 +74,7 @@ class Memory:
         else:
             raise UsageError(f"A memory is a folder, a URL or a back end, not {url!r:.80}.")
         self._scope, self._k, self._extract = _scope(scope), _count(k), extract
-        self._model = None if model is None else Model._of(model)
+        self._model = None if model is None else as_model(model)
         if not isinstance(embeddings, str | Model | bool | None):
             raise UsageError("A memory's embeddings are a model's name, an ab.Model or False.")
         self._embeddings = embeddings
@@ -288,7 +288,7 @@ class Memory:
         async def live(effect: Effect) -> Outcome:
             how = "extract" if self._extract else "all"
             if self._extract is None:
-                spec = (model or scope.context.model or Model._of(None)).spec
+                spec = (model or scope.context.model or as_model(None)).spec
                 # What so small a model says is no more worth keeping than what it extracts.
                 how = "people" if spec.partition(":")[0] == "local" else "extract"
             node = session

@@ -18,7 +18,7 @@ from anabranch._run.scope import Scope, current, operation
 from anabranch._session.session import Session, T_co, require_session, turn
 from anabranch._session.values import Invalid
 from anabranch.errors import UsageError
-from anabranch.models._model import Model
+from anabranch.models._model import Model, as_model
 
 NONE = "none"
 _WORDS = {"yes": True, "true": True, "no": False, "false": False}
@@ -101,7 +101,7 @@ class Selector(Workflow[T_co]):
         self._options: list[tuple[str | None, Workflow[T_co]]] = [
             (None if name is None else canonical(str(name)), workflow(flow)) for name, flow in pairs
         ]
-        self._model = None if model is None else Model._of(model)
+        self._model = None if model is None else as_model(model)
         self.instructions, self._view = instructions, view
 
     def _flow_members(self) -> Iterator[tuple[str, Workflow, str | None]]:

@@ -22,7 +22,7 @@ from anabranch._session.projection import Cut, Prompt, Reader, project
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch.errors import ContextOverflow, Error
-from anabranch.models._model import Model
+from anabranch.models._model import Model, as_model, model_identity
 from anabranch.models._protocol import Reply, Request, ToolSpec
 
 _SMALLEST_VIEW = 64
@@ -54,7 +54,7 @@ class Speaker:
     ) -> None:
         self._scope, self._name, self._output, self._view = scope, name, output, view
         self._own_model = model
-        self._model = model or scope.context.model or Model._of(None)
+        self._model = model or scope.context.model or as_model(None)
         self._budget, self._tight = view.max_tokens if view else None, False
         if output is not None:
             schema = msgspec.json.encode(output.schema).decode()
@@ -72,7 +72,7 @@ class Speaker:
             "instructions": self._instructions,
             "tools": tools,
             "output": self._output and self._output.schema,
-            "model": self._own_model and self._own_model._identity,
+            "model": self._own_model and model_identity(self._own_model),
         }
         self._head, self._spec = head_of(spec), _spec_blob(msgspec.json.encode(spec))
 
@@ -111,7 +111,7 @@ class Speaker:
             session=session,
             spec=self._spec,
             info={"cut": list(cut)} if any(cut) else None,
-            variant=b"" if self._own_model else fingerprint(model._identity)[:6],
+            variant=b"" if self._own_model else fingerprint(model_identity(model))[:6],
         )
         try:
             outcome = await effect.perform(partial(self._live, prompt))

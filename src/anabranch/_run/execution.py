@@ -30,7 +30,7 @@ from anabranch._session.session import MAIN, Session, require_session
 from anabranch._session.usage import NOTHING
 from anabranch._session.values import decoder, type_key
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
-from anabranch.models._model import Model
+from anabranch.models._model import Model, as_model, describe_model, restore_model
 from anabranch.stores._protocol import Batch, Lease, RunRow, Status, Store
 from anabranch.stores._transfer import commit
 
@@ -86,7 +86,7 @@ def run_id(id: str | None) -> str:
 def _remember(store: Store, id: str, model: Model) -> None:
     with _models_lock:
         _models.pop((store.url, id), None)
-        if model is not Model._restore({"spec": model.spec}):  # a name alone needs no keeping
+        if model is not restore_model({"spec": model.spec}):  # a name alone needs no keeping
             _models[store.url, id] = model
         if len(_models) > _MAX_MODELS:
             _models.pop(next(iter(_models), ("", "")), None)
@@ -115,8 +115,8 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
         if session is not None:
             state.input, state.input_type = require_session(session).id, type_key(session._decode)
     if order.model is not None or state.model is None:
-        model = Model._of(order.model)
-        state.model = model._describe()
+        model = as_model(order.model)
+        state.model = describe_model(model)
         _remember(order.store, id, model)
     elif row is None and (known := _models.get((order.store.url, order.reuse or ""))):
         _remember(order.store, id, known)
@@ -147,7 +147,7 @@ def restore(
     entries = read_entries(store, context.id, scope=part) if row else []
     context.journal = Journal(store, entries)
     assert state.model is not None
-    context.model = _models.get((store.url, context.id)) or Model._restore(state.model)
+    context.model = _models.get((store.url, context.id)) or restore_model(state.model)
     context.budget = Budget(**state.budget or {})
     context.spent = row.usage if row else NOTHING
     if state.reuse is not None:
@@ -250,7 +250,7 @@ class Execution:
     def _restore(self, state: State, row: RunRow | None) -> None:
         restore(self.context, self.store, state, row)
         if self.order.model is not None:  # however many runs have started meanwhile
-            self.context.model = Model._of(self.order.model)
+            self.context.model = as_model(self.order.model)
 
     async def _go(self, state: State, session: Session) -> Run[Any]:
         context, began = self.context, time.monotonic()

@@ -26,7 +26,7 @@ from anabranch._run.scope import Paused, Scope, current
 from anabranch._session.session import Session
 from anabranch._tracebacks import shorten
 from anabranch.errors import Diverged, UsageError
-from anabranch.models._model import Model
+from anabranch.models._model import Model, restore_model
 from anabranch.stores import open_store
 
 T = TypeVar("T")
@@ -151,7 +151,7 @@ async def areplay(flow: Runnable[T], id: str, *, store: StoreSpec = None) -> Run
 def _load(context: Context, store: StoreSpec) -> tuple[Run, Session]:
     stored = load_run(context.id, store=store)
     context.journal = Journal(stored._store, read_entries(stored._store, context.id))
-    context.model = Model._restore(stored._state.model or {})
+    context.model = restore_model(stored._state.model or {})
     return stored, load_input(stored._store, stored._state)
 
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from anabranch.errors import MissingExtra, ModelError
-
-if TYPE_CHECKING:
-    from anabranch.models._model import Model
+from anabranch.models._model import Model, as_model
 
 Embeddings: TypeAlias = "str | Model | bool | None"
 """A model; False for words only; None for the local model if it is installed; True for it."""
@@ -31,9 +29,7 @@ def embedder(embeddings: Embeddings) -> Embedder | None:
         return None
     if embeddings is None:
         return _default()
-    from anabranch.models._model import Model
-
-    model = Model._of("local" if embeddings is True else embeddings)
+    model = as_model("local" if embeddings is True else embeddings)
     if model.spec == "local":
         from anabranch.memory._minilm import shared
 

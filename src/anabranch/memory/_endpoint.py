@@ -15,9 +15,9 @@ import msgspec
 from anabranch.errors import ModelError, UsageError
 from anabranch.memory._embeddings import Vector
 from anabranch.memory._http import HttpFault, call
-from anabranch.models._endpoint import resolve
 from anabranch.models._model import Model
 from anabranch.models._presets import PRESETS
+from anabranch.models._resolving import resolve
 from anabranch.models._settings import of_answer, public_url
 
 _CHARACTERS = 2000

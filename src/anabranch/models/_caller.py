@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import random
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from msgspec.structs import replace
 
@@ -20,9 +21,6 @@ from anabranch.models._gate import Gate, gate_of
 from anabranch.models._prices import Price
 from anabranch.models._protocol import Backend, Emit, Reply, Request, Transient
 
-if TYPE_CHECKING:
-    from anabranch.models._model import Model
-
 _BUILTIN = dict.fromkeys(_presets.PRESETS, "anabranch.models._remote:RemoteBackend") | {
     "local": "anabranch.models._local:LocalBackend"
 }
@@ -34,11 +32,22 @@ _log = logging.getLogger("anabranch.models")
 _jitter = random.Random()
 
 
+class ModelLike(Protocol):
+    """What a caller uses of a `Model`, which is built on this module."""
+
+    spec: str
+    base_url: str | None
+    settings: Mapping[str, Any]
+
+    async def complete(self, request: Request, emit: Emit | None = None) -> Reply: ...
+
+
 class Caller:
     """The live side of a Model."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelLike, fallbacks: Sequence[ModelLike]) -> None:
         self._model = model
+        self._fallbacks = fallbacks
         self._prefix = model.spec.partition(":")[0]
         try:
             self._factory = _plugins.find("models", self._prefix, _BUILTIN)
@@ -53,7 +62,7 @@ class Caller:
                 return await self._route().complete(request, emit and _without_blanks(emit))
         except ModelError as error:
             # A cut or declined reply is an answer of sorts: the model was there to give it.
-            if not self._model._fallbacks or isinstance(error, Truncated | Refused):
+            if not self._fallbacks or isinstance(error, Truncated | Refused):
                 raise
             failure = error
         return await self._fall_back(failure, request, emit)
@@ -67,7 +76,7 @@ class Caller:
 
     async def _fall_back(self, failure: ModelError, request: Request, emit: Emit | None) -> Reply:
         spent, causes = _usage_of(failure), [str(failure)]
-        for model in self._model._fallbacks:
+        for model in self._fallbacks:
             _log.warning("Falling back to %s. %s", model.spec, causes[-1])
             if emit:
                 emit("retry", causes[-1])
@@ -85,7 +94,7 @@ class Caller:
 class _Route:
     """A back end, with the limit and the price of its endpoint."""
 
-    def __init__(self, model: Model, backend: Backend) -> None:
+    def __init__(self, model: ModelLike, backend: Backend) -> None:
         self._spec, self._backend = model.spec, backend
         endpoint = getattr(backend, "_endpoint", None) if _is_preset(model) else None
         self._place = endpoint.origin if endpoint else f"{model.base_url} {model.spec}"
@@ -166,7 +175,7 @@ def _without_blanks(emit: Emit) -> Emit:
     return lambda kind, piece: emit(kind, piece) if piece else None
 
 
-def _is_preset(model: Model) -> bool:
+def _is_preset(model: ModelLike) -> bool:
     return model.spec.partition(":")[0] in _presets.PRESETS
 
 

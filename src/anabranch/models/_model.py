@@ -1,4 +1,8 @@
-"""A model as the user names it: a spec and settings, with no connection behind it yet."""
+"""A model as the user names it: a spec and settings, with no connection behind it yet.
+
+Users subclass `Model`, so every name on it is a promise. What the rest of the library needs from
+a model is therefore in the functions below the class.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,22 @@ from anabranch.models import _presets, _settings
 if TYPE_CHECKING:
     from anabranch.models._caller import Caller
     from anabranch.models._protocol import Emit, Reply, Request
+
+
+class _Internals:
+    """What a Model holds besides its public attributes."""
+
+    def __init__(
+        self, key: str | Secret | None, fallbacks: tuple[Model, ...], identity: list[Any]
+    ) -> None:
+        self.key = key
+        self.fallbacks = fallbacks
+        self.identity = identity
+        self.key_withheld = False
+        """It was restored from a run, which did not record the key that it had."""
+        self.notice = ""
+        """Printed at the first call."""
+        self.caller: Caller | None = None
 
 
 class Model:
@@ -44,33 +64,28 @@ class Model:
         _presets.hide_keys()
         if base_url is not None:
             _settings.check_url(base_url, "base_url")
-        given = settings.pop("fallbacks", None) or []
-        fallbacks: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-        self._fallbacks = tuple(map(Model._of, fallbacks))
+        fallbacks = _as_models(settings.pop("fallbacks", None) or [])
         self.spec = spec
         self.base_url = base_url
         self.settings: Mapping[str, Any] = MappingProxyType(_settings.checked(settings))
-        self._key = api_key
-        self._key_withheld = False
-        self._notice = ""
-        self._caller: Caller | None = None
-        self._identity: Any = [spec, _settings.of_answer(self.settings)]
+        identity = [spec, _settings.of_answer(self.settings)]
+        self._internals = _Internals(api_key, fallbacks, identity)
 
     @property
     def api_key(self) -> str | None:
         """The key that this Model was given, if any. Environment variables are not consulted."""
-        return self._key.reveal() if isinstance(self._key, Secret) else self._key
+        key = self._internals.key
+        return key.reveal() if isinstance(key, Secret) else key
 
     async def complete(self, request: Request, emit: Emit | None = None) -> Reply:
         """Answers one request, with retries, the endpoint's limit, fallbacks and a price."""
-        if self._caller is None:
-            from anabranch.models._caller import Caller
-
-            if self._notice:
-                print(self._notice, file=sys.stderr)
-                self._notice = ""
-            self._caller = Caller(self)
-        return await self._caller.complete(request, emit)
+        internals = self._internals
+        if internals.caller is None:
+            if internals.notice:
+                print(internals.notice, file=sys.stderr)
+                internals.notice = ""
+            internals.caller = _new_caller(self)
+        return await internals.caller.complete(request, emit)
 
     def __repr__(self) -> str:
         return f"Model({self.spec!r})"
@@ -82,58 +97,99 @@ class Model:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model._restore, (self._describe(),)
-
-    @staticmethod
-    def _is_spec(text: str) -> bool:
-        """Whether this can only be the name of a provider's model."""
-        prefix, _, name = text.partition(":")
-        return prefix in _presets.PRESETS and name.split() == [name]
-
-    @staticmethod
-    def _of(value: str | Model | None) -> Model:
-        if isinstance(value, Model):
-            return value
-        if value is None:
-            spec = os.environ.get("ANABRANCH_MODEL", "").strip()
-            return _named(spec) if spec else _default()
-        if not isinstance(value, str):
-            raise UsageError(
-                f'A model is an ab.Model or a name such as "openai:gpt-5", '
-                f"not a {type(value).__name__}."
-            )
-        return _named(value)
-
-    def _describe(self) -> dict[str, Any]:
-        """What a run records of its model. It holds no credential."""
-        record: dict[str, Any] = {"spec": self.spec}
-        if settings := _settings.of_record(self.settings):
-            record["settings"] = settings
-        if self._fallbacks:
-            record["fallbacks"] = [model._describe() for model in self._fallbacks]
-        if self.base_url:
-            record["base_url"] = _settings.public_url(self.base_url)
-        if isinstance(self._key, Secret) and self._key.variable:
-            record["key_variable"] = self._key.variable
-        elif self.base_url and (self._key is not None or self._key_withheld):
-            # This server had a key of its own, so it must not get the provider's in its place.
-            record["key_withheld"] = True
-        return record
+        return Model._restore, (describe_model(self),)
 
     @staticmethod
     def _restore(record: Mapping[str, Any]) -> Model:
-        if len(record) == 1:
-            return _named(record["spec"])
-        variable = record.get("key_variable")
-        model = Model(
-            record["spec"],
-            base_url=record.get("base_url"),
-            api_key=Secret.env(variable) if variable else None,
-            fallbacks=[Model._restore(other) for other in record.get("fallbacks", ())],
-            **record.get("settings", {}),
+        """Pickles name this method, so it stays."""
+        return restore_model(record)
+
+
+def _internals(model: Model) -> _Internals:
+    return model._internals  # noqa: SLF001 - the one way in, for the functions of this module
+
+
+def as_model(value: str | Model | None) -> Model:
+    """The Model that an argument stands for. None is `ANABRANCH_MODEL`, else the embedded one."""
+    if isinstance(value, Model):
+        return value
+    if value is None:
+        spec = os.environ.get("ANABRANCH_MODEL", "").strip()
+        return _named(spec) if spec else _default()
+    if not isinstance(value, str):
+        raise UsageError(
+            f'A model is an ab.Model or a name such as "openai:gpt-5", '
+            f"not a {type(value).__name__}."
         )
-        model._key_withheld = record.get("key_withheld", False)
-        return model
+    return _named(value)
+
+
+def is_model_spec(text: str) -> bool:
+    """Whether this can only be the name of a provider's model."""
+    prefix, _, name = text.partition(":")
+    is_one_word = name.split() == [name]
+    return prefix in _presets.PRESETS and is_one_word
+
+
+def check_provider(model: Model) -> None:
+    """Refuses a model whose provider is unknown, which its first call would do otherwise."""
+    _new_caller(model)
+
+
+def model_identity(model: Model) -> list[Any]:
+    """The spec and the settings that can change an answer. It goes into request digests."""
+    return _internals(model).identity
+
+
+def key_is_withheld(model: Model) -> bool:
+    """Whether the model was restored from a run without the key that its server was given."""
+    return _internals(model).key_withheld
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    """What a run records of its model. It holds no credential."""
+    internals = _internals(model)
+    record: dict[str, Any] = {"spec": model.spec}
+    if settings := _settings.of_record(model.settings):
+        record["settings"] = settings
+    if internals.fallbacks:
+        record["fallbacks"] = [describe_model(other) for other in internals.fallbacks]
+    if model.base_url:
+        record["base_url"] = _settings.public_url(model.base_url)
+    had_own_key = internals.key is not None or internals.key_withheld
+    if isinstance(internals.key, Secret) and internals.key.variable:
+        record["key_variable"] = internals.key.variable
+    elif model.base_url and had_own_key:
+        # This server must not get the provider's key in place of its own.
+        record["key_withheld"] = True
+    return record
+
+
+def restore_model(record: Mapping[str, Any]) -> Model:
+    """The Model that `describe_model` described. A spec alone gives the one shared Model."""
+    if len(record) == 1:
+        return _named(record["spec"])
+    variable = record.get("key_variable")
+    model = Model(
+        record["spec"],
+        base_url=record.get("base_url"),
+        api_key=Secret.env(variable) if variable else None,
+        fallbacks=[restore_model(other) for other in record.get("fallbacks", ())],
+        **record.get("settings", {}),
+    )
+    _internals(model).key_withheld = record.get("key_withheld", False)
+    return model
+
+
+def _as_models(given: Any) -> tuple[Model, ...]:
+    several = given if isinstance(given, list | tuple) else [given]
+    return tuple(map(as_model, several))
+
+
+def _new_caller(model: Model) -> Caller:
+    from anabranch.models._caller import Caller
+
+    return Caller(model, _internals(model).fallbacks)
 
 
 @cache
@@ -144,7 +200,7 @@ def _named(spec: str) -> Model:
 @cache
 def _default() -> Model:
     model = Model("local")
-    model._notice = (
+    _internals(model).notice = (
         "No model was chosen, so the small embedded one is used. For a stronger one, set "
         "ANABRANCH_MODEL or pass a model, such as anthropic:claude-sonnet-4-5."
     )

@@ -16,9 +16,9 @@ from anabranch.errors import ModelError
 from anabranch.models import _faults, _wire
 from anabranch.models._anthropic import Messages
 from anabranch.models._chat import Chat, rejected_generation
-from anabranch.models._endpoint import resolve
 from anabranch.models._gemini import Gemini
 from anabranch.models._protocol import Emit, Reply, Request, Transient
+from anabranch.models._resolving import resolve
 from anabranch.models._responses import Responses
 from anabranch.models._sse import EventParser
 

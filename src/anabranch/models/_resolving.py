@@ -1,0 +1,148 @@
+"""Working out where a Model's requests go, in which protocol, and with which key."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from base64 import b64encode
+from urllib.parse import SplitResult, quote, unquote, urlsplit
+
+from anabranch._secrets import hide
+from anabranch.errors import ModelError, UsageError
+from anabranch.models._endpoint import Endpoint
+from anabranch.models._model import Model, key_is_withheld
+from anabranch.models._presets import PRESETS, hide_keys
+from anabranch.models._settings import check_url, public_url
+
+_HOSTS = {
+    "openai": r"([\w-]+\.)?api\.openai\.com",
+    "anthropic": r"api\.anthropic\.com",
+    "google": r"generativelanguage\.googleapis\.com",
+    "azure": r".+\.(openai|cognitiveservices|services\.ai)\.azure\.com",
+    "openrouter": r"openrouter\.ai",
+    "deepseek": r"api\.deepseek\.com",
+    "groq": r"api\.groq\.com",
+    "mistral": r"api\.mistral\.ai",
+}
+_OLLAMA_PORT = 11434
+
+
+def resolve(model: Model) -> Endpoint:
+    prefix, _, name = model.spec.partition(":")
+    preset = PRESETS[prefix]
+    if not name or name != name.strip() or not name.isprintable():
+        raise UsageError(f'{model.spec!r} names no model. Write "{prefix}:NAME".')
+    hide_keys()
+    parts = _address(model, prefix)
+    host = parts.hostname or ""
+    known = next((vendor for vendor, hosts in _HOSTS.items() if re.fullmatch(hosts, host)), "")
+    vendor = prefix
+    if prefix == "openai":
+        vendor = known or ("ollama" if parts.port == _OLLAMA_PORT else "")
+    api = "chat" if prefix == "openai" and vendor != "openai" else preset.api
+    if "api" in model.settings:
+        if api not in ("chat", "responses"):
+            raise UsageError(f"{prefix}: models have one protocol. Leave out the api setting.")
+        api = model.settings["api"]
+
+    key_advice = f"Set {preset.keys[0]}, or pass ab.Model({model.spec!r}, api_key=...)."
+    if key_is_withheld(model):
+        key_advice = (
+            "A run does not record its model's key. Pass the model again when you resume, or "
+            "give the key as api_key=ab.Secret.env(NAME)."
+        )
+    headers = _credentials(model, parts, api, vendor)
+    if known and not headers and not model.settings.get("headers") and "key=" not in parts.query:
+        raise ModelError(f"{model.spec} needs an API key. {key_advice}")
+    headers["content-type"] = "application/json"
+    if api == "messages":
+        # The later version refuses sampling settings, and adds nothing that is used here.
+        headers["anthropic-version"] = "2023-06-01"
+    headers |= {key.lower(): text for key, text in model.settings.get("headers", {}).items()}
+
+    parts = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="")
+    source = "base_url" if model.base_url else preset.urls[0]
+    return Endpoint(
+        spec=model.spec,
+        name=name,
+        api=api,
+        vendor=vendor,
+        base=public_url(parts.geturl()),
+        loopback=_is_loopback(host),
+        key_advice=key_advice,
+        url_advice=f"Check that the server is running, and that {source} is right.",
+        url=_route(parts, api, name, model.settings.get("stream", True)),
+        headers=headers,
+    )
+
+
+def _first_set(names: tuple[str, ...]) -> tuple[str, str]:
+    values = ((name, os.environ.get(name, "").strip()) for name in names)
+    return next((pair for pair in values if pair[1]), ("", ""))
+
+
+def _address(model: Model, prefix: str) -> SplitResult:
+    preset = PRESETS[prefix]
+    source, url = ("base_url", model.base_url) if model.base_url else _first_set(preset.urls)
+    if source == "OLLAMA_HOST" and "://" not in url:
+        url = f"http://{url}" if re.search(r":\d+$", url) else f"http://{url}:{_OLLAMA_PORT}"
+    url = url or preset.url
+    if not url:
+        raise ModelError(f"{model.spec} needs an address. Set {preset.urls[0]}, or pass base_url.")
+    check_url(url, source)
+    parts = urlsplit(url)
+    path = parts.path.rstrip("/")
+    if prefix == "azure" and path in ("", "/openai"):
+        path = "/openai/v1"
+    elif not path and prefix in ("ollama", "vllm"):
+        path = "/v1"
+    elif not path and prefix == "groq":
+        path = "/openai/v1"
+    return parts._replace(path=path)
+
+
+def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dict[str, str]:
+    variable, key = "", model.api_key
+    if key is None and not key_is_withheld(model):
+        variable, key = _first_set(PRESETS[model.spec.partition(":")[0]].keys)
+    key = (key or "").strip()
+    hide(key)
+    if not (key.isascii() and key.isprintable()):
+        raise ModelError(
+            f"The API key for {model.spec} holds a line break or another character that no key "
+            "has. Copy it again."
+        )
+    headers = {}
+    if key:
+        own = {"messages": "x-api-key", "gemini": "x-goog-api-key"}.get(api)
+        own = own or ("api-key" if vendor == "azure" else None)
+        bearer = {"authorization": f"Bearer {key}"}
+        headers = {own: key} if own and not variable.endswith("_TOKEN") else bearer
+    if parts.username is not None:
+        login = b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+        hide(login)
+        headers["authorization"] = f"Basic {login}"
+    return headers
+
+
+def _route(parts: SplitResult, api: str, name: str, stream: bool) -> str:
+    path, query = parts.path, parts.query
+    if api == "gemini":
+        version = "" if re.search(r"/v\d\w*(/|$)", path) else "/v1beta"
+        model = quote(name.removeprefix("models/"), safe="")
+        path += f"{version}/models/{model}:{'streamG' if stream else 'g'}enerateContent"
+        query = "&".join(filter(None, [query, "alt=sse" * stream]))
+    elif api == "messages":
+        path = path.removesuffix("/v1") + "/v1/messages"
+    else:
+        path += "/responses" if api == "responses" else "/chat/completions"
+    return parts._replace(path=path, query=query).geturl()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
