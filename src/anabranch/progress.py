@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from anabranch._run.events import Event
 from anabranch._session.session import MAIN
-from anabranch._terminal import one_line
+from anabranch._text import one_line
 
 if TYPE_CHECKING:
     from rich.console import Console

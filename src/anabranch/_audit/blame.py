@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from anabranch._audit.report import Report, brief, short
+from anabranch._audit.report import Report, short
 from anabranch._audit.trace import Trace
 from anabranch._session.blame import Line
+from anabranch._text import brief
 from anabranch.errors import NotFound, UsageError
 
 

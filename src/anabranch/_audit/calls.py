@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from anabranch._audit.report import Report, Spent, brief, money, quoted, table
+from anabranch._audit.report import Report, Spent, money, quoted, table
 from anabranch._audit.trace import Trace, failure, spent
 from anabranch._flow.speaker import head_of
 from anabranch._objects import TAG, Blob
@@ -19,6 +19,7 @@ from anabranch._run.record import Record, fingerprint
 from anabranch._session import message
 from anabranch._session.projection import Cut, Reader, project
 from anabranch._session.usage import NOTHING
+from anabranch._text import brief
 from anabranch.errors import NotFound
 from anabranch.stores._transfer import reader
 

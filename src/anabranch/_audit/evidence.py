@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from anabranch import _objects
 from anabranch._audit.calls import Call, call_id, calls_of, cut_of, spec_of
-from anabranch._audit.report import Report, brief, count, quoted, short
+from anabranch._audit.report import Report, quoted, short
 from anabranch._audit.trace import Role, Trace, wording
 from anabranch._run.journal import Entry
 from anabranch._session import graph, rendering
 from anabranch._session.chunk import Chunk
 from anabranch._session.projection import hiding
 from anabranch._session.session import Session
+from anabranch._text import brief, count
 from anabranch.stores._transfer import reader
 
 _VERBS = {

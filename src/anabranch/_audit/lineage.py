@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anabranch._audit.report import Report, brief, escaped, short, table, to_json
+from anabranch._audit.report import Report, escaped, short, table, to_json
 from anabranch._audit.trace import Role, Trace, spent, wording
 from anabranch._session.session import Session
 from anabranch._session.usage import NOTHING
+from anabranch._text import brief
 
 _STYLES = {
     "kept": "fill:#d7f5ee,stroke:#0b8a73,color:#10231f",

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from anabranch._audit.report import brief, count
 from anabranch._audit.trace import Trace
 from anabranch._audit.why import told, why
 from anabranch._run.run import Run
 from anabranch._session.notebook import box
+from anabranch._text import brief, count
 
 
 def run_html(run: Run) -> str:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import fields
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
+from anabranch import _text
 from anabranch._session.usage import Usage
-from anabranch._terminal import printable
+from anabranch._text import printable
 
 _LONGEST_LIST = 60
+_WIDEST_COLUMN = 48
 
 
 class _AsObject:
@@ -59,12 +61,6 @@ def escaped(line: str) -> str:
     return printable(line).replace("\n", "\\n")
 
 
-def brief(text: str, width: int = 100) -> str:
-    """The start of a text, on one line."""
-    line = " ".join(text[: width * 4].split())
-    return line if len(line) <= width and len(text) <= width * 4 else f"{line[: width - 1]}…"
-
-
 def short(id: str) -> str:
     """Enough of a Session's id to name it in a run."""
     return id[:11]
@@ -75,25 +71,14 @@ def quoted(text: str, indent: int) -> list[str]:
     return [f"{' ' * indent}| {line}" for line in printable(text).rstrip("\n").split("\n")]
 
 
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def money(cost: float | None) -> str:
     return "unknown" if cost is None else f"${cost:,.4f}"
 
 
-def table(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
-    """Aligned columns. The last is not padded, unless it is among those set to the `right`."""
-    cells, numeric = [[escaped(cell) for cell in row] for row in rows], set(right)
-    widths = [min(48, max(map(len, column))) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(widths[at]) if at in numeric else cell.ljust(widths[at])
-            for at, cell in enumerate(row)
-        )
-        for row in cells
-    ]
+def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> list[str]:
+    """Aligned columns. Those in `right` are numbers."""
+    cells = [[escaped(cell) for cell in row] for row in rows]
+    return _text.table(cells, right, _WIDEST_COLUMN)
 
 
 def abridged(lines: list[str]) -> list[str]:

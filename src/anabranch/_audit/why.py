@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from anabranch._audit.report import Report, Spent, abridged, brief, count, money, short, table
+from anabranch._audit.report import Report, Spent, abridged, money, short, table
 from anabranch._audit.trace import Trace, failure, spent, wording
 from anabranch._run.journal import Entry
 from anabranch._run.run import status_of
@@ -16,6 +16,7 @@ from anabranch._session import graph
 from anabranch._session.merge_files import merge_files
 from anabranch._session.session import Session
 from anabranch._session.usage import NOTHING, Usage
+from anabranch._text import brief, count
 from anabranch.stores._protocol import Status
 
 _VERBS = {"approve": "approved", "reject": "rejected", "answer": "answered"}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from anabranch._cli.commands import DONE, FAILED, Args, Commands, spell
-from anabranch._cli.output import count, note, say, say_json
+from anabranch._cli.output import note, say, say_json
+from anabranch._text import count
 from anabranch.errors import NotFound
 
 

@@ -8,12 +8,12 @@ from typing import Any, get_args
 from anabranch import _objects
 from anabranch._cli import auditing, output
 from anabranch._cli.commands import Args, Commands, spell
-from anabranch._cli.output import count, indented, note, say, say_json, table
+from anabranch._cli.output import indented, note, say, say_json, table
 from anabranch._cli.reports import describe_pending, listing, outcome, summary
 from anabranch._run.run import Run, list_runs, load_run, load_session, status_of
 from anabranch._session.chunk import Chunk
 from anabranch._session.session import Session
-from anabranch._terminal import one_line, printable
+from anabranch._text import count, one_line, printable
 from anabranch.errors import Error, UsageError
 from anabranch.stores._protocol import Status
 

@@ -8,7 +8,7 @@ import msgspec
 
 from anabranch._cli.commands import Args, Commands
 from anabranch._cli.output import indented, note, say, say_json
-from anabranch._terminal import one_line
+from anabranch._text import one_line
 from anabranch.errors import NotFound, UsageError
 
 if TYPE_CHECKING:

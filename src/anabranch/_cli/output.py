@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
+from anabranch import _text
 from anabranch._secrets import scrub
 from anabranch._session.usage import Usage
-from anabranch._terminal import one_line, printable
+from anabranch._text import one_line, printable
 
 
 def say(text: str = "") -> None:
@@ -39,14 +40,9 @@ def _plain(value: Any) -> Any:
 
 def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
     """Prints aligned columns. Those in `right` are numbers."""
-    from rich.cells import cell_len
-
     cells = [[one_line(str(cell), 200) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        padded = (gaps[i] + cell if i in right else cell + gaps[i] for i, cell in enumerate(row))
-        print("  ".join(padded).rstrip())
+    for line in _text.table(cells, right):
+        print(line)
 
 
 def indented(text: str) -> str:
@@ -56,7 +52,3 @@ def indented(text: str) -> str:
 
 def cost(usage: Usage) -> str:
     return "?" if usage.cost is None else f"${usage.cost:,.4f}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

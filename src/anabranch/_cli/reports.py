@@ -10,7 +10,7 @@ from anabranch._cli.output import indented
 from anabranch._run import faults
 from anabranch._run.run import Pending, Run, status_of
 from anabranch._session.session import Session
-from anabranch._terminal import one_line
+from anabranch._text import one_line
 
 
 def listing(run: Run[Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from anabranch._cli import asking, cluster, failures, inputs
 from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, spell
 from anabranch._cli.loading import flow_of, load_flow
-from anabranch._cli.output import count, note, say, say_json
+from anabranch._cli.output import note, say, say_json
 from anabranch._cli.reports import describe_pending, summary
 from anabranch._flow.workflow import Workflow
 from anabranch._run import start
@@ -23,6 +23,7 @@ from anabranch._run.execution import run_id
 from anabranch._run.record import State
 from anabranch._run.run import FINISHED, Run, load_run
 from anabranch._session.session import Session
+from anabranch._text import count
 from anabranch.errors import Error, UsageError
 from anabranch.progress import Progress
 

@@ -7,9 +7,10 @@ import json
 from typing import Any, NoReturn
 
 from anabranch._cli.commands import Args, Commands, spell
-from anabranch._cli.output import count, note, say_json
+from anabranch._cli.output import note, say_json
 from anabranch._cli.reports import summary
 from anabranch._run.run import Pending, Run, load_run
+from anabranch._text import count
 from anabranch.errors import NotFound, UsageError
 
 _TYPES: dict[type, set[str]] = {

@@ -30,7 +30,7 @@ from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch._session.values import Invalid, dump
-from anabranch._terminal import printable
+from anabranch._text import printable
 from anabranch._tracebacks import shorten
 from anabranch.errors import (
     BudgetExceeded,

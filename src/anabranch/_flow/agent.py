@@ -22,6 +22,7 @@ from anabranch._run.scope import Scope
 from anabranch._session.chunk import Chunk
 from anabranch._session.session import Session
 from anabranch._session.values import Invalid
+from anabranch._text import shortened
 from anabranch.errors import Error, OutputError, StepLimit, UsageError
 from anabranch.models._model import Model, as_model, is_model_spec
 
@@ -142,7 +143,7 @@ class Agent(Workflow[T_co]):
                 yield tool._name or tool.flow._flow_title(), tool.flow, tool._name
 
     def _flow_summary(self) -> str:
-        text = self.instructions if len(self.instructions) <= 60 else f"{self.instructions[:57]}..."
+        text = shortened(self.instructions, 60)
         parts = [repr(text), *([repr(self._model.spec)] if self._model else [])]
         if names := [tool.name for tool in self._tools if isinstance(tool, Tool)]:
             parts.append(f"tools=[{', '.join(names)}]")

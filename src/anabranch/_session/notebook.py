@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from anabranch._session import graph
-from anabranch._terminal import printable
+from anabranch._text import printable
 
 if TYPE_CHECKING:
     from anabranch._session.session import Session

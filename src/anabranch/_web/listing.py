@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anabranch._audit.report import Spent, brief
+from anabranch._audit.report import Spent
 from anabranch._audit.trace import Trace, failure
 from anabranch._run import record
 from anabranch._run.pending import Kind
 from anabranch._run.record import State
 from anabranch._run.run import Run, status_of
 from anabranch._session.step import Encoded, read_steps
+from anabranch._text import brief
 from anabranch.errors import StoreError
 from anabranch.stores._protocol import RunRow, Status, Store
 from anabranch.stores._transfer import reader

@@ -30,7 +30,7 @@ from anabranch._run.scope import Scope
 from anabranch._run.start import Options, plan
 from anabranch._secrets import scrub
 from anabranch._session.session import Session
-from anabranch._terminal import one_line
+from anabranch._text import one_line
 from anabranch._web.pieces import Relay
 from anabranch.errors import Error, NotFound, RunBusy, StoreError, UsageError
 from anabranch.models import Model

@@ -11,6 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from anabranch._secrets import scrub
+from anabranch._text import brief
 from anabranch.errors import ContextOverflow, ModelError, Refused, Truncated
 from anabranch.models._endpoint import Endpoint
 from anabranch.models._protocol import Transient
@@ -54,9 +55,8 @@ class Reported(Exception):
 
 def shown(text: object) -> str:
     """A server's words, made safe for a message: no key, no control codes, one short line."""
-    words = " ".join(scrub(str(text))[:2000].split())
-    words = "".join(char if char.isprintable() else "?" for char in words)
-    return words if len(words) <= 600 else words[:600] + "..."
+    line = brief(scrub(str(text)), 600, mark="...")
+    return "".join(char if char.isprintable() else "?" for char in line)
 
 
 def truncated(reason: object) -> Truncated:
