@@ -1,17 +1,58 @@
-"""Values that must reach no store, log, error message or model."""
+"""Values that must reach no store, log, error message or model, and how they are recognised.
+
+A value is hidden once, for the whole process, and then scrubbed from all that is recorded or
+raised. Hiding too little leaks a key. Hiding too much is no safer a mistake: with the password
+"postgres" hidden, that word is gone from every file, reply and fact. So what counts as a
+credential is decided here and nowhere else, by how sure we can be:
+
+- A `Secret` or an API key is declared to be one: `hide`.
+- A URL has places for them: `hide_in_url`. A value that its public form shows anyway is no secret.
+- A model's headers and settings say so by their names: `hide_in_headers`, `without_credentials`.
+- Another program's arguments and variables may hold anything: `hide_suspected`.
+
+Take care in changing a pattern. What is left of a model's settings, a memory's URL and an MCP
+server's command goes into digests, so a stored run is reused only while the result is the same.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import re
+from collections.abc import Mapping
 from typing import Any, NoReturn
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote, unquote, unquote_plus, urlencode, urlsplit
 
 from anabranch.errors import UsageError
 
 MIN_LENGTH = 8
 """Shorter values, such as the key "x" of a local server, would mangle ordinary text."""
 MASK = "[secret]"
+
+URL_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+# People leave a "/" or a "?" in a password unescaped, so this takes more than a URL parser would.
+_PASSWORD = re.compile(r"(?P<user>://[^:/@]*):(?P<password>[^?]*|[^/]*)@")
+_PASSWORD_PARAMETER = re.compile(r"(?:ssl)?password=(.*)")
+_LOGIN = re.compile(r"(?<=://)[^/]*@|[?&]password=[^&]*")
+_WEB_ADDRESS = re.compile(r"(https?://)(?:[^\s/?#]*@)?([^\s/?#'\"]+)[^\s'\"]*")
+
+# A header or a query parameter that was added for a model's server is seldom anything else, so
+# a hint anywhere in its name is enough. Other names must end in one: AUTHOR and max_tokens do not.
+_HEADER_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|cred|code", re.IGNORECASE)
+_SETTING_NAME = re.compile(
+    r"authorization|(.*[_-])?(api[_-]?key|secret|password|(access|auth\w*|bearer)[_-]?token)",
+    re.IGNORECASE,
+)
+_ARGUMENT_NAME = re.compile(
+    r"(key|token|secret|pass(word|wd)?|auth(orization)?|credentials?|cookie|_pat|sig(nature)?)$",
+    re.IGNORECASE,
+)
+_PUBLIC_HEADER = re.compile(
+    r"anthropic-(beta|version)|openai-(beta|organization|project)|http-referer|x-title|user-agent",
+    re.IGNORECASE,
+)
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,11}")
+_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.=+-]{20,}")
 
 _hidden: tuple[str, ...] = ()
 
@@ -49,6 +90,133 @@ def scrub_json(value: Any) -> Any:
     return value
 
 
+def hide_variable(name: str) -> str:
+    """The key in an environment variable, now hidden; or "" if it is not set."""
+    key = os.environ.get(name, "").strip()
+    hide(key)
+    return key
+
+
+def hide_in_url(url: str) -> None:
+    """Hides the credentials in the URL of a model, a proxy, a store or a memory."""
+    shown = public_url(url)
+    for value in _web_credentials(url) if _is_web(url) else _passwords(url):
+        if value not in shown:
+            hide(value)
+
+
+def public_url(url: str) -> str:
+    """The URL as it may be shown and recorded.
+
+    A web address loses its user and most of its query, since either may be a key. Any other URL
+    loses only its passwords: the rest is needed to open the same database again.
+    """
+    if _is_web(url):
+        parts = urlsplit(url)
+        host = parts.netloc.rpartition("@")[2]
+        query = urlencode([pair for pair in parse_qsl(parts.query) if pair[0] == "api-version"])
+        return parts._replace(netloc=host, query=query, fragment="").geturl()
+    base, _, query = _PASSWORD.sub(r"\g<user>@", url, count=1).partition("?")
+    kept = [part for part in query.split("&") if part and not _PASSWORD_PARAMETER.match(part)]
+    return f"{base}?{'&'.join(kept)}" if kept else base
+
+
+def without_login(url: str) -> str:
+    """What is the same in a database's URL whoever logs in. It is for digests, not for use."""
+    return _LOGIN.sub("", url)
+
+
+def only_hosts(text: str) -> str:
+    """The text scrubbed, with each web address cut down to its host: the rest may be a token."""
+    return _WEB_ADDRESS.sub(r"\1\2", scrub(text))
+
+
+def _is_web(url: str) -> bool:
+    try:
+        return urlsplit(url).scheme in ("http", "https")
+    except ValueError:  # such as a bracket in a password
+        return False
+
+
+def _web_credentials(url: str) -> list[str]:
+    parts = urlsplit(url)
+    login = unquote(parts.password or parts.username or "")
+    return [login, *(value for name, value in parse_qsl(parts.query) if _HEADER_NAME.search(name))]
+
+
+def _passwords(url: str) -> list[str]:
+    """As they are written, and decoded."""
+    written = []
+    if login := _PASSWORD.search(url):
+        written.append(login["password"])
+    for part in url.partition("?")[2].split("&"):
+        if parameter := _PASSWORD_PARAMETER.match(part):
+            written.append(parameter[1])
+    return [*written, *map(unquote, written)]
+
+
+def hide_in_headers(headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        if _HEADER_NAME.search(name):
+            hide(value)
+            hide(_token(value))
+
+
+def public_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Those that may be recorded: only the ones known to hold no credential."""
+    return {name: value for name, value in headers.items() if _PUBLIC_HEADER.fullmatch(name)}
+
+
+def without_credentials(value: Any) -> Any:
+    """Hides and leaves out the credentials in JSON, such as the token of a hosted tool."""
+    if isinstance(value, list):
+        return [without_credentials(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    public = {}
+    for name, item in value.items():
+        if isinstance(item, str) and _SETTING_NAME.fullmatch(name):
+            hide(_token(item))
+        else:
+            public[name] = without_credentials(item)
+    return public
+
+
+def hide_suspected(name: str, value: str) -> None:
+    """Hides what looks like a credential in another program's argument, variable or header.
+
+    That is a guess, so a plain word is left alone.
+    """
+    suspects = []
+    is_path_or_flag = value.startswith(("/", "-"))
+    if URL_SCHEME.match(value):
+        for part in _suspected_parts(value):
+            suspects += [part, unquote(part), unquote_plus(part)]
+    elif _ARGUMENT_NAME.search(name) and not is_path_or_flag:
+        suspects = [value.strip(), _token(value.strip())]
+    for suspect in suspects:
+        if not _PLAIN_WORD.fullmatch(suspect):
+            hide(suspect)
+
+
+def _suspected_parts(url: str) -> list[str]:
+    front, _, query = url.partition("://")[2].partition("?")
+    authority, *segments = front.split("/")
+    login = authority.rpartition("@")[0]
+    parts = [login.split(":", 1)[-1]]
+    parts += filter(_RANDOM_TEXT.fullmatch, segments)
+    for pair in query.split("&"):
+        name, _, value = pair.partition("=")
+        if _ARGUMENT_NAME.search(name) or _RANDOM_TEXT.fullmatch(value or name):
+            parts.append(value or name)
+    return parts
+
+
+def _token(value: str) -> str:
+    """The credential itself in such as "Bearer TOKEN"."""
+    return value.rpartition(" ")[2]
+
+
 class Secret:
     """A value for a tool or a sandbox that is scrubbed from everything recorded.
 
@@ -72,7 +240,8 @@ class Secret:
     def env(cls, variable: str) -> Secret:
         """The secret that this environment variable holds."""
         secret = cls.__new__(cls)
-        secret._value, secret.variable = None, variable
+        secret._value = None
+        secret.variable = variable
         hide(os.environ.get(variable, ""))
         return secret
 

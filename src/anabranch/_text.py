@@ -25,14 +25,20 @@ def shortened(text: str, width: int, mark: str = "...") -> str:
     return text[: width - len(mark)] + mark
 
 
-def brief(text: str, width: int = 100, mark: str = "…") -> str:
+def brief(text: str, width: int = 100) -> str:
     """The start of the text, on one line, as data: whoever shows it must still escape it."""
-    return shortened(_first_words(text, width), width, mark)
+    return shortened(_first_words(text, width), width, mark="…")
 
 
 def one_line(text: str, width: int = 100) -> str:
     """The start of the text, on one line, and printable."""
     return shortened(printable(_first_words(text, width)), width)
+
+
+def quotable(text: str, width: int) -> str:
+    """The start of a server's words, for an error's message, with "?" for all that is unseen."""
+    line = shortened(_first_words(text, width), width)
+    return "".join(char if char.isprintable() else "?" for char in line)
 
 
 def _first_words(text: str, width: int) -> str:

@@ -6,7 +6,9 @@ from support.memory_cases import MemoryCases
 from support.postgres import postgres, postgres_url  # noqa: F401
 
 import anabranch as ab
+from anabranch._cli import main
 from anabranch.memory import open_memory
+from anabranch.stores import open_store
 from anabranch.testing.memory import MemorySuite
 
 # ruff: noqa: F811
@@ -94,3 +96,48 @@ def test_a_wrong_address_is_named_without_the_password():
     with pytest.raises(ab.Error, match="Check the server") as caught:
         memory.facts()
     assert "hunter2" not in f"{caught.value} {memory!r}"
+
+
+def test_the_password_postgres_does_not_make_the_word_a_secret(postgres_url, monkeypatch):
+    monkeypatch.setattr("anabranch._secrets._hidden", ())
+    url = postgres_url.replace("postgres@", "postgres:postgres@")
+    memory = ab.Memory(url, scope="ada", embeddings=False)
+    memory.facts()
+    assert memory.add("We run postgres 18.").text == "We run postgres 18."
+
+
+@pytest.fixture(scope="module")
+def guarded(postgres):
+    """The URL of a database whose server asks for the password "open sesame"."""
+    import psycopg
+
+    url = postgres.database()
+    with psycopg.connect(url) as connection:
+        connection.execute("CREATE USER guarded PASSWORD 'open sesame'")
+        connection.execute("GRANT ALL ON SCHEMA public TO guarded")
+    return url.replace("postgres@", "guarded@")
+
+
+def test_the_guarded_server_does_ask_for_a_password(guarded):
+    with pytest.raises(ab.StoreError, match="password"):
+        ab.Memory(guarded, scope="ada", embeddings=False).facts()
+
+
+@pytest.mark.parametrize("place", ["login", "query"])
+def test_the_default_memory_logs_in_as_its_store_does(guarded, place, monkeypatch, capsys):
+    url = f"{guarded}?password=open%20sesame"
+    if place == "login":
+        url = guarded.replace("guarded@", "guarded:open%20sesame@")
+    memory = ab.Memory(scope=place, embeddings=False, extract=False)
+    run = ab.run(ab.workflow(memory.commit), ab.Session("I like tea"), store=url)
+
+    monkeypatch.setenv("ANABRANCH_STORE", url)
+    [fact] = memory.search("tea")
+    assert fact.run == run.id
+    assert memory.add("Say open sesame.").text == "Say [secret]."
+
+    assert main(["memory", "list", "--scope", place, "--store", url]) == 0
+    assert "I like tea" in capsys.readouterr().out
+    store = open_store(url)
+    recorded = [store.run(run.id).data, *(row.data for row in store.rows(run.id))]
+    assert store.url == guarded and b"sesame" not in b"".join(recorded)

@@ -43,7 +43,7 @@ async def test_a_passing_fault_is_retried(provider, status):
 
 
 async def test_back_off_doubles_up_to_a_bound_and_then_gives_up(provider, waits, monkeypatch):
-    monkeypatch.setattr("anabranch.models._caller.FIRST_DELAY", 0.5)
+    monkeypatch.setattr("anabranch._net.backoff.FIRST_DELAY", 0.5)
     provider.answer = lambda request: Raw("<html>Bad gateway</html>", 502)
     with pytest.raises(ModelError, match=r"some-model: HTTP 502.*after 7 tries") as caught:
         await provider.model(retries=6).complete(asking())

@@ -18,7 +18,7 @@ from support.confinement import require
 import anabranch as ab
 from anabranch import sandboxes
 from anabranch._files.tree import EMPTY
-from anabranch.sandboxes._gate import Gate
+from anabranch._net.gate import Gate
 from anabranch.sandboxes._local import backend, disk, mechanisms
 from anabranch.sandboxes._pool import close_pools
 from anabranch.tools import shell
@@ -183,4 +183,4 @@ def test_a_gate_holds_across_loops_and_cancellations():
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda seed: asyncio.run(crowd(seed)), range(4)))
     assert max(most) == 3
-    assert gate._free == 3
+    assert gate._width - gate._inside == 3

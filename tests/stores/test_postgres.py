@@ -16,7 +16,7 @@ from support.records import STATE, fill, step
 
 from anabranch import _secrets
 from anabranch.errors import RunBusy, StoreError, UsageError
-from anabranch.stores import _postgres_pool, open_store
+from anabranch.stores import open_store
 from anabranch.stores._postgres import PostgresStore
 from anabranch.stores._protocol import Batch
 from anabranch.testing.stores import StoreSuite
@@ -126,7 +126,7 @@ def test_a_run_goes_on_through_restarts(store, server):
 
 
 def test_a_lease_released_during_an_outage_ends_after_it(store, server, monkeypatch):
-    monkeypatch.setattr(_postgres_pool, "PATIENCE", 0.1)
+    monkeypatch.setattr("anabranch._net.postgres.PATIENCE", 0.1)
     kept, lease = store.acquire("kept"), store.acquire("r")
     server.stop("fast")
     try:

@@ -80,7 +80,7 @@ def shell(tmp_path, monkeypatch, capsysbinary):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("anabranch.models._caller.FIRST_DELAY", 0.002)
+    monkeypatch.setattr("anabranch._net.backoff.FIRST_DELAY", 0.002)
     settings = {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": "k", "ANABRANCH_MODEL": "openai:m"}
     for name, value in {**settings, "PYTHONDONTWRITEBYTECODE": "1", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)

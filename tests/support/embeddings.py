@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,6 +17,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.keys.append(self.headers["Authorization"])
         server.paths.append(self.path)
+        server.times.append(time.monotonic())
         status, reply = server.faults.pop(0) if server.faults else (200, None)
         if reply is None and "input" in body:
             texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
@@ -27,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
             reply = {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
         payload = json.dumps(reply).encode()
         self.send_response(status)
+        if status != 200 and server.retry_after:
+            self.send_header("Retry-After", server.retry_after)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(payload)))
         self.end_headers()
@@ -44,6 +48,8 @@ class Endpoint(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.salt, self.size, self.bias = "", 512, 0.0
         self.texts, self.keys, self.paths, self.faults = [], [], [], []
+        self.times = []
+        self.retry_after = None
 
     def embed(self, text):
         vector = [0.0] * self.size

@@ -3,7 +3,8 @@
     from support.postgres import postgres, postgres_url  # noqa: F401
 
 `postgres_url` is a fresh database. `postgres` is the server: `.database()`, `.restart()`,
-`.stop()` and `.start()`. Outside pytest, use `with Postgres() as server`.
+`.stop()` and `.start()`. It asks only the user `guarded` for a password. Outside pytest, use
+`with Postgres() as server`.
 """
 
 import itertools
@@ -36,6 +37,8 @@ class Postgres:
                 f"port={self.port}\nlisten_addresses='127.0.0.1'\nunix_socket_directories=''\n"
                 f"fsync={self._fsync}\nshared_buffers=64MB\n"
             )
+        rules = self.folder / "data/pg_hba.conf"
+        rules.write_text(f"host all guarded 127.0.0.1/32 scram-sha-256\n{rules.read_text()}")
         self.start()
         return self
 

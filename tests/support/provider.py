@@ -221,8 +221,8 @@ class Provider:
 @pytest.fixture
 def provider(monkeypatch):
     """A Provider. Back-off is made short, and no limit is left from a server on the same port."""
-    monkeypatch.setattr("anabranch.models._caller.FIRST_DELAY", 0.002)
-    monkeypatch.setattr("anabranch.models._gate._gates", {})
+    monkeypatch.setattr("anabranch._net.backoff.FIRST_DELAY", 0.002)
+    monkeypatch.setattr("anabranch.models._throttle._throttles", {})
     server = Provider()
     yield server
     server.close()

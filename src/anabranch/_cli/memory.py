@@ -60,8 +60,9 @@ def memory(args: Args) -> None:
 def _memories(args: Args, *, embeds: bool) -> list[Memory]:
     from anabranch._flow.memory import Memory
     from anabranch.memory import open_memory
+    from anabranch.stores._protocol import full_url
 
-    url = args.store.url if args.url is None else args.url
+    url = full_url(args.store) if args.url is None else args.url
     embeddings = args.embeddings if embeds and args.embeddings != "none" else False
     scopes = open_memory(url, embeddings).scopes() if args.scope is None else [args.scope]
     return [Memory(url, scope=scope, embeddings=embeddings, k=args.k) for scope in scopes]

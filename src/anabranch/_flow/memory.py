@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from copy import copy
@@ -17,7 +16,7 @@ from anabranch._objects import canonical
 from anabranch._run.effect import Effect, Outcome
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope, operation
-from anabranch._secrets import scrub
+from anabranch._secrets import scrub, without_login
 from anabranch._session import graph
 from anabranch._session.chunk import Chunk
 from anabranch._session.session import Session, require_session
@@ -28,12 +27,12 @@ from anabranch.memory import fingerprint as wording
 from anabranch.models._model import Model, as_model
 from anabranch.models._presets import hide_keys
 from anabranch.stores import open_store
+from anabranch.stores._protocol import full_url
 
 T = TypeVar("T")
 
 MAX_TEXT, MAX_SCOPE, MAX_K = 20_000, 500, 1000
 _RELATED = 5
-_CREDENTIALS = re.compile(r"(?<=://)[^/]*@|[?&]password=[^&]*")
 
 
 class Memory:
@@ -68,7 +67,7 @@ class Memory:
             if not text or "\0" in text:
                 raise UsageError(f"{text!r} names no memory. Give a folder or a URL.")
             self._url = text if "://" in text else os.path.abspath(os.path.expanduser(text))
-            self._place = fingerprint(canonical(_CREDENTIALS.sub("", self._url)))[:4].hex()
+            self._place = fingerprint(canonical(without_login(self._url)))[:4].hex()
         elif url is None or hasattr(url, "forget"):
             self._url, self._place = url, "" if url is None else type(url).__name__
         else:
@@ -98,7 +97,7 @@ class Memory:
     def _backend(self, scope: Scope) -> Backend:
         url, journal = self._url, scope.context.journal
         if url is None:
-            url = (open_store(None) if journal is None else journal.store).url
+            url = full_url(open_store(None) if journal is None else journal.store)
         return open_memory(url, self._embeddings) if isinstance(url, str) else url
 
     async def _perform(

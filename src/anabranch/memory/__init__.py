@@ -6,6 +6,7 @@ import os
 from threading import Lock
 
 from anabranch import _plugins
+from anabranch._secrets import hide_in_url
 from anabranch.memory._embeddings import Embeddings
 from anabranch.memory._protocol import Backend, Fact
 from anabranch.memory._terms import fingerprint
@@ -32,6 +33,7 @@ def open_memory(url: str | os.PathLike[str], embeddings: Embeddings = None) -> B
     url = os.fspath(url)
     scheme, remote, _ = url.partition("://")
     if remote:
+        hide_in_url(url)
         factory = _plugins.find("memory", scheme.partition("+")[0], _BUILTIN)
     else:
         factory = _plugins.find("memory", "", _EMBEDDED)

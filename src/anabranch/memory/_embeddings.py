@@ -34,9 +34,9 @@ def embedder(embeddings: Embeddings) -> Embedder | None:
         from anabranch.memory._minilm import shared
 
         return shared()
-    from anabranch.memory._endpoint import Endpoint
+    from anabranch.memory._endpoint import RemoteEmbedder
 
-    return Endpoint(model)
+    return RemoteEmbedder(model)
 
 
 @cache

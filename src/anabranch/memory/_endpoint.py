@@ -12,13 +12,14 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from anabranch._net.blocking import RequestFailed, request_json
+from anabranch._secrets import public_url
 from anabranch.errors import ModelError, UsageError
 from anabranch.memory._embeddings import Vector
-from anabranch.memory._http import HttpFault, call
 from anabranch.models._model import Model
 from anabranch.models._presets import PRESETS
 from anabranch.models._resolving import resolve
-from anabranch.models._settings import of_answer, public_url
+from anabranch.models._settings import of_answer
 
 _CHARACTERS = 2000
 """Of each text. Small embedding models refuse more than 512 tokens."""
@@ -45,7 +46,9 @@ class _Reply(msgspec.Struct):
     data: list[_Item]
 
 
-class Endpoint:
+class RemoteEmbedder:
+    """Asks the server about a few fixed phrases first, to learn its `floor` and `name`."""
+
     def __init__(self, model: Model) -> None:
         self._url, self._headers = _address(model)
         self._model = model
@@ -74,8 +77,9 @@ class Endpoint:
         body = {"model": self._model.spec.partition(":")[2], "input": texts, **extra}
         limits = {name: settings[name] for name in ("retries", "timeout") if name in settings}
         try:
-            reply = msgspec.convert(call("POST", self._url, self._headers, body, **limits), _Reply)
-        except (HttpFault, msgspec.ValidationError) as fault:
+            document = request_json("POST", self._url, self._headers, body, **limits)
+            reply = msgspec.convert(document, _Reply)
+        except (RequestFailed, msgspec.ValidationError) as fault:
             error = self._error(f"{fault}. Check the model's name, the address and the key")
             error.status = getattr(fault, "status", None)
             raise error from None

@@ -7,7 +7,6 @@ only if it is unchanged since it was read.
 
 from __future__ import annotations
 
-import os
 import random
 import re
 import time
@@ -21,10 +20,11 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import msgspec
 from msgspec.structs import replace
 
-from anabranch._secrets import hide
+from anabranch._net.blocking import RequestFailed, request_json
+from anabranch._net.urls import is_web_url
+from anabranch._secrets import hide_variable
 from anabranch.errors import StoreError, UsageError
 from anabranch.memory._embeddings import Embeddings
-from anabranch.memory._http import HttpFault, call
 from anabranch.memory._protocol import Fact
 from anabranch.memory._terms import fingerprint
 
@@ -85,16 +85,20 @@ class OpenVikingMemory:
             raise UsageError(
                 "OpenViking uses the embedding model of its own. Leave embeddings out."
             )
+        address = url.removeprefix("openviking+")
+        if not is_web_url(address):
+            raise UsageError(_USAGE)
+        parts = urlsplit(address)
         try:
-            parts = urlsplit(url.removeprefix("openviking+"))
             options = dict(parse_qsl(parts.query))
             self._threshold = float(options.pop("threshold", _THRESHOLD))
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             raise UsageError(_USAGE) from None
-        account, user = options.pop("account", "default"), options.pop("user", "anabranch")
-        named = _NAME.fullmatch(account) and _NAME.fullmatch(user)
-        if options or "@" in parts.netloc or not (valid and named and 0 <= self._threshold <= 1):
+        account = options.pop("account", "default")
+        user = options.pop("user", "anabranch")
+        has_more = options or "@" in parts.netloc
+        is_named = _NAME.fullmatch(account) and _NAME.fullmatch(user)
+        if has_more or not is_named or not 0 <= self._threshold <= 1:
             raise UsageError(_USAGE)
         self._server = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
         self._identity = {"X-OpenViking-Account": account, "X-OpenViking-User": user}
@@ -104,14 +108,14 @@ class OpenVikingMemory:
 
     def _call(self, method: str, route: str, body: object = None, **query: object) -> Any:
         """The result; None where a file is missing or a folder exists. Waits out locks."""
-        hide(key := os.environ.get("OPENVIKING_API_KEY", "").strip())
+        key = hide_variable("OPENVIKING_API_KEY")
         headers = self._identity | ({"X-API-Key": key} if key else {})
         url = f"{self._server}/api/v1/{route}?{urlencode(query)}"
         deadline = time.monotonic() + _PATIENCE
         while True:
             try:
-                return call(method, url, headers, body)["result"]
-            except HttpFault as fault:
+                return request_json(method, url, headers, body)["result"]
+            except RequestFailed as fault:
                 if fault.status == 404 and body is None and "viking://" in str(fault):
                     return None
                 if fault.status == 409 and "revision changed" in str(fault):

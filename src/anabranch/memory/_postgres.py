@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import json
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from threading import Lock
 from typing import Any
 
 from anabranch._plugins import extra
-from anabranch._secrets import hide, scrub
-from anabranch.errors import StoreError, UsageError
+from anabranch._secrets import scrub
+from anabranch.errors import StoreError
 from anabranch.memory._embeddings import Embedder, Embeddings, Vector
 from anabranch.memory._sql import TABLES, Sql, SqlMemory, check_format
 
 with extra("postgres", "Memory in PostgreSQL"):
     import psycopg
-    from psycopg_pool import ConnectionPool
+
+    from anabranch._net.postgres import ConnectionPool, Db, read_url
 
 _MIGRATION = 0x616E61_6D656D  # the key of an advisory lock
 _CONNECTIONS = 4
+_WRITING = "ISOLATION LEVEL READ COMMITTED"
+_READING = "ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 
 _SCHEMA = f"""
 {TABLES.format(serial="BIGSERIAL PRIMARY KEY", key="BIGINT PRIMARY KEY")};
@@ -35,7 +36,7 @@ CREATE TABLE memory_vectors (
 )"""
 
 
-def _speaker(connection: psycopg.Connection[Any]) -> Sql:
+def _sql_of(connection: Db) -> Sql:
     def sql(statement: str, *args: object) -> list[Any]:
         text = statement.replace("memory_", "anabranch_memory_").replace("?", "%s")
         # Not prepared: the best plan for a rare word is not the best for a common one.
@@ -55,6 +56,19 @@ def _ensure(sql: Sql, table: str, definition: str) -> None:
             sql(definition)
 
 
+class _MemoryPool(ConnectionPool):
+    def __init__(self, url: str) -> None:
+        options = read_url(url, "memory")
+        self.name = f"the PostgreSQL database {options.get('dbname', '')}".strip()
+        super().__init__(options, _CONNECTIONS)
+
+    def _explain(self, error: psycopg.Error) -> StoreError:
+        cause = scrub(str(error)).strip().partition("\n")[0].rstrip(".")
+        return StoreError(
+            f"Cannot use the memory in {self.name}: {cause}. Check the server and the URL."
+        )
+
+
 class PostgresMemory(SqlMemory):
     """Writers to one scope take turns; readers see a snapshot."""
 
@@ -62,54 +76,23 @@ class PostgresMemory(SqlMemory):
 
     def __init__(self, url: str, embeddings: Embeddings = None) -> None:
         super().__init__(embeddings)
-        try:
-            settings = psycopg.conninfo.conninfo_to_dict(url)
-        except psycopg.Error:  # its text may quote the password
-            raise UsageError(
-                "The memory's URL is malformed. Write postgresql://USER:PASSWORD@HOST/DATABASE."
-            ) from None
-        hide(str(settings.get("password", "")))
-        self._url = psycopg.conninfo.make_conninfo(
-            url, connect_timeout=settings.get("connect_timeout", 10)
-        )
-        self._name = f"the PostgreSQL database {settings.get('dbname', '')}".strip()
-        self._opening = Lock()
-        self._pool: ConnectionPool[Any] | None = None
+        self._pool = _MemoryPool(url)
+        self._has_tables = False
         self._has_vectors = False
-
-    def _open(self) -> ConnectionPool[Any]:
-        with self._opening:
-            if self._pool is None:
-                # A connection of its own reports a wrong address at once; a pool would retry.
-                with psycopg.connect(self._url) as connection:
-                    sql = _speaker(connection)
-                    _ensure(sql, "memory_format", _SCHEMA)
-                    check_format(sql, self._name)
-                self._pool = ConnectionPool(self._url, min_size=0, max_size=_CONNECTIONS, open=True)
-                weakref.finalize(self, self._pool.close)
-            return self._pool
 
     @contextmanager
     def _transaction(self, *, write: bool = False) -> Iterator[Sql]:
-        mode = "READ COMMITTED" if write else "REPEATABLE READ, READ ONLY"
-        try:
-            pool = self._open()
-            for stale in range(_CONNECTIONS + 1):
-                with pool.connection() as connection:
-                    sql = _speaker(connection)
-                    try:
-                        sql(f"SET TRANSACTION ISOLATION LEVEL {mode}")
-                    except psycopg.OperationalError:
-                        if stale == _CONNECTIONS:
-                            raise
-                        continue  # the server has restarted since this connection was last used
-                    yield sql
-                    return
-        except psycopg.Error as error:
-            cause = scrub(str(error)).strip().partition("\n")[0].rstrip(".")
-            raise StoreError(
-                f"Cannot use the memory in {self._name}: {cause}. Check the server and the URL."
-            ) from None
+        if not self._has_tables:
+            self._prepare()
+        with self._pool.transaction(_WRITING if write else _READING) as db:
+            yield _sql_of(db)
+
+    def _prepare(self) -> None:
+        with self._pool.transaction(_WRITING) as db:
+            sql = _sql_of(db)
+            _ensure(sql, "memory_format", _SCHEMA)
+            check_format(sql, self._pool.name)
+        self._has_tables = True
 
     def _model(self) -> Embedder | None:
         if (model := super()._model()) and not self._has_vectors:
@@ -118,7 +101,7 @@ class PostgresMemory(SqlMemory):
                     _ensure(sql, "memory_vectors", _VECTORS)
                 except (psycopg.NotSupportedError, psycopg.errors.InsufficientPrivilege) as error:
                     raise StoreError(
-                        f"Searching memory by meaning needs pgvector in {self._name}: "
+                        f"Searching memory by meaning needs pgvector in {self._pool.name}: "
                         f"{error.diag.message_primary}. Install it and run CREATE EXTENSION vector "
                         "as a superuser, or pass embeddings=False."
                     ) from None

@@ -1,35 +1,45 @@
-"""What every back end gets from above: retries, limits, cache warming, prices and fallbacks."""
+"""What every back end gets from above: retries, limits, cache warming, prices and fallbacks.
+
+A back end makes one try and says what went wrong, so that a third party's needs no more than
+that. Around it, from the outside in:
+
+1. `Caller` applies the Model's own `limit`, and turns to its fallbacks.
+2. `_Route.complete` lets one of several forks go ahead to warm the prompt cache.
+3. `_Route._persist` makes the tries, each inside the endpoint's throttle, and adds up their cost.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import random
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from msgspec.structs import replace
 
 from anabranch import _plugins
+from anabranch._net import backoff
+from anabranch._net.gate import Gate
 from anabranch._secrets import scrub
 from anabranch._session.usage import NOTHING, Usage
+from anabranch._text import count
 from anabranch.errors import ModelError, Refused, Truncated, UsageError
 from anabranch.models import _presets
 from anabranch.models._faults import Unreachable
-from anabranch.models._gate import Gate, gate_of
 from anabranch.models._prices import Price
 from anabranch.models._protocol import Backend, Emit, Reply, Request, Transient
+from anabranch.models._throttle import Throttle, throttle_of
+from anabranch.models._warming import shares_at_least
 
 _BUILTIN = dict.fromkeys(_presets.PRESETS, "anabranch.models._remote:RemoteBackend") | {
     "local": "anabranch.models._local:LocalBackend"
 }
 RETRIES = 5
-FIRST_DELAY, LONGEST_DELAY, LONGEST_HINT = 0.5, 8.0, 120.0
+_BUSY = (429, 529)
 
 _log = logging.getLogger("anabranch.models")
-# Its own generator, so that a retry does not disturb a program that seeded `random`.
-_jitter = random.Random()
 
 
 class ModelLike(Protocol):
@@ -54,7 +64,8 @@ class Caller:
         except UsageError as error:
             raise UsageError(f'{error} A model is named as "provider:name".') from None
         self._cap = Gate(model.settings["limit"]) if "limit" in model.settings else nullcontext()
-        self._built: tuple[list[str | None], _Route] | None = None
+        self._built: _Route | None = None
+        self._built_from: list[str | None] = []
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
         try:
@@ -70,12 +81,14 @@ class Caller:
     def _route(self) -> _Route:
         # A Model outlives a change of key or address, as in a notebook.
         environment = _presets.environment(self._prefix)
-        if self._built is None or self._built[0] != environment:
-            self._built = environment, _Route(self._model, self._factory(self._model))
-        return self._built[1]
+        if self._built is None or self._built_from != environment:
+            self._built = _Route(self._model, self._factory(self._model))
+            self._built_from = environment
+        return self._built
 
     async def _fall_back(self, failure: ModelError, request: Request, emit: Emit | None) -> Reply:
-        spent, causes = _usage_of(failure), [str(failure)]
+        spent = _usage_of(failure)
+        causes = [str(failure)]
         for model in self._fallbacks:
             _log.warning("Falling back to %s. %s", model.spec, causes[-1])
             if emit:
@@ -92,13 +105,14 @@ class Caller:
 
 
 class _Route:
-    """A back end, with the limit and the price of its endpoint."""
+    """A back end, with the throttle and the price of its endpoint."""
 
     def __init__(self, model: ModelLike, backend: Backend) -> None:
-        self._spec, self._backend = model.spec, backend
+        self._spec = model.spec
+        self._backend = backend
         endpoint = getattr(backend, "_endpoint", None) if _is_preset(model) else None
         self._place = endpoint.origin if endpoint else f"{model.base_url} {model.spec}"
-        gate_of(self._place).allow(model.settings.get("limit", 0))
+        throttle_of(self._place).allow(model.settings.get("limit", 0))
         self._price = Price(model.spec, endpoint)
         self._retries: int = model.settings.get("retries", RETRIES)
         self._warm_tokens: int = getattr(backend, "warm_tokens", 0)
@@ -106,68 +120,92 @@ class _Route:
             self._warm_tokens = 0
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
-        gate, key = gate_of(self._place), request.shared_key
-        worth = self._warm_tokens and key and _shares(request, self._warm_tokens)
-        if not worth or not (started := await gate.await_cache(key)):
-            return await self._persist(gate, request, emit)
+        throttle = throttle_of(self._place)
+        key = request.shared_key
+        started = None
+        if self._warm_tokens and shares_at_least(request, self._warm_tokens):
+            started = await throttle.prefixes.lead_or_wait(key)
+        if started is None:
+            return await self._persist(throttle, request, emit)
 
         def watch(kind: Literal["text", "reasoning", "retry"], piece: str) -> None:
             if kind != "retry":
-                gate.release_cache(key, started, warm=True)
+                throttle.prefixes.release(key, started, warm=True)
             if emit:
                 emit(kind, piece)
 
         try:
-            reply = await self._persist(gate, request, watch)
-            gate.release_cache(key, started, warm=True)
+            reply = await self._persist(throttle, request, watch)
+            throttle.prefixes.release(key, started, warm=True)
             return reply
         finally:
-            gate.release_cache(key, started, warm=False)
+            throttle.prefixes.release(key, started, warm=False)
 
-    async def _persist(self, gate: Gate, request: Request, emit: Emit | None) -> Reply:
-        spent, tries, strikes = NOTHING, 0, 0
-        answers = gate.answers
+    async def _persist(self, throttle: Throttle, request: Request, emit: Emit | None) -> Reply:
+        tries = _Tries(throttle.answers)
         while True:
-            tries += 1
-            async with gate:
+            async with throttle:
                 try:
                     reply = await self._backend.complete(request, emit)
                 except ModelError as error:
                     failure = error
-                    busy = error.status in (429, 529) and isinstance(error, Transient)
-                    # To be turned away while others are served is a queue, not a failure.
-                    strikes += not (busy and self._retries and gate.answers > answers)
-                    answers = gate.answers
-                    delay = self._delay(error, strikes, known=answers > 0)
-                    if busy:
-                        gate.throttled(delay or 0)
+                    delay = self._note_failure(error, tries, throttle)
                 else:
-                    gate.answered()
+                    throttle.answered()
                     break
-            spent += await self._price.add(_usage_of(failure), vars(failure).get("_billed"))
-            cause = scrub(str(failure))
-            cause = cause if self._spec in cause else f"{self._spec}: {cause}"
+            tries.spent += await self._price.add(_usage_of(failure), vars(failure).get("_billed"))
+            cause = self._cause(failure)
             if delay is None:
-                raise _finished(failure, cause + _epilogue(failure, tries), spent)
+                raise _finished(failure, cause + _epilogue(failure, tries.failed), tries.spent)
             _log.info("Trying again in %.1f s. %s", delay, cause)
             if emit:
                 emit("retry", cause)
             await asyncio.sleep(delay)
         usage = await self._price.add(reply.usage, reply.billed)
-        if spent.tokens:
-            usage += replace(spent, requests=0)
+        if tries.spent.tokens:
+            usage += replace(tries.spent, requests=0)
         return reply if usage is reply.usage else replace(reply, usage=usage)
 
-    def _delay(self, error: ModelError, strikes: int, *, known: bool) -> float | None:
+    def _note_failure(self, error: ModelError, tries: _Tries, throttle: Throttle) -> float | None:
+        """Counts a failed try, which is still inside the throttle, and gives its `_delay`."""
+        is_busy = isinstance(error, Transient) and error.status in _BUSY
+        others_were_served = throttle.answers > tries.answers_seen
+        # To be turned away while others are served is a queue, not a failure.
+        is_queueing = is_busy and others_were_served and self._retries > 0
+        tries.failed += 1
+        tries.answers_seen = throttle.answers
+        if not is_queueing:
+            tries.strikes += 1
+        delay = self._delay(error, tries.strikes, has_answered=tries.answers_seen > 0)
+        if is_busy:
+            throttle.refused(delay or 0)
+        return delay
+
+    def _delay(self, error: ModelError, strikes: int, *, has_answered: bool) -> float | None:
         """How long to wait before the next try, or None to give up."""
         if not isinstance(error, Transient) or strikes > self._retries:
             return None
-        if isinstance(error, Unreachable) and not known and strikes > 1:
-            return None  # a server that has never answered is a wrong address, not an outage
-        if (hint := error.retry_after) is not None and hint > 0:
-            return None if hint > LONGEST_HINT else hint + _jitter.uniform(0, min(hint / 10, 1))
-        backoff = min(FIRST_DELAY * 2.0 ** min(max(strikes - 1, 0), 16), LONGEST_DELAY)
-        return backoff * _jitter.uniform(0.75, 1)
+        # A server that has never answered is a wrong address, not an outage.
+        is_wrong_address = isinstance(error, Unreachable) and not has_answered
+        if is_wrong_address and strikes > 1:
+            return None
+        return backoff.delay(strikes, error.retry_after)
+
+    def _cause(self, error: ModelError) -> str:
+        cause = scrub(str(error))
+        return cause if self._spec in cause else f"{self._spec}: {cause}"
+
+
+@dataclass(slots=True)
+class _Tries:
+    """How one call has fared so far."""
+
+    answers_seen: int
+    """How many calls the endpoint had answered when this one began, or last failed."""
+    failed: int = 0
+    strikes: int = 0
+    """The failures that count against `retries`."""
+    spent: Usage = NOTHING
 
 
 def _without_blanks(emit: Emit) -> Emit:
@@ -179,17 +217,6 @@ def _is_preset(model: ModelLike) -> bool:
     return model.spec.partition(":")[0] in _presets.PRESETS
 
 
-def _shares(request: Request, tokens: int) -> bool:
-    """Whether the prefix before the fork is about this many tokens long, or longer."""
-    missing = tokens * 4 - len(request.instructions) - len(str(request.tools))
-    for index in range(min(request.shared, len(request.messages))):
-        message = request.messages[index]
-        missing -= len(message.text) + 4000 * len(message.files)
-        if missing <= 0:
-            break
-    return missing <= 0
-
-
 def _usage_of(error: ModelError) -> Usage:
     return getattr(error, "usage", None) or NOTHING
 
@@ -197,9 +224,8 @@ def _usage_of(error: ModelError) -> Usage:
 def _epilogue(error: ModelError, tries: int) -> str:
     if not isinstance(error, Transient) or isinstance(error, Unreachable):
         return ""
-    if error.retry_after and error.retry_after > LONGEST_HINT:
-        return f" The server asks for a wait of {error.retry_after:,.0f} s. Try again then."
-    return f" Gave up after {tries} {'try' if tries == 1 else 'tries'}. Try again later."
+    gave_up = f" Gave up after {count(tries, 'try', 'tries')}. Try again later."
+    return backoff.come_back_later(error.retry_after) or gave_up
 
 
 def _finished(error: ModelError, message: str, spent: Usage) -> ModelError:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import re
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 
+from anabranch._net import backoff
 from anabranch._secrets import scrub
-from anabranch._text import brief
+from anabranch._text import quotable
 from anabranch.errors import ContextOverflow, ModelError, Refused, Truncated
 from anabranch.models._endpoint import Endpoint
 from anabranch.models._protocol import Transient
@@ -30,6 +28,7 @@ _DAILY = re.compile(r"per[- ]?day")
 _BAD_KEY = re.compile(r"api_key_invalid|api key not valid|invalid_api_key")
 _NO_MODEL = re.compile(r"model_not_found|invalid_model|not a valid model|model not exist")
 _FILTERED = re.compile(r"content_filter|content_policy|cyber_policy|invalid_prompt")
+_RETRY_DELAY = re.compile(r"'retrydelay': '(\d+\.?\d*)s'")
 # An error inside a 200 has a name where its status would be.
 _STATUSES = {
     "invalid_request": 400,
@@ -55,8 +54,7 @@ class Reported(Exception):
 
 def shown(text: object) -> str:
     """A server's words, made safe for a message: no key, no control codes, one short line."""
-    line = brief(scrub(str(text)), 600, mark="...")
-    return "".join(char if char.isprintable() else "?" for char in line)
+    return quotable(scrub(str(text)), 600)
 
 
 def truncated(reason: object) -> Truncated:
@@ -94,24 +92,24 @@ def classify(
     endpoint: Endpoint, status: int, headers: Mapping[str, str], document: Any
 ) -> ModelError:
     error = details(document)
-    said = error.get("message") or error.get("detail") or error.get("msg") or ""
-    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
-        said = f"{said}: {metadata['raw']}"
-    said = shown(said or (error if any(error.values()) else "no explanation")).rstrip(".")
+    said = shown(_explanation(error)).rstrip(".")
     clues = str(error)[:20_000].lower()
     if status == 200:
         # Its headers were sent before the error arose, so they say nothing about it.
-        status, headers = _implied_status(error), {}
+        status = _implied_status(error)
+        headers = {}
     summary = f"HTTP {status}: {said}."
-    retry = status in (408, 409, 429) or (status >= 500 and status != 501)
+    is_limited = status == 429
+    day_is_spent = is_limited and _DAILY.search(clues)
+    can_never_fit = is_limited and _over_whole_budget(clues, headers)
     fault: ModelError
-    if status != 429 and _OVERFLOW.search(clues):
+    if not is_limited and _OVERFLOW.search(clues):
         fault = overflow(said)
-    elif status == 402 or _NO_QUOTA.search(clues) or (status == 429 and _DAILY.search(clues)):
+    elif status == 402 or _NO_QUOTA.search(clues) or day_is_spent:
         fault = ModelError(f"{summary} The quota or credit is used up. Add more, or resume later.")
-    elif status == 413 or (status == 429 and _over_whole_budget(clues, headers)):
+    elif status == 413 or can_never_fit:
         fault = ModelError(f"{summary} The request is larger than the server allows. Send less.")
-    elif {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retry):
+    elif _should_retry(status, headers):
         fault = Transient(summary, retry_after=_hint(headers, clues))
     elif status == 401 or _BAD_KEY.search(clues):
         fault = ModelError(f"{summary} The API key is missing or wrong. {endpoint.key_advice}")
@@ -136,13 +134,32 @@ def classify(
     return fault
 
 
+def _explanation(error: Mapping[str, Any]) -> object:
+    said = error.get("message") or error.get("detail") or error.get("msg") or ""
+    metadata = error.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("raw"):
+        return f"{said}: {metadata['raw']}"
+    if said:
+        return said
+    return error if any(error.values()) else "no explanation"
+
+
+def _should_retry(status: int, headers: Mapping[str, str]) -> bool:
+    advice = headers.get("x-should-retry")
+    if advice in ("true", "false"):
+        return advice == "true"
+    return status == 409 or backoff.is_passing(status)
+
+
 def _implied_status(error: Mapping[str, Any]) -> int:
     for field in ("status_code", "code", "status"):
         if re.fullmatch(r"[45][0-9][0-9]", str(error.get(field))):
             return int(error[field])
     kind = f"{error.get('type')} {error.get('code')}".lower()
-    named = (status for name, status in _STATUSES.items() if name in kind)
-    return next(named, 400 if "invalid" in kind or _FILTERED.search(kind) else 500)
+    for name, status in _STATUSES.items():
+        if name in kind:
+            return status
+    return 400 if "invalid" in kind or _FILTERED.search(kind) else 500
 
 
 def _over_whole_budget(clues: str, headers: Mapping[str, str]) -> bool:
@@ -155,15 +172,7 @@ def _over_whole_budget(clues: str, headers: Mapping[str, str]) -> bool:
 
 def _hint(headers: Mapping[str, str], clues: str) -> float | None:
     """The seconds that the server asks us to wait."""
-    in_body = re.search(r"'retrydelay': '([\d.]+)s'", clues)
-    readings: tuple[Callable[[], float], ...] = (
-        lambda: float(headers["retry-after-ms"]) / 1000,
-        lambda: float(headers["retry-after"]),
-        lambda: parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
-        lambda: float(in_body[1] if in_body else ""),
-    )
-    for read in readings:
-        with suppress(KeyError, ValueError, OverflowError):
-            if 0 <= (seconds := read()) < math.inf:
-                return seconds
-    return None
+    seconds = backoff.retry_after(headers)
+    if seconds is None and (in_body := _RETRY_DELAY.search(clues)):
+        return float(in_body[1])
+    return seconds

@@ -13,7 +13,8 @@ from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from anabranch._secrets import Secret, hide
+from anabranch._net.urls import check_url
+from anabranch._secrets import Secret, hide, public_url
 from anabranch.errors import UsageError
 from anabranch.models import _presets, _settings
 
@@ -63,7 +64,7 @@ class Model:
             hide(api_key.strip())
         _presets.hide_keys()
         if base_url is not None:
-            _settings.check_url(base_url, "base_url")
+            check_url(base_url, "base_url")
         fallbacks = _as_models(settings.pop("fallbacks", None) or [])
         self.spec = spec
         self.base_url = base_url
@@ -155,7 +156,7 @@ def describe_model(model: Model) -> dict[str, Any]:
     if internals.fallbacks:
         record["fallbacks"] = [describe_model(other) for other in internals.fallbacks]
     if model.base_url:
-        record["base_url"] = _settings.public_url(model.base_url)
+        record["base_url"] = public_url(model.base_url)
     had_own_key = internals.key is not None or internals.key_withheld
     if isinstance(internals.key, Secret) and internals.key.variable:
         record["key_variable"] = internals.key.variable

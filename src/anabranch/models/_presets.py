@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from anabranch._secrets import hide
+from anabranch._secrets import hide_variable
 
 
 class Preset(NamedTuple):
@@ -57,4 +57,4 @@ def hide_keys() -> None:
     """Hides every provider's key, also the unused ones: a tool may print the environment."""
     for preset in PRESETS.values():
         for name in preset.keys:
-            hide(os.environ.get(name, "").strip())
+            hide_variable(name)

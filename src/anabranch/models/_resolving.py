@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 import re
 from base64 import b64encode
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
-from anabranch._secrets import hide
+from anabranch._net.urls import check_url, is_loopback
+from anabranch._secrets import hide, public_url
 from anabranch.errors import ModelError, UsageError
 from anabranch.models._endpoint import Endpoint
 from anabranch.models._model import Model, key_is_withheld
 from anabranch.models._presets import PRESETS, hide_keys
-from anabranch.models._settings import check_url, public_url
 
 _HOSTS = {
     "openai": r"([\w-]+\.)?api\.openai\.com",
@@ -69,7 +68,7 @@ def resolve(model: Model) -> Endpoint:
         api=api,
         vendor=vendor,
         base=public_url(parts.geturl()),
-        loopback=_is_loopback(host),
+        loopback=is_loopback(host),
         key_advice=key_advice,
         url_advice=f"Check that the server is running, and that {source} is right.",
         url=_route(parts, api, name, model.settings.get("stream", True)),
@@ -138,11 +137,3 @@ def _route(parts: SplitResult, api: str, name: str, stream: bool) -> str:
     else:
         path += "/responses" if api == "responses" else "/chat/completions"
     return parts._replace(path=path, query=query).geturl()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from anabranch import _bridge, _plugins
+from anabranch._net.gate import Gate
 from anabranch._session.placement import Sandbox
-from anabranch.sandboxes._gate import Gate
 from anabranch.sandboxes._mirror import Mirror
 from anabranch.sandboxes._options import Limits
 from anabranch.sandboxes._protocol import Backend, Chain

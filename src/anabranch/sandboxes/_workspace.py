@@ -9,11 +9,11 @@ from anabranch._files import limits
 from anabranch._files.entry import Entry
 from anabranch._files.tree import Tree
 from anabranch._files.view import Files
+from anabranch._net.gate import Gate
 from anabranch._secrets import scrub, scrub_bytes
 from anabranch._session.placement import Sandbox
 from anabranch.errors import ToolError, UsageError
 from anabranch.sandboxes._execute import Execution
-from anabranch.sandboxes._gate import Gate
 from anabranch.sandboxes._output import CommandResult
 from anabranch.sandboxes._protocol import ROOT, Chain
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import deque
 from weakref import WeakValueDictionary
 
@@ -38,8 +37,6 @@ __all__ = [
 
 _POSTGRES = "anabranch.stores._postgres:PostgresStore"
 _BUILTIN = {"postgres": _POSTGRES, "postgresql": _POSTGRES}
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_PASSWORD = re.compile(r"://[^:/@]*:([^?]*)@|[?&](?:ssl)?password=([^&]*)")
 
 _shared: WeakValueDictionary[str, Store] = WeakValueDictionary()
 _recent: deque[Store] = deque(maxlen=8)
@@ -60,7 +57,7 @@ def open_store(store: str | os.PathLike[str] | Store | None = None) -> Store:
     location = os.fsdecode(store)
     if not location or "\0" in location:
         raise UsageError(f"{location!r} names no store. Give a folder or a postgresql:// URL.")
-    scheme = _SCHEME.match(location)
+    scheme = _secrets.URL_SCHEME.match(location)
     if not scheme:
         location = os.path.realpath(os.path.expanduser(location))
     found = _shared.get(location)
@@ -76,13 +73,6 @@ def _make(location: str, scheme: str | None) -> Store:
         from anabranch.stores._sqlite import SqliteStore
 
         return SqliteStore(location)
-    from urllib.parse import unquote
-
-    for match in _PASSWORD.finditer(location):
-        password = match[1] or match[2] or ""
-        # Masking the password "postgres" would mangle the URL itself, and ordinary text.
-        if password not in _PASSWORD.sub("", location):
-            _secrets.hide(password)
-            _secrets.hide(unquote(password))
+    _secrets.hide_in_url(location)
     made: Store = _plugins.find("stores", scheme.lower(), _BUILTIN)(location)
     return made

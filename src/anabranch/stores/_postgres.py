@@ -13,13 +13,15 @@ from anabranch.errors import RunBusy, StoreError
 from anabranch.stores import _format
 from anabranch.stores import _postgres_schema as schema
 from anabranch.stores._format import Prepared
-from anabranch.stores._postgres_pool import Db, Pool, Slot
+from anabranch.stores._postgres_pool import StorePool
 from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status
 from anabranch.stores._reading import Reader
 from anabranch.stores._upkeep import Marks, audit
 
 with _plugins.extra("postgres", "A PostgreSQL store"):
     import psycopg
+
+    from anabranch._net.postgres import Db, PoolSlot
 
 T = TypeVar("T")
 
@@ -51,9 +53,10 @@ class PostgresStore:
     """A store in the `anabranch_*` tables of a database's current schema."""
 
     def __init__(self, url: str) -> None:
-        self._pool = Pool(url)
+        self._pool = StorePool(url)
         self.url = self._pool.url
-        self._tables = tables = _Gate(self._pool)
+        self._full_url = url
+        self._tables = tables = _LazyTables(self._pool)
         self._claims: dict[Lease, int] = {}
         self._objects = Reader(
             lambda keys: [row for part in _parts(keys) for row in tables.ask(_EXACTLY, part)],
@@ -83,7 +86,7 @@ class PostgresStore:
             *(batch.times or (None, None)),
         )
 
-        def work(db: Db, slot: Slot) -> set[str]:
+        def work(db: Db, slot: PoolSlot) -> set[str]:
             try:
                 found = db.execute(_WRITE, (slot.name, slot.serial, *values), binary=True)
             except psycopg.Error as error:
@@ -168,7 +171,7 @@ class PostgresStore:
         return self._tables.use(_collect) if self._tables.exist() else Collected(0, 0)
 
     def verify(self) -> list[str]:
-        def work(db: Db, _: Slot) -> list[str]:
+        def work(db: Db, _: PoolSlot) -> list[str]:
             problems: list[str] = []
             with db.transaction():
                 db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
@@ -187,8 +190,8 @@ def _parts(keys: list[bytes]) -> Iterator[list[bytes]]:
     return (keys[at : at + _AT_ONCE] for at in range(0, len(keys), _AT_ONCE))
 
 
-def _unless_busy(run: str, sql: str, *values: object) -> Callable[[Db, Slot], Any]:
-    def work(db: Db, _: Slot) -> Any:
+def _unless_busy(run: str, sql: str, *values: object) -> Callable[[Db, PoolSlot], Any]:
+    def work(db: Db, _: PoolSlot) -> Any:
         try:
             return db.execute(sql, values).fetchall()[0][0]
         except psycopg.Error as error:
@@ -199,7 +202,7 @@ def _unless_busy(run: str, sql: str, *values: object) -> Callable[[Db, Slot], An
     return work
 
 
-def _collect(db: Db, _: Slot) -> Collected:
+def _collect(db: Db, _: PoolSlot) -> Collected:
     marks, count, size = Marks(), 0, 0
     # Numbers are drawn before commits. With no write under way, no lower one can appear later.
     db.execute(f"SELECT pg_advisory_lock({_SWEEP})")
@@ -223,10 +226,10 @@ def _collect(db: Db, _: Slot) -> Collected:
     return Collected(count, size)
 
 
-class _Gate:
+class _LazyTables:
     """The way to the tables, which are made by the first write and not by a read."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: StorePool) -> None:
         self._pool = pool
         self._version = 0
 
@@ -242,7 +245,7 @@ class _Gate:
             self._pool.use(self._migrate)
             self._version = _format.VERSION
 
-    def use(self, work: Callable[[Db, Slot], T]) -> T:
+    def use(self, work: Callable[[Db, PoolSlot], T]) -> T:
         self.prepare()
         return self._pool.use(work)
 
@@ -262,7 +265,7 @@ class _Gate:
         _format.check_version(version, self._pool.url)
         return version
 
-    def _migrate(self, db: Db, _: Slot) -> None:
+    def _migrate(self, db: Db, _: PoolSlot) -> None:
         if self._read_version(db) == _format.VERSION:
             return
         with db.transaction():

@@ -1,41 +1,39 @@
-"""A process's connections to PostgreSQL: a few for work, and one that shows that it is alive."""
+"""A store's connections to PostgreSQL: a few for work, and one that shows the process to be alive.
+
+A lease must end when its owner dies, with no time-out to wait for. So while a process has any
+claim on a lease, it holds an advisory lock on a connection of its own, and a lease counts only
+while that lock is held. A restart of the server drops the lock, so a thread takes it again.
+"""
 
 from __future__ import annotations
 
-import atexit
-import os
-import random
 import re
 import select
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar
-from weakref import WeakSet
 
-from anabranch import _plugins, _secrets
-from anabranch.errors import Error, StoreError, UsageError
+from anabranch import _plugins
+from anabranch._secrets import public_url, scrub
+from anabranch.errors import StoreError
 
 with _plugins.extra("postgres", "A PostgreSQL store"):
     import psycopg
-    from psycopg.conninfo import conninfo_to_dict
 
-T = TypeVar("T")
-Db: TypeAlias = psycopg.Connection[tuple[Any, ...]]
+    from anabranch._net.postgres import (
+        ConnectionPool,
+        Db,
+        PoolSlot,
+        is_passing,
+        read_url,
+        token,
+        unreadable_url,
+    )
 
 SIZE = 8
-PATIENCE = 60.0
-"""For how many seconds a server that has answered before is tried again."""
 
-_DEFAULTS = {
-    "connect_timeout": "10",
-    "fallback_application_name": "anabranch",
-    "keepalives_idle": "10",
-    "keepalives_interval": "5",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "30000",
-}
+_UNAMBIGUOUS = re.compile(r"([^@/?]*@)?[^@/?]*(/[^@?]*)?(\?[^=@]*=.*)?")
+"""libpq would take part of a password with a bare @ or / for the host, and quote it in errors."""
 # The keepalives end the leases of a machine that vanishes. A commit is always synced, since the
 # server may crash while the run goes on.
 _SETTINGS = """
@@ -45,126 +43,45 @@ SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalive
 SELECT set_config('synchronous_commit', 'on', false)
 WHERE current_setting('synchronous_commit') = 'off';
 SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'"""
-_PASSING = ("08", "40", "53300", "57P01", "57P02", "57P03", "57P05")
-"""SQLSTATEs of a lost connection, a deadlock, too many clients and a restart."""
-
-_pools: WeakSet[Pool] = WeakSet()
 
 
-def token() -> int:
-    return int.from_bytes(os.urandom(8)) >> 1
-
-
-def without_password(url: str) -> str:
-    base, _, query = url.partition("?")
-    kept = [part for part in query.split("&") if part and not re.match("(ssl)?password=", part)]
-    return re.sub(r"(://[^:/@]*):[^/]*@", r"\1@", base) + "?" * bool(kept) + "&".join(kept)
-
-
-class Slot:
-    """A place in the pool. Its name and serial outlast its connection, to recognise a retry."""
-
-    def __init__(self) -> None:
-        self.db: Db | None = None
-        self.name, self.serial = token(), 0
-
-    def close(self) -> None:
-        db, self.db = self.db, None
-        if db is not None:
-            db.close()
-
-
-class Pool:
-    """Unlike psycopg's own pool, this reports why it cannot connect, and survives a fork."""
-
+class StorePool(ConnectionPool):
     def __init__(self, url: str) -> None:
-        scheme, _, rest = url.partition("://")
-        try:
-            # libpq would take part of such a password for the host, and quote it in errors.
-            if not re.fullmatch(r"([^@/?]*@)?[^@/?]*(/[^@?]*)?(\?[^=@]*=.*)?", rest):
-                raise ValueError
-            self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(
-                f"{scheme.lower()}://{rest}"
-            )
-        except (psycopg.Error, ValueError):
-            raise UsageError(
-                "The store's URL cannot be read. Write postgresql://USER:PASSWORD@HOST/DATABASE, "
-                "with signs such as @, / and % in the password percent-encoded."
-            ) from None
-        self.url = without_password(url)
-        self._answered = False
-        self._reset()
-        _pools.add(self)
+        if not _UNAMBIGUOUS.fullmatch(url.partition("://")[2]):
+            raise unreadable_url("store") from None
+        self.url = public_url(url)
+        super().__init__(read_url(url, "store"), SIZE, _SETTINGS)
 
     def _reset(self) -> None:
-        self._slots = [Slot() for _ in range(SIZE)]
-        self._idle = list(self._slots)
-        self._free = threading.Semaphore(SIZE)
-        self._life = Slot()
+        super()._reset()
+        self._life = PoolSlot()
         self._locked: Db | None = None
         self._guard = threading.Lock()
         self._claims: set[int] = set()
         self._forsaken: set[int] = set()
         self._keeping = False
 
-    def use(self, work: Callable[[Db, Slot], T], *, patient: bool = True) -> T:
-        """Calls `work`, and again on a new connection if that one is lost."""
-        with self._free:
-            slot = self._idle.pop()
-            slot.serial += 1
-            try:
-                return self._insist(slot, work, PATIENCE if patient else 0)
-            finally:
-                self._idle.append(slot)
-
-    def _insist(self, slot: Slot, work: Callable[[Db, Slot], T], patience: float) -> T:
-        deadline, pause = None, 0.0
-        while True:
-            try:
-                if slot.db is None:
-                    slot.db = psycopg.connect(autocommit=True, **self._options)
-                    slot.db.execute(_SETTINGS)
-                    self._answered = True
-                return work(slot.db, slot)
-            except Error:
-                if slot.db is not None and slot.db.pgconn.transaction_status:
-                    slot.close()
-                raise
-            except psycopg.Error as error:
-                slot.close()
-                state = error.sqlstate or "08" * isinstance(error, psycopg.OperationalError)
-                # A server that has never answered is more likely mistyped than restarting.
-                passing = state.startswith(_PASSING) and self._answered
-                if not passing or (deadline and time.monotonic() > deadline):
-                    raise self._explain(error, state) from None
-                deadline = deadline or time.monotonic() + patience
-                time.sleep(pause * random.uniform(0.5, 1))
-                pause = min(pause * 2 + 0.02, 0.5)
-            except BaseException:
-                slot.close()
-                raise
-
-    def _explain(self, error: psycopg.Error, state: str) -> StoreError:
+    def _explain(self, error: psycopg.Error) -> StoreError:
+        state = error.sqlstate or ""
         if state == "53100":
             advice = "Its disk is full. What was recorded is safe: free some space, then resume."
         elif state in ("25006", "42501"):
             advice = "It is read-only or closed to this user. Use the primary, or grant the rights."
         elif state.startswith("XX"):
             advice = "It is damaged. Restore a backup."
-        elif state.startswith(_PASSING):
+        elif is_passing(error):
             advice = "Check the URL and its password, and that the server is up; then resume."
         else:
             advice = "What was recorded is safe. The server's log may say more."
         cause = " ".join((error.diag.message_primary or str(error)).split())
-        return StoreError(
-            _secrets.scrub(f"The store {self.url} cannot be used ({cause}). {advice}")
-        )
+        return StoreError(scrub(f"The store {self.url} cannot be used ({cause}). {advice}"))
 
     def claim(self) -> tuple[int, int]:
         """This process's name as an owner, and a new claim. It looks alive while it has any."""
         with self._guard:
-            self._insist(self._life, self._show_life, PATIENCE)
-            self._claims.add(claim := token())
+            self._insist(self._life, self._show_life)
+            claim = token()
+            self._claims.add(claim)
             if not self._keeping:
                 self._keeping = True
                 threading.Thread(target=self._keep, name="anabranch-leases", daemon=True).start()
@@ -176,7 +93,7 @@ class Pool:
             self._forsaken.add(claim)
         self._claims.discard(claim)
 
-    def _show_life(self, db: Db, slot: Slot) -> None:
+    def _show_life(self, db: Db, slot: PoolSlot) -> None:
         # The lock is the session's, so it ends with the connection. Taking it again is harmless.
         if db is not self._locked or _readable(db.fileno(), 0):
             db.execute("SELECT pg_advisory_lock(%s)", (slot.name,))
@@ -193,7 +110,7 @@ class Pool:
                     self._keeping = False
                     return
                 with suppress(StoreError):
-                    self._insist(self._life, self._show_life, 0)
+                    self._insist(self._life, self._show_life, patient=False)
                 socket = self._life.db.fileno() if self._life.db else None
             if socket is None:
                 time.sleep(0.1)
@@ -201,45 +118,17 @@ class Pool:
                 _readable(socket, 0.5)
 
     def close(self) -> None:
-        """Closes what is not in use. Other threads may still be at work."""
-        taken = []
-        while self._free.acquire(blocking=False):
-            taken.append(self._idle.pop())
-        for slot in taken:
-            slot.close()
-            self._idle.append(slot)
-            self._free.release()
+        super().close()
         if not self._keeping:
             self._life.close()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_keeping"):
-            self.close()
+    def disown(self) -> None:
+        # A child's copy of this socket would keep its parent's leases alive.
+        self._life.disown()
+        super().disown()
 
 
 def _readable(socket: int, seconds: float) -> bool:
     poll = select.poll()
     poll.register(socket, select.POLLIN)
     return bool(poll.poll(seconds * 1000))
-
-
-def _disown() -> None:
-    """A child's copy of a socket would keep its parent's leases alive."""
-    for pool in _pools:
-        for slot in (*pool._slots, pool._life):
-            if slot.db is not None and not slot.db.closed:
-                # Closing says goodbye, which must not reach the server.
-                nowhere = os.open(os.devnull, os.O_RDWR)
-                os.dup2(nowhere, slot.db.fileno())
-                os.close(nowhere)
-            slot.close()
-        pool._reset()
-
-
-def _close_all() -> None:
-    for pool in list(_pools):
-        pool.close()
-
-
-os.register_at_fork(after_in_child=_disown)
-atexit.register(_close_all)

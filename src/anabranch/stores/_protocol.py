@@ -154,3 +154,8 @@ class Store(Protocol):
     def verify(self) -> list[str]:
         """Reads everything, and describes each damaged or missing thing in a line."""
         ...
+
+
+def full_url(store: Store) -> str:
+    """The URL with which to connect beside a store. Unlike `store.url`, it may hold a password."""
+    return getattr(store, "_full_url", store.url)

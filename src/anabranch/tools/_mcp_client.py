@@ -6,7 +6,6 @@ import asyncio
 import base64
 import logging
 import os
-import re
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -23,7 +22,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import exceptions
 
-from anabranch._secrets import scrub
+from anabranch._secrets import only_hosts, scrub
 from anabranch._session.attachment import File
 from anabranch._session.values import dump
 from anabranch.errors import ToolError
@@ -35,7 +34,6 @@ CONNECT_SECONDS = 120
 """Long, since `npx` and `uvx` download a server when it is first started."""
 MAX_PAGES = 200
 _MAX_LOG = 1 << 20
-_URL_TAIL = re.compile(r"(https?://)(?:[^\s/?#]*@)?([^\s/?#'\"]+)[^\s'\"]*")
 
 
 class Result(NamedTuple):
@@ -159,7 +157,7 @@ class Connection:
             self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 8000))
             if said := scrub(self._log.read().decode(errors="replace")).strip()[-1000:]:
                 text += f" It wrote:\n{said}"
-        return _redacted(text)
+        return only_hosts(text)
 
     async def _ask(self, request: Callable[[Client], Awaitable[T]], if_lost: str = "") -> T:
         """Makes a request. An error of the SDK is never chained, since it may hold the URL."""
@@ -178,7 +176,7 @@ class Connection:
                 self._life.cancel()  # so that the next call connects afresh
             problem = f"The MCP server {name} was lost.{if_lost} {self._explain(error)}"
         except Exception as error:
-            problem = f"The MCP server {name} failed: {_redacted(str(error) or repr(error))}"
+            problem = f"The MCP server {name} failed: {only_hosts(str(error) or repr(error))}"
         raise failure(problem)
 
     async def listing(self) -> str:
@@ -229,14 +227,9 @@ def _read(result: types.CallToolResult) -> Result:
     return Result("\n".join(texts), tuple(files), bool(result.is_error))
 
 
-def _redacted(text: str) -> str:
-    """Without secrets, and with only the host of each URL: any other part may be a token."""
-    return _URL_TAIL.sub(r"\1\2", scrub(text))
-
-
 def _redact_record(record: logging.LogRecord) -> bool:
     cause = record.exc_info and record.exc_info[1]
-    record.msg = _redacted(f"{record.getMessage()}: {cause}" if cause else record.getMessage())
+    record.msg = only_hosts(f"{record.getMessage()}: {cause}" if cause else record.getMessage())
     record.args, record.exc_info = (), None
     return True
 

@@ -9,21 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TypeAlias
-from urllib.parse import unquote, unquote_plus, urlsplit
 
-from anabranch._secrets import Secret, hide, scrub
+from anabranch._net.urls import is_web_url
+from anabranch._secrets import URL_SCHEME, Secret, hide_suspected, scrub
 from anabranch.errors import UsageError
 
 Value: TypeAlias = str | Secret
 Address: TypeAlias = "Value | os.PathLike[str] | Sequence[Value | os.PathLike[str]]"
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-_CREDENTIAL = re.compile(
-    r"(key|token|secret|pass(word|wd)?|auth(orization)?|credentials?|cookie|_pat|sig(nature)?)$",
-    re.IGNORECASE,
-)
-_WORD = re.compile(r"[A-Za-z][a-z]{0,11}")
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.=+-]{20,}")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 
 
@@ -60,7 +53,7 @@ class Server:
         named += [(flag, value) for flag, _, value in (word.partition("=") for word in words)]
         for name, value in [*named, *(("", value) for value in values)]:
             if isinstance(value, str) and not (self.expands and "${" in value):
-                _hide(name, value)
+                hide_suspected(name, value)
 
     @classmethod
     def at(cls, address: Address, name: str, env: object, headers: object, cwd: object) -> Server:
@@ -69,7 +62,7 @@ class Server:
         if not (isinstance(cwd, str | os.PathLike | None) and isinstance(name, str)):
             raise UsageError("An MCP server's cwd is a folder, and its name is text.")
         url: Value = ""
-        if isinstance(address, Secret) or (isinstance(address, str) and _URL.match(address)):
+        if isinstance(address, Secret) or (isinstance(address, str) and URL_SCHEME.match(address)):
             url, words = address, []
         else:
             words = _words(address)
@@ -115,7 +108,7 @@ class Server:
             raise UsageError(
                 f"The MCP server {self.label} needs {found[0]}. Set that environment variable."
             )
-        _hide(name, value or "")
+        hide_suspected(name, value or "")
         return value or default or ""
 
 
@@ -140,33 +133,5 @@ def _origin(url: str) -> str:
 
 
 def _check_url(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:  # the value is left out, since it may hold a token
+    if not is_web_url(url):  # the value is left out, since it may hold a token
         raise UsageError("An MCP server's URL must be like https://example.com/mcp.")
-
-
-def _hide(name: str, value: str) -> None:
-    """Hides what looks like a credential. Hiding every value would mangle ordinary text."""
-    tokens = []
-    if _URL.match(value):
-        tokens = [s for one in _url_tokens(value) for s in (one, unquote(one), unquote_plus(one))]
-    elif _CREDENTIAL.search(name) and not value.startswith(("/", "-")):
-        tokens = [value.strip(), value.strip().rpartition(" ")[2]]  # as in "Bearer TOKEN"
-    for token in tokens:
-        if not _WORD.fullmatch(token):  # such as the password "postgres"
-            hide(token)
-
-
-def _url_tokens(url: str) -> list[str]:
-    front, _, query = url.partition("://")[2].partition("?")
-    authority, *segments = front.split("/")
-    tokens = [authority.rpartition("@")[0].split(":", 1)[-1]]
-    tokens += [segment for segment in segments if _RANDOM.fullmatch(segment)]
-    for key, _, given in (pair.partition("=") for pair in query.split("&")):
-        if _CREDENTIAL.search(key) or _RANDOM.fullmatch(given or key):
-            tokens.append(given or key)
-    return tokens

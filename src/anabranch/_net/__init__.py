@@ -1,0 +1,1 @@
+"""Reaching servers: HTTP, PostgreSQL, waiting between tries, and holding calls back."""
