@@ -310,6 +310,86 @@ def test_a_damaged_file_gives_an_error_or_the_truth(tmp_path):
     assert found > 100
 
 
+def assert_reported_and_kept(folder, words=""):
+    file, store = Path(folder, "anabranch.db"), open_store(folder)
+    before = file.read_bytes()
+    assert words in care.verify(store=store)[0]
+    for use in (store.runs, store.collect, lambda: store.acquire("r"), lambda: fill(store)):
+        with pytest.raises(StoreError, match="damaged"):
+            use()
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 99, 100, 2047, 2048, 4096, -2048])
+def test_a_cut_database_is_reported_and_not_made_anew(tmp_path, size):
+    python("fill(store, steps=20, size=400)", tmp_path)
+    file = tmp_path / "anabranch.db"
+    file.write_bytes(file.read_bytes()[:size])
+    assert_reported_and_kept(tmp_path, "emptied" if size in (0, 1) else "")
+
+
+@pytest.mark.parametrize("size", [0, 4096, -2048, -1])
+def test_a_database_cut_while_it_is_open_is_reported(store, size):
+    fill(store, steps=20, size=400)
+    store.collect()  # which moves the log into the file
+    assert store.verify() == []
+    file = Path(store.url, "anabranch.db")
+    os.truncate(file, size % file.stat().st_size)
+    assert store.verify()
+    if size == 0:
+        with pytest.raises(StoreError, match="emptied"):
+            fill(store, "later")
+
+
+def test_an_emptied_database_keeps_its_log_until_the_user_starts_afresh(tmp_path):
+    python("fill(store); os._exit(0)", tmp_path)
+    log = (tmp_path / "anabranch.db-wal").read_bytes()
+    os.truncate(tmp_path / "anabranch.db", 0)
+    assert_reported_and_kept(tmp_path, "emptied")
+    assert (tmp_path / "anabranch.db-wal").read_bytes() == log
+    (tmp_path / "anabranch.db").unlink()
+    fill(store := open_store(tmp_path), "new")
+    assert ([run.id for run in store.runs()], store.verify()) == (["new"], [])
+
+
+def test_a_database_without_the_log_that_held_all_of_it_is_reported(tmp_path):
+    python("fill(store); os._exit(0)", tmp_path)
+    os.truncate(tmp_path / "anabranch.db-wal", 0)
+    assert_reported_and_kept(tmp_path, "emptied")
+
+
+@pytest.mark.parametrize("statement", ["sqlite_master", "BEGIN IMMEDIATE", "COMMIT", "fullfsync"])
+def test_a_store_whose_creator_was_killed_is_sound(store, statement):
+    code = f"""
+import sqlite3
+def connect(*args, connect=sqlite3.connect, **options):
+    db = connect(*args, **options)
+    db.set_trace_callback(lambda sql: {statement!r} in sql and os._exit(0))
+    return db
+sqlite3.connect = connect
+fill(store)
+print("It was not killed.")
+"""
+    assert python(code, store.url) == ""
+    assert (store.verify(), store.runs()) == ([], [])
+    fill(store)
+    assert len(store.rows("r")) == 3 and not Path(store.url, "anabranch.new").exists()
+
+
+def test_a_store_that_others_are_creating_is_sound(store):
+    code = """
+for number in range(30):
+    url = f"{store.url}/{number}"
+    if not os.fork():
+        fill(open_store(url), steps=1)
+        os._exit(0)
+    while not os.waitpid(-1, os.WNOHANG)[0]:
+        assert open_store(url).verify() == []
+    assert open_store(url).runs()
+"""
+    python(code, store.url)
+
+
 class Link(Stored):
     def __init__(self, parent):
         self.parents, self._home = [parent] if parent else [], None

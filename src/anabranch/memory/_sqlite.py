@@ -15,7 +15,7 @@ from anabranch.errors import StoreError
 from anabranch.memory._embeddings import Embeddings, Vector
 from anabranch.memory._matrix import Matrix, matrix
 from anabranch.memory._sql import TABLES, Sql, SqlMemory, check_format, listed
-from anabranch.stores._connection import _make_folder
+from anabranch.stores._connection import make_folder
 
 FILE = "memory.sqlite"
 _PATIENCE = 60.0
@@ -69,7 +69,7 @@ class SqliteMemory(SqlMemory):
                 ) from error
 
     def _create(self) -> None:
-        _make_folder(os.path.dirname(self._path))
+        make_folder(os.path.dirname(self._path))
         # Built aside and linked into place, so that no process sees it half made.
         draft = f"{self._path}.{os.urandom(6).hex()}"
         os.close(os.open(draft, os.O_CREAT | os.O_EXCL, 0o600))

@@ -1,4 +1,10 @@
-"""Connections to a store's SQLite file: opened on use, few at a time, and closed before a fork."""
+"""Connections to a store's SQLite file: opened on use, few at a time, and closed before a fork.
+
+To SQLite an empty file is a new database. But a store's file may be empty because a failed copy
+or a stray `>` emptied it, and to start afresh there would repeat every effect that it recorded.
+So whoever creates a store first puts a marker beside it, and removes that once the tables exist.
+A file with no tables is new while the marker is there, and damaged otherwise.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +15,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
@@ -20,6 +27,9 @@ from anabranch.stores._transfer import WouldWait
 T = TypeVar("T")
 
 FILE = "anabranch.db"
+_MARKER = "anabranch.new"
+_EMPTY_BYTES = 1
+"""SQLite takes a file of one byte for empty too."""
 _APPLICATION = int.from_bytes(b"anab")
 _BUSY_SECONDS = 120
 _MAX_OPEN = 16
@@ -48,13 +58,16 @@ class Connection:
     """Serves one thread at a time. Unless it may `create` a store, an absent one looks empty."""
 
     def __init__(self, folder: str, *, create: bool) -> None:
-        self._folder, self._create = folder, create
+        self._folder = folder
+        self._create = create
+        self._marker = Path(folder, _MARKER)
         self._path = os.path.join(folder, FILE)
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._file: tuple[int, int] | None = None
         self._busy = False
         self._hurried = 0
+        """How many writes in a row have been hurried."""
         with _forking:
             _all.add(self)
 
@@ -98,7 +111,10 @@ class Connection:
 
     def close(self) -> None:
         """The last connection to close moves the log into the file, and deletes the log."""
-        db, self._db, self._file, self._hurried = self._db, None, None, 0
+        db = self._db
+        self._db = None
+        self._file = None
+        self._hurried = 0
         if db is not None:
             db.close()
         _open.pop(self, None)
@@ -111,12 +127,31 @@ class Connection:
             finally:
                 self._lock.release()
 
+    def close_and_hold(self) -> None:
+        """Waits for the thread that is using it, and keeps others out until `let_go`."""
+        self._lock.acquire()
+        self.close_if_idle()
+
+    def let_go(self) -> None:
+        self._lock.release()
+
     def _identity(self) -> tuple[int, int] | None:
+        """Which file is at the path now. An emptied one is refused before SQLite can see it.
+
+        SQLite would delete its log, which may be all that is left of the store.
+        """
         try:
             stat = os.stat(self._path)
+            if stat.st_size <= _EMPTY_BYTES:
+                self._refuse_unless_new(lambda: os.path.getsize(self._path) <= _EMPTY_BYTES)
         except FileNotFoundError:
             return None
         return stat.st_dev, stat.st_ino
+
+    def _refuse_unless_new(self, is_still_empty: Callable[[], bool]) -> None:
+        # In this order, because the store's creator may have finished since it was found empty.
+        if not self._marker.exists() and is_still_empty():
+            raise Damaged(f"{self._path} has been emptied (to start afresh, delete it)")
 
     def _connect(self) -> None:
         for other in list(_open)[: -_MAX_OPEN + 1]:
@@ -126,21 +161,28 @@ class Connection:
         if file is None and not self._create:
             return self._pretend_empty()
         if file is None:
-            _make_folder(self._folder)
+            make_folder(self._folder)
+            self._marker.touch()
         # Without the right to make the log's files, SQLite reads only what it takes as frozen.
         frozen = not os.access(self._folder, os.W_OK) and not os.path.exists(self._path + "-wal")
-        self._db = db = sqlite3.connect(
-            Path(self._path).as_uri() + "?immutable=1" * frozen,
+        query = "?immutable=1" if frozen else ""
+        db = sqlite3.connect(
+            Path(self._path).as_uri() + query,
             uri=True,
             timeout=_BUSY_SECONDS,
             isolation_level=None,
             check_same_thread=False,
         )
+        self._db = db
         file = file or self._identity()
         if self._is_blank(db):
+            self._refuse_unless_new(lambda: self._is_blank(db))
             if not self._create:
                 return self._pretend_empty()
             self._lay_out(db)
+        if self._create:
+            with suppress(OSError):  # mostly there is none
+                self._marker.unlink()
         db.executescript(
             "PRAGMA synchronous=NORMAL; PRAGMA fullfsync=ON; PRAGMA journal_size_limit=8388608;"
             "PRAGMA cell_size_check=ON; PRAGMA trusted_schema=OFF; PRAGMA secure_delete=FAST;"
@@ -188,7 +230,7 @@ class Connection:
         db.commit()
 
 
-def _make_folder(folder: str) -> None:
+def make_folder(folder: str) -> None:
     os.makedirs(folder, exist_ok=True)
     # In a folder that also holds the user's own files, this would hide them from git.
     if all(name.startswith(("anabranch", "memory")) for name in os.listdir(folder)):
@@ -200,7 +242,8 @@ def _code(error: Exception) -> int:
 
 
 def _explain(error: Exception, folder: str) -> StoreError:
-    code, number = _code(error), getattr(error, "errno", None)
+    code = _code(error)
+    number = getattr(error, "errno", None)
     if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
         advice = "The disk is full. What was recorded is safe: free some space, then resume."
     elif code == sqlite3.SQLITE_IOERR:
@@ -228,13 +271,12 @@ def _pause() -> None:
     _forking.acquire()
     _paused.extend(_all)
     for connection in _paused:
-        connection._lock.acquire()
-        connection.close_if_idle()
+        connection.close_and_hold()
 
 
 def _go_on() -> None:
     while _paused:
-        _paused.pop()._lock.release()
+        _paused.pop().let_go()
     _forking.release()
 
 

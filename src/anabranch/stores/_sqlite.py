@@ -303,6 +303,7 @@ class SqliteStore:
                     problems.append("SQLite finds: " + " ".join(line.split()))
             audit(_Tables(db), problems.append)
 
+        self._carer.close_if_idle()  # or pages that it has cached would vouch for the file
         try:
             self._carer.use(work)
         except Damaged as damage:
