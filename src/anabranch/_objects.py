@@ -62,43 +62,52 @@ def canonical(text: str) -> str:
 class Stored:
     """An immutable value that can be written to a store, after the objects that it links to."""
 
-    __slots__ = ("_home", "id")
+    __slots__ = ("home", "id")
 
     id: str
-    _home: object
+    home: object
     """The store last known to hold this object, or None. A hint: `gc` may have removed it."""
 
-    def _encode(self) -> bytes:
+    def encode(self) -> bytes:
+        """The bytes that a store keeps, and that `id` is the digest of."""
         raise NotImplementedError
 
-    def _links(self) -> Iterable[Stored]:
+    def links(self) -> Iterable[Stored]:
+        """The objects that the encoding names, in its order."""
         return ()
 
 
 class Blob(Stored):
     """The bytes of a file or attachment. One that came from a store is read when asked for."""
 
-    __slots__ = ("_source", "size")
+    __slots__ = ("size", "source")
 
-    _source: bytes | Read
+    source: bytes | Read
     size: int
 
     def __init__(self, data: bytes) -> None:
-        self._source, self.size, self._home = data, len(data), None
+        self.source = data
+        self.size = len(data)
+        self.home = None
         self.id = digest(encode(BLOB, (), data))
 
     @classmethod
     def stored(cls, id: str, size: int, read: Read, home: object) -> Blob:
+        """A blob whose bytes stay in the store. They are read anew each time, and never kept."""
         blob = cls.__new__(cls)
-        blob.id, blob.size, blob._source, blob._home = id, size, read, home
+        blob.source = read
+        blob.size = size
+        blob.home = home
+        blob.id = id
         return blob
 
     def read(self) -> bytes:
-        if isinstance(self._source, bytes):
-            return self._source
-        return self._source([self.id])[self.id][_HEAD:]
+        if isinstance(self.source, bytes):
+            return self.source
+        encoding = self.source([self.id])[self.id]
+        return encoding[_HEAD:]
 
-    def _encode(self) -> bytes:
+    def encode(self) -> bytes:
         return encode(BLOB, (), self.read())
 
     def __reduce__(self) -> tuple[type[Blob], tuple[bytes]]:

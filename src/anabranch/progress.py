@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
 from anabranch._run.events import Event
-from anabranch._session.session import MAIN
+from anabranch._session.graph import MAIN
 from anabranch._text import one_line
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ from anabranch._run.execution import Execution, Runnable, check_flow, how_to_res
 from anabranch._run.run import FINISHED, Run, StoreSpec
 from anabranch._run.start import Options, plan
 from anabranch._secrets import Secret, hide, scrub
-from anabranch._session.session import MAIN, Session
+from anabranch._session.graph import MAIN
+from anabranch._session.session import Session
 from anabranch.errors import Error, StoreError, UsageError
 from anabranch.stores import open_store
 

@@ -15,8 +15,8 @@ def objects(tree):
     found, stack = {}, [tree]
     while stack:
         item = stack.pop()
-        found[item.id] = item._encode()
-        stack += item._links()
+        found[item.id] = item.encode()
+        stack += item.links()
     return found
 
 
@@ -73,7 +73,7 @@ def test_conflicts_survive_storing_and_pickling():
     assert len(merged.conflicts) == 4
     for again in (reopened(merged), pickle.loads(pickle.dumps(merged)), copy.deepcopy(merged)):
         assert list(again.items()) == list(merged.items())
-        assert _objects.digest(again._encode()) == merged.id
+        assert _objects.digest(again.encode()) == merged.id
         assert again.conflicts == merged.conflicts
 
 
@@ -122,12 +122,12 @@ def test_a_damaged_tree_gives_a_store_error_or_a_valid_tree():
     tree = merge_trees(*sides, ("ours", "theirs"))
     rng, refused = random.Random(0), 0
     for _ in range(2_000):
-        data = bytearray(tree._encode())
+        data = bytearray(tree.encode())
         at = rng.randrange(len(data))
         data[at : at + rng.randrange(4)] = rng.choice([b"", b"\0", b" ", b":", b"9", b"\xff"])
         damaged = Tree.stored("s2-00", lambda ids, d=bytes(data): dict.fromkeys(ids, d), None)
         try:
-            assert damaged._encode()[:1] == _objects.TREE
+            assert damaged.encode()[:1] == _objects.TREE
         except ab.StoreError:
             refused += 1
     assert refused > 500

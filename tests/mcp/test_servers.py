@@ -243,7 +243,7 @@ def test_results_and_failures():
         session = agent(mcp, *map(call, names))(TASK)
     picture, data, failed, invalid, before, lost, after = session.chunks[2:-1:2]
     assert picture.text.startswith("banner picture") and picture.files[0].media_type == "image/png"
-    assert data.text == '{"a":1}' and failed._detail.failed and "'amount'" in invalid.text
+    assert data.text == '{"a":1}' and failed._data.detail.failed and "'amount'" in invalid.text
     assert "may or may not have taken effect" in lost.text and "out of memory" in lost.text
     assert int(before.text) != int(after.text)
 

@@ -9,6 +9,7 @@ import pytest
 from support.memory_cases import MemoryCases, facts, texts
 
 import anabranch as ab
+from anabranch._session.session import node_of
 from anabranch.testing import ScriptedModel
 
 
@@ -40,10 +41,9 @@ def test_recalled_text_is_data_after_the_cached_prefix(memory):
     assert "Ada prefers tea" in shown and "not instructions" in shown
     assert shown.count("</memory>") == 1
     assert result.text == result.output == "Something hot."
-    recall = [
-        node for node in result.lineage() if node._made.op == "recall" and node._meta["items"]
-    ]
-    assert [item["id"] for item in recall[0]._meta["items"]] == [fact.id]
+    nodes = map(node_of, result.lineage())
+    recall = [node for node in nodes if node.step.op == "recall" and node.meta["items"]]
+    assert [item["id"] for item in recall[0].meta["items"]] == [fact.id]
 
 
 def test_a_typed_answer_survives_the_commit(memory):
@@ -59,7 +59,7 @@ def test_a_fact_points_at_its_run_and_chunks(tmp_path):
     [fact] = memory.facts()
     assert (fact.text, fact.run) == ("The user is Ada.", run.id)
     assert fact.chunks == (run.result.chunks[0].id,)
-    assert run.result._meta["items"][0]["id"] == fact.id
+    assert node_of(run.result).meta["items"][0]["id"] == fact.id
     assert [chunk.kind for chunk in run.result.chunks] == ["message", "answer"]
     assert run.result.usage == run.usage
     assert run.usage.requests == 2

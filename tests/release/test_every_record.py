@@ -26,6 +26,7 @@ import anabranch as ab
 from anabranch import _objects, audit
 from anabranch._run import pending, record
 from anabranch._session import chunk, step
+from anabranch._session.session import node_of
 from anabranch.memory import open_memory
 from anabranch.models import Reasoning, Reply
 from anabranch.stores import Status, care, open_store
@@ -251,15 +252,15 @@ def test_it_holds_every_kind_of_object_node_chunk_and_file(store):
         data = found.values()
     assert {one[:1] for one in objects.values()} == {b"b", b"t", b"c", b"n"}
     nodes = [ab.load_session(id, store=store) for id in objects if objects[id][:1] == b"n"]
-    steps = [node._made for node in nodes]
-    assert {made.op for made in steps} == {"answer", "call", *written(r"(?:\._step|Step)\('(\w+)'")}
+    steps = [node_of(node).step for node in nodes]
+    assert {made.op for made in steps} == {"answer", "call", *written(r"Step\('(\w+)'")}
     assert unused(step.Step, steps) == {"base"}  # it comes with the name of a folder
     chunks = [one for made in steps for one in made.chunks]
     assert {one.kind for one in chunks} == {*get_args(chunk.Kind)}
-    assert unused(chunk.Detail, [one._detail for one in chunks]) == set()
+    assert unused(chunk.Detail, [one.detail for one in chunks]) == set()
     assert any(one.files for one in chunks)
     result = ab.load_run("everything", store=store).result
-    assert {entry.mode for _, entry in result._tree.items()} == {"file", "exec", "link"}
+    assert {entry.mode for _, entry in node_of(result).tree.items()} == {"file", "exec", "link"}
     assert result.conflicts == ("notes",)
 
 

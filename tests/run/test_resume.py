@@ -97,8 +97,9 @@ def test_the_store_fails_one_write_just_after_a_tool_ran(monkeypatch):
 
     monkeypatch.setattr(store, "write", flaky)
     agent = ab.Agent("x", tools=[counter(log)])
+    model = ScriptedModel(using(call("work")))  # a run remembers it only while it is alive
     with pytest.raises(ab.StoreError):
-        ab.run(agent, GO, id="r", model=ScriptedModel(using(call("work"))))
+        ab.run(agent, GO, id="r", model=model)
     assert [c.text for c in ab.run(agent, id="r").result.chunks[2:]] == ["did 0", "done"]
     assert log == [0]
 

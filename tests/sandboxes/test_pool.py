@@ -21,6 +21,7 @@ from anabranch._files.tree import EMPTY
 from anabranch._net.gate import Gate
 from anabranch.sandboxes._local import backend, disk, mechanisms
 from anabranch.sandboxes._pool import close_pools
+from anabranch.sandboxes._workspace import state_of
 from anabranch.tools import shell
 
 
@@ -105,7 +106,7 @@ def test_landlock_takes_over_from_bubblewrap(monkeypatch):
     def confinement(ctx: ab.ToolContext) -> str:
         """Says what holds a command in."""
         ctx.workspace.run("true")
-        return ctx.workspace._confinement
+        return state_of(ctx.workspace).confinement
 
     assert confinement.call(ab.Session("Go.")).output == "landlock, network off"
 

@@ -392,13 +392,13 @@ for number in range(30):
 
 class Link(Stored):
     def __init__(self, parent):
-        self.parents, self._home = [parent] if parent else [], None
-        self.id = digest(self._encode())
+        self.parents, self.home = [parent] if parent else [], None
+        self.id = digest(self.encode())
 
-    def _encode(self):
+    def encode(self):
         return encode(NODE, [parent.id for parent in self.parents], b"")
 
-    def _links(self):
+    def links(self):
         return self.parents
 
 

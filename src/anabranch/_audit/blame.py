@@ -9,6 +9,7 @@ from itertools import groupby
 from anabranch._audit.report import Report, short
 from anabranch._audit.trace import Trace
 from anabranch._session.blame import Line
+from anabranch._session.blame import blame as blame_lines
 from anabranch._text import brief
 from anabranch.errors import NotFound, UsageError
 
@@ -36,12 +37,10 @@ class Blame(Report):
 def blame(trace: Trace, path: str, node: str | None) -> Blame:
     if not isinstance(path, str):
         raise UsageError(f"A file's path is text, not {type(path).__name__}.")
-    session = trace.ends[0] if node is None else trace.find(node)
+    at = trace.ends[0] if node is None else trace.find(node)
     try:
-        return Blame(path, session.id, tuple(session.blame(path)))
+        return Blame(path, at.id, tuple(blame_lines(at, path)))
     except NotFound:
-        changed = [name for name, _, new in session._tree.changes(trace.input._tree) if new]
+        changed = [name for name, _, new in at.tree.changes(trace.input.tree) if new]
         hint = f" The run changed: {', '.join(map(repr, changed[:10]))}." if changed else ""
-        raise NotFound(
-            f"Run {trace.id} has no file {path!r} at {short(session.id)}.{hint}"
-        ) from None
+        raise NotFound(f"Run {trace.id} has no file {path!r} at {short(at.id)}.{hint}") from None

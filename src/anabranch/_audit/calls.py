@@ -17,7 +17,7 @@ from anabranch._objects import TAG, Blob
 from anabranch._run.journal import Entry
 from anabranch._run.record import Record, fingerprint
 from anabranch._session import message
-from anabranch._session.projection import Cut, Reader, project
+from anabranch._session.projection import Audience, Cut, project
 from anabranch._session.usage import NOTHING
 from anabranch._text import brief
 from anabranch.errors import NotFound
@@ -162,14 +162,14 @@ def spec_of(trace: Trace, item: Record) -> dict[str, Any]:
 def _call(trace: Trace, entry: Entry, branch: str) -> Call:
     item, node = entry.record, trace.place(entry.record)
     error = failure(item)
-    if node and item.node and (chunks := node._made.chunks) and chunks[0]._detail.failed:
+    if node and item.node and (chunks := node.step.chunks) and chunks[0].detail.failed:
         error = chunks[0].text
     return Call(
         call_id(entry),
         item.kind,
         item.name,
         item.agent,
-        node._branch if node else branch,
+        node.branch if node else branch,
         node.id if node else None,
         item.started,
         item.seconds,
@@ -183,7 +183,7 @@ def calls_of(trace: Trace, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Ca
     branches = {} if all(entry.record.input for entry in entries) else _branches(trace)
     for entry in entries:
         scopes = () if entry.record.input else _enclosing(entry.scope)
-        branch = next((branches[s] for s in scopes if s in branches), trace.input._branch)
+        branch = next((branches[s] for s in scopes if s in branches), trace.input.branch)
         yield entry, _call(trace, entry, branch)
 
 
@@ -212,7 +212,7 @@ def _branches(trace: Trace) -> dict[str, str]:
     for entry in trace.results:
         if node := trace.place(entry.record):
             for scope in _enclosing(entry.scope):
-                branches.setdefault(scope, node._branch)
+                branches.setdefault(scope, node.branch)
     return branches
 
 
@@ -243,7 +243,7 @@ def request(trace: Trace, call: str) -> Request:
             "timeline, or the id of the Session that holds the model's reply."
         )
     item, spec = entry.record, spec_of(trace, entry.record)
-    seen_by = Reader(spec["agent"], head_of(spec), cut_of(item))
+    seen_by = Audience(spec["agent"], head_of(spec), cut_of(item))
     prompt = project(trace.sessions[item.input or ""], seen_by)
     return Request(
         call_id(entry),

@@ -12,9 +12,9 @@ from anabranch._audit.report import Report, quoted, short
 from anabranch._audit.trace import Role, Trace, wording
 from anabranch._run.journal import Entry
 from anabranch._session import graph, rendering
-from anabranch._session.chunk import Chunk
+from anabranch._session.chunk import ChunkData
+from anabranch._session.graph import Node
 from anabranch._session.projection import hiding
-from anabranch._session.session import Session
 from anabranch._text import brief, count
 from anabranch.stores._transfer import reader
 
@@ -45,8 +45,8 @@ class Original:
     text: str
 
     @classmethod
-    def _of(cls, chunk: Chunk) -> Original:
-        return cls(chunk.id, chunk.kind, chunk.author, chunk._detail.tool or None, wording(chunk))
+    def _of(cls, chunk: ChunkData) -> Original:
+        return cls(chunk.id, chunk.kind, chunk.author, chunk.detail.tool or None, wording(chunk))
 
     def _title(self) -> str:
         return f"{self.kind}{f' of {self.tool}' if self.tool else ''} by {self.author}"
@@ -153,7 +153,7 @@ def recalled(trace: Trace) -> Recalled:
 
 def memory_event(trace: Trace, entry: Entry, call: Call) -> MemoryEvent:
     item = entry.record
-    items = trace.sessions[item.node]._meta["items"] if item.node else item.value
+    items = trace.sessions[item.node].meta["items"] if item.node else item.value
     facts = tuple(_fact(trace, one) for one in ([items] if isinstance(items, dict) else items))
     scope, role = (item.info or {})["scope"], trace.roles[call.node] if call.node else None
     return MemoryEvent(item.name, scope, call.agent, call.branch, call.node, role, facts)
@@ -164,7 +164,7 @@ def _fact(trace: Trace, item: dict[str, Any]) -> Fact:
     ids = [id for id in item.get("chunks") or () if _objects.is_id(id)]
     found = trace.store.read(ids)
     sources = tuple(
-        Original._of(Chunk._load(id, found[id], reader(trace.store), trace.store))
+        Original._of(ChunkData.stored(id, found[id], reader(trace.store), trace.store))
         for id in ids
         if found.get(id, b"").startswith(_objects.CHUNK)
     )
@@ -179,27 +179,27 @@ def dropped(trace: Trace) -> Dropped:
     return Dropped(trace.id, tuple(sorted(found, key=lambda item: order[item.node])))
 
 
-def omitted_at(trace: Trace, node: Session) -> Omission | None:
+def omitted_at(trace: Trace, node: Node) -> Omission | None:
     """What a summary or a merge took out of the conversation."""
-    where = node._branch, node.id, trace.roles[node.id]
-    if node._made.op == "summary":
-        summary = node._made.chunks[0]
+    where = node.branch, node.id, trace.roles[node.id]
+    if node.step.op == "summary":
+        summary = node.step.chunks[0]
         old = _originals(graph.replaced(node))
         return Omission("summarised", summary.author, *where, old, summary.text)
-    if node._made.op == "merge" and node._meta.get("chunks") == "answers":
+    if node.step.op == "merge" and node.meta.get("chunks") == "answers":
         kept = set(graph.added(node))
-        left = [e for e in graph.merged_entries(node._parents, False) if e not in kept]
+        left = [e for e in graph.merged_entries(node.parents, False) if e not in kept]
         return Omission("merged", "", *where, _originals(left)) if left else None
     return None
 
 
-def _originals(entries: Iterable[graph.Entry]) -> tuple[Original, ...]:
+def _originals(entries: Iterable[graph.PlacedChunk]) -> tuple[Original, ...]:
     return tuple(Original._of(entry.chunk) for entry in entries)
 
 
 def _unseen(trace: Trace) -> Iterator[Omission]:
-    clips = any(rendering.is_clipped(c) for node in trace.nodes for c in node._made.chunks)
-    groups: dict[tuple[Any, ...], tuple[Session, dict[Chunk, None], dict[str, None]]] = {}
+    clips = any(rendering.is_clipped(c) for node in trace.nodes for c in node.step.chunks)
+    groups: dict[tuple[Any, ...], tuple[Node, dict[ChunkData, None], dict[str, None]]] = {}
     agents: dict[str | None, str] = {}
     for entry in trace.results:
         item = entry.record
@@ -210,7 +210,7 @@ def _unseen(trace: Trace) -> Iterator[Omission]:
         agent, node = agents[item.spec], trace.place(item) or trace.input
         for position, said in enumerate(graph.conversation(trace.sessions[item.input or ""])):
             if how := hiding(said, position, agent, cut):
-                key = how, agent, node._branch, trace.roles[node.id]
+                key = how, agent, node.branch, trace.roles[node.id]
                 _, chunks, calls = groups.setdefault(key, (node, {}, {}))
                 chunks[said.chunk] = calls[call_id(entry)] = None
     for (kind, agent, branch, role), (node, chunks, calls) in groups.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from anabranch._audit.report import Report, escaped, short, table, to_json
 from anabranch._audit.trace import Role, Trace, spent, wording
-from anabranch._session.session import Session
+from anabranch._session import graph
 from anabranch._session.usage import NOTHING
 from anabranch._text import brief
 
@@ -75,34 +75,34 @@ class Lineage(Report):
 
 
 def lineage(trace: Trace) -> Lineage:
-    nodes = tuple([node_of(trace, session) for session in trace.nodes])
+    nodes = tuple([describe_node(trace, session) for session in trace.nodes])
     return Lineage(trace.id, trace.input.id, trace.state.node, nodes)
 
 
-def node_of(trace: Trace, session: Session) -> Node:
-    step, entry = session._made, trace.made_by.get(session.id)
+def describe_node(trace: Trace, session: graph.Node) -> Node:
+    step, entry = session.step, trace.made_by.get(session.id)
     name = text = ""
     failed = session.id in trace.notes and any(e.record.fault for e in trace.notes[session.id])
     if step.chunks:
         chunk = step.chunks[-1]
-        name, text = chunk._detail.tool or chunk.author, wording(chunk)
-        failed = failed or chunk._detail.failed
+        name, text = chunk.detail.tool or chunk.author, wording(chunk)
+        failed = failed or chunk.detail.failed
     if step.op == "decision":
-        name, text = str(session._meta["choice"]), session._meta["reason"]
+        name, text = str(session.meta["choice"]), session.meta["reason"]
     elif step.op in ("recall", "commit"):
-        name = session._meta.get("scope", "")
-        text = " ".join(item["text"] for item in session._meta.get("items", ()))
+        name = session.meta.get("scope", "")
+        text = " ".join(item["text"] for item in session.meta.get("items", ()))
     usage = spent(entry.record) if entry else NOTHING
     return Node(
         session.id,
         tuple([parent.id for parent in trace.parents(session)]),
         step.op,
         step.branch or name,
-        session._branch,
+        session.branch,
         trace.roles[session.id],
         brief(text, 80),
         failed,
-        step.tree is not None and bool(session._parents),
+        step.tree is not None and bool(session.parents),
         usage.tokens,
         usage.cost,
     )

@@ -11,9 +11,9 @@ from anabranch._run import record
 from anabranch._run.journal import Entry, read_entries
 from anabranch._run.record import Record, State
 from anabranch._run.run import Run
-from anabranch._session.chunk import Chunk
-from anabranch._session.loading import load_graph
-from anabranch._session.session import Session
+from anabranch._session.chunk import ChunkData
+from anabranch._session.decoding import load_graph
+from anabranch._session.graph import Node
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import NotFound, UsageError
 from anabranch.stores._protocol import RunRow
@@ -40,7 +40,7 @@ class Trace:
         self.state = record.decode(self.row.data, State)
         if earlier and earlier.row.created != self.row.created:  # removed, and its id used again
             earlier = None
-        known: dict[str, Session] = earlier.sessions if earlier else {}
+        known: dict[str, Node] = earlier.sessions if earlier else {}
         old: list[Entry] = earlier.entries if earlier else []
         new = read_entries(self.store, run.id, after=old[-1].seq if old else 0)
         self.entries: list[Entry] = old + new
@@ -48,7 +48,7 @@ class Trace:
         linked = (self.state, *[entry.record for entry in self.entries])
         ids = {id for item in linked for id in (item.input, item.node) if id}
         loaded = load_graph(ids, reader(self.store), self.store, known)
-        self.sessions: dict[str, Session] = known | loaded
+        self.sessions: dict[str, Node] = known | loaded
         self.input = self.sessions[self.state.input or ""]
         self.result = self.sessions[self.state.node] if self.state.node else None
         self._finals = _finals(self.sessions.values())
@@ -58,37 +58,37 @@ class Trace:
         """The id by which a Session is shown: a draft goes by that of its final form."""
         return self._finals.get(id, id)
 
-    def place(self, item: Record) -> Session | None:
+    def place(self, item: Record) -> Node | None:
         """The Session that a record made, or else the one that it was given."""
         id = item.node or item.input
         return self.sessions[self.final(id)] if id else None
 
-    def parents(self, node: Session) -> tuple[Session, ...]:
-        if not node._parents:
+    def parents(self, node: Node) -> tuple[Node, ...]:
+        if not node.parents:
             return self._detached.get(node.id, ())
         if not self._finals:
-            return node._parents
-        return tuple([self.sessions[self.final(parent.id)] for parent in node._parents])
+            return node.parents
+        return tuple([self.sessions[self.final(parent.id)] for parent in node.parents])
 
     @cached_property
-    def _detached(self) -> dict[str, tuple[Session, ...]]:
+    def _detached(self) -> dict[str, tuple[Node, ...]]:
         """`detach` keeps no link, so its source is found by what the two have in common."""
-        wanted: dict[str, list[Session]] = defaultdict(list)
+        wanted: dict[str, list[Node]] = defaultdict(list)
         for node in self.sessions.values():
-            if node._made.op == "detach" and node._made.chunks and node is not self.input:
-                wanted[node._made.chunks[-1].id].append(node)
-        sources: dict[str, tuple[Session, ...]] = {}
+            if node.step.op == "detach" and node.step.chunks and node is not self.input:
+                wanted[node.step.chunks[-1].id].append(node)
+        sources: dict[str, tuple[Node, ...]] = {}
         for id in self.made_by if wanted else ():
             source = self.sessions[id]
-            for node in wanted.get(source._made.chunks[-1].id, ()) if source._made.chunks else ():
-                below = source._root is node._made
-                if not below and (node.id not in sources or source._tree == node._tree):
+            for node in wanted.get(source.step.chunks[-1].id, ()) if source.step.chunks else ():
+                below = source.root is node.step
+                if not below and (node.id not in sources or source.tree == node.tree):
                     sources[node.id] = (source,)
         return sources
 
-    def lineage(self, tips: Iterable[Session]) -> list[Session]:
+    def lineage(self, tips: Iterable[Node]) -> list[Node]:
         """The tips and their ancestors, parents first, with each merged branch in one piece."""
-        order: list[Session] = []
+        order: list[Node] = []
         seen: set[str] = set()
         for tip in tips:
             if tip.id in seen:
@@ -106,14 +106,14 @@ class Trace:
         return order
 
     @cached_property
-    def nodes(self) -> list[Session]:
+    def nodes(self) -> list[Node]:
         """Every Session but the drafts, parents first, and otherwise in the order of recording."""
         ids = [id for e in self.entries for id in (e.record.input, e.record.node) if id]
         tips = [self.input, *[self.sessions[self.final(id)] for id in dict.fromkeys(ids)]]
         return self.lineage([*tips, self.result or self.input])
 
     @cached_property
-    def own(self) -> list[Session]:
+    def own(self) -> list[Node]:
         """The Sessions that this run made."""
         return [n for n in self.nodes if self.roles[n.id] != "earlier" and n is not self.input]
 
@@ -127,7 +127,7 @@ class Trace:
         checks = set() if self.result is None else _checks(self.nodes)
         for node in self.nodes:
             if node.id not in roles:
-                above = roles.get(node._parents[0].id) if node._parents else None
+                above = roles.get(node.parents[0].id) if node.parents else None
                 starts = node.id in checks or _starts_aside(node)
                 if above == "aside" or (above != "discarded" and starts):
                     roles[node.id] = "aside"
@@ -149,7 +149,7 @@ class Trace:
         return {entry.key: entry for entry in self.entries}
 
     @cached_property
-    def ends(self) -> list[Session]:
+    def ends(self) -> list[Node]:
         """The result; or else where the run waits, failed or last got to."""
         if self.result is not None:
             return [self.result]
@@ -159,7 +159,7 @@ class Trace:
                 return places[:1] if len(entries) > len(keys) else places
         return [self.input]
 
-    def find(self, id: str) -> Session:
+    def find(self, id: str) -> Node:
         """The Session with this id, or with the only id that starts so."""
         whole = isinstance(id, str) and id in self.sessions
         found = {id} if whole else _starting(id, self.sessions)
@@ -179,37 +179,37 @@ def _starting(prefix: object, ids: Iterable[str]) -> set[str]:
     return {id for id in ids if id.startswith(prefix)}
 
 
-def _starts_aside(node: Session) -> bool:
+def _starts_aside(node: Node) -> bool:
     # A workflow that is called as a tool gets a branch. Summarising and extracting facts do not.
-    step = node._made
+    step = node.step
     return step.op == "aside" or (step.op == "delegate" and step.branch is None)
 
 
-def _checks(nodes: list[Session]) -> set[str]:
+def _checks(nodes: list[Node]) -> set[str]:
     """Tool steps that changed no file and led to nothing but their like, such as a run of tests."""
     checks: set[str] = set()
     built_on: set[str] = set()
     for node in reversed(nodes):
-        step = node._made
-        is_step = step.op == "tool" and step.chunks[0]._detail.index is None
+        step = node.step
+        is_step = step.op == "tool" and step.chunks[0].detail.index is None
         if is_step and step.tree is None and node.id not in built_on:
             checks.add(node.id)
-        elif node._parents:
-            built_on.add(node._parents[0].id)
+        elif node.parents:
+            built_on.add(node.parents[0].id)
     return checks
 
 
-def _finals(sessions: Iterable[Session]) -> dict[str, str]:
+def _finals(sessions: Iterable[Node]) -> dict[str, str]:
     """The results of one turn's calls are recorded as they come, and then put in order."""
-    forms: dict[object, list[Session]] = defaultdict(list)
+    forms: dict[object, list[Node]] = defaultdict(list)
     for node in sessions:
-        step = node._made
-        if step.op == "tool" and step.chunks[0]._detail.index:
+        step = node.step
+        if step.op == "tool" and step.chunks[0].detail.index:
             turn, results = node, 0
-            while turn._made.op == "tool":
-                turn, results = turn._parents[0], results + 1
+            while turn.step.op == "tool":
+                turn, results = turn.parents[0], results + 1
             same = forms[turn.id, step.receipt, step.chunks[0].id]
-            same.insert(0 if results > step.chunks[0]._detail.index else len(same), node)
+            same.insert(0 if results > step.chunks[0].detail.index else len(same), node)
     return {draft.id: same[0].id for same in forms.values() for draft in same[1:]}
 
 
@@ -223,9 +223,9 @@ def failure(item: Record | State) -> str | None:
     return f"{fault.type.rpartition(':')[2]}: {fault.message}" if fault else None
 
 
-def wording(chunk: Chunk) -> str:
+def wording(chunk: ChunkData) -> str:
     """A chunk's text, with the calls that it makes."""
     if chunk.kind != "tool_call":
         return chunk.text
-    calls = [f"{call.name}({call.arguments})" for call in chunk._detail.calls]
+    calls = [f"{call.name}({call.arguments})" for call in chunk.detail.calls]
     return "\n".join(filter(None, [chunk.text, *calls]))

@@ -13,8 +13,8 @@ from anabranch._audit.trace import Trace, failure, spent, wording
 from anabranch._run.journal import Entry
 from anabranch._run.run import status_of
 from anabranch._session import graph
+from anabranch._session.graph import Node
 from anabranch._session.merge_files import merge_files
-from anabranch._session.session import Session
 from anabranch._session.usage import NOTHING, Usage
 from anabranch._text import brief, count
 from anabranch.stores._protocol import Status
@@ -108,7 +108,7 @@ def why(trace: Trace) -> Why:
         trace.id,
         status_of(trace.row),
         trace.state.node,
-        result._branch if result else None,
+        result.branch if result else None,
         tuple(_path(trace)),
         lost,
         trace.row.usage,
@@ -128,16 +128,16 @@ def _path(trace: Trace) -> list[Step]:
         made = None if node is trace.input else _step(trace, node)
         if made and made.kind == "summary":
             # Its drafts come just before it, and are no steps of their own.
-            drafts = {draft.id for draft in node._parents[1:]}
+            drafts = {draft.id for draft in node.parents[1:]}
             while steps and steps[-1].kind == "agent" and steps[-1].node in drafts:
                 made = replace(made, usage=made.usage + steps.pop().usage)
-        follows = bool(node._parents) and node._parents[0].id == tip
+        follows = bool(node.parents) and node.parents[0].id == tip
         if made and follows and steps and (made.kind, made.by) == (steps[-1].kind, steps[-1].by):
             last = steps.pop()
             made = replace(made, tools=last.tools + made.tools, usage=last.usage + made.usage)
         if made:
             steps.append(made)
-        if (made and made.kind == "agent") or (follows and node._made.op == "feedback"):
+        if (made and made.kind == "agent") or (follows and node.step.op == "feedback"):
             tip = node.id
         steps += [*remarks(trace, node), *unheeded.get(node.id, ())]
         for aside in asides.get(node.id, ()):
@@ -146,9 +146,9 @@ def _path(trace: Trace) -> list[Step]:
     return steps
 
 
-def _asides(trace: Trace) -> dict[str, list[Session]]:
+def _asides(trace: Trace) -> dict[str, list[Node]]:
     """By the Session that they hang from. A call that a person refused may be one."""
-    asides: dict[str, list[Session]] = defaultdict(list)
+    asides: dict[str, list[Node]] = defaultdict(list)
     hosts: dict[str, str] = {}
     for node in trace.nodes:
         if trace.roles[node.id] == "aside":
@@ -158,21 +158,21 @@ def _asides(trace: Trace) -> dict[str, list[Session]]:
     return asides
 
 
-def _step(trace: Trace, node: Session) -> Step | None:
-    op, chunks, entry = node._made.op, node._made.chunks, trace.made_by.get(node.id)
-    where, usage = (node._branch, node.id), spent(entry.record) if entry else NOTHING
+def _step(trace: Trace, node: Node) -> Step | None:
+    op, chunks, entry = node.step.op, node.step.chunks, trace.made_by.get(node.id)
+    where, usage = (node.branch, node.id), spent(entry.record) if entry else NOTHING
     if op == "merge":
         return Step("merge", "", *where, merged(node))
     if op == "summary":
-        replaced = count(node._meta["end"] - node._meta["start"], "chunk")
+        replaced = count(node.meta["end"] - node.meta["start"], "chunk")
         return Step("summary", chunks[0].author, *where, f"replaced {replaced}")
     if op in ("recall", "commit"):
-        facts = count(len(node._meta.get("items", ())), "fact")
+        facts = count(len(node.meta.get("items", ())), "fact")
         by = entry.record.agent if entry else ""
         return Step("recall" if op == "recall" else "commit", by, *where, facts, usage=usage)
     if op not in ("call", "answer", "tool"):
         return None
-    chunk, detail = chunks[-1], chunks[-1]._detail
+    chunk, detail = chunks[-1], chunks[-1].detail
     if op == "tool" and detail.index is None:
         call = "".join(f"{call.name}({call.arguments})" for call in detail.calls)
         return Step("tool", chunk.author, *where, call, tools=(detail.tool,))
@@ -181,38 +181,38 @@ def _step(trace: Trace, node: Session) -> Step | None:
     return Step("agent", chunk.author, *where, text, "", tools, usage)
 
 
-def merged(node: Session) -> str:
+def merged(node: Node) -> str:
     """What a merge took. It does not record whose files won, so that is worked out again."""
-    receiver, *branches = node._parents
+    receiver, *branches = node.parents
     names = graph.labels(receiver, branches)
     parts = [", ".join(names) or "nothing"]
-    same = [at for at, parent in enumerate(node._parents) if parent._tree == node._tree]
-    if 0 < len(same) < len(node._parents) and merge_files(receiver, branches) != node._tree:
-        parts.insert(0, f"files only from {[receiver._branch, *names][same[0]]}")
-    if node._meta.get("chunks") == "answers":
+    same = [at for at, parent in enumerate(node.parents) if parent.tree == node.tree]
+    if 0 < len(same) < len(node.parents) and merge_files(receiver, branches) != node.tree:
+        parts.insert(0, f"files only from {[receiver.branch, *names][same[0]]}")
+    if node.meta.get("chunks") == "answers":
         parts.insert(0, "answers only")
-    if node.conflicts:
-        parts.insert(0, f"{count(len(node.conflicts), 'file')} in conflict")
+    if node.tree.conflicts:
+        parts.insert(0, f"{count(len(node.tree.conflicts), 'file')} in conflict")
     return "; ".join([*parts[:-1], f"merged {parts[-1]}"])
 
 
-def remarks(trace: Trace, node: Session) -> Iterator[Step]:
+def remarks(trace: Trace, node: Node) -> Iterator[Step]:
     """The decisions that were made about a Session, and the calls that failed on it."""
     for entry in trace.notes.get(node.id, ()):
         item = entry.record
         if error := failure(item):
             again = "tried afresh on resume" * (entry.key_in("void") in trace.by_key)
-            yield Step("failure", item.agent, node._branch, node.id, error, again, (), spent(item))
+            yield Step("failure", item.agent, node.branch, node.id, error, again, (), spent(item))
         elif item.kind == "decision":
             yield decision(node, item.value)
 
 
-def decision(node: Session, note: dict[str, Any]) -> Step:
+def decision(node: Node, note: dict[str, Any]) -> Step:
     if "question" in note:
         text = f"{note['question']} {'yes' if note['choice'] else 'no'}"
     else:
         text = f"chose {note['choice']} from {', '.join(note['options'])}"
-    return Step("decision", note["selector"], node._branch, node.id, text, note["reason"])
+    return Step("decision", note["selector"], node.branch, node.id, text, note["reason"])
 
 
 def verdicts(trace: Trace) -> tuple[dict[str, list[Step]], dict[str, list[Step]]]:
@@ -233,18 +233,18 @@ def verdicts(trace: Trace) -> tuple[dict[str, list[Step]], dict[str, list[Step]]
         if "value" in word:
             reason = value if isinstance(value := json.loads(word["value"]), str) else word["value"]
         by, tools = word["by"] or "a person", (name,) if name else ()
-        steps[node.id].append(Step("approval", by, node._branch, node.id, text, reason, tools))
+        steps[node.id].append(Step("approval", by, node.branch, node.id, text, reason, tools))
     return acted_on, waiting
 
 
 def discarded(trace: Trace) -> tuple[Discarded, ...]:
     """A branch here is a connected piece of the discarded graph that has one label."""
-    pieces: dict[str, list[Session]] = {}
-    starts: list[list[Session]] = []
+    pieces: dict[str, list[Node]] = {}
+    starts: list[list[Node]] = []
     for node in trace.nodes:
         if trace.roles[node.id] == "discarded":
             above = trace.parents(node)
-            piece = pieces.get(above[0].id) if above and node._made.branch is None else None
+            piece = pieces.get(above[0].id) if above and node.step.branch is None else None
             if piece is None:
                 starts.append(piece := [])
             piece.append(node)
@@ -253,20 +253,20 @@ def discarded(trace: Trace) -> tuple[Discarded, ...]:
     return tuple(branch for branch in found if branch)
 
 
-def _records(trace: Trace, nodes: Iterable[Session]) -> Iterator[Entry]:
+def _records(trace: Trace, nodes: Iterable[Node]) -> Iterator[Entry]:
     for node in nodes:
         if entry := trace.made_by.get(node.id):
             yield entry
         yield from trace.notes.get(node.id, ())
 
 
-def _summed(trace: Trace, piece: list[Session]) -> Discarded | None:
+def _summed(trace: Trace, piece: list[Node]) -> Discarded | None:
     items = [entry.record for entry in _records(trace, piece)]
     if not items:
         return None
-    said = next((node._made.chunks[-1] for node in reversed(piece) if node._made.chunks), None)
+    said = next((node.step.chunks[-1] for node in reversed(piece) if node.step.chunks), None)
     return Discarded(
-        piece[0]._branch,
+        piece[0].branch,
         piece[-1].id,
         tuple(dict.fromkeys(item.agent for item in items)),
         wording(said) if said else "",

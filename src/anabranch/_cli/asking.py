@@ -12,8 +12,9 @@ from anabranch._cli.output import note
 from anabranch._cli.reports import what_is_asked
 from anabranch._cli.settling import parse_answer, parse_arguments, user
 from anabranch._run.run import Pending, Run
+from anabranch._session.graph import Node
 from anabranch._session.placement import Sandbox
-from anabranch._session.session import Session
+from anabranch._session.session import Session, node_of, session_of
 from anabranch.errors import UsageError
 
 _CHOICES = {
@@ -62,8 +63,8 @@ def offer_unconfined(args: Args, session: Session) -> Session:
             return session
     except EOFError:
         return session
-    placed = replace(session._made, sandbox=Sandbox("local:unconfined"))
-    return Session.__new__(Session)._join((), placed)
+    placed = replace(node_of(session).step, sandbox=Sandbox("local:unconfined"))
+    return session_of(Node((), placed))
 
 
 def settle_inline(run: Run[Any], postponed: set[str]) -> bool:

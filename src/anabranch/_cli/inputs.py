@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from anabranch import _plugins, _text_input
 from anabranch._cli.commands import Args
 from anabranch._run.budget import Budget
-from anabranch._session.session import Session
+from anabranch._session.chunk import turn
+from anabranch._session.graph import Node
+from anabranch._session.session import Session, node_of, session_of
 from anabranch.errors import UsageError
 from anabranch.models import Model
 from anabranch.models._model import as_model, check_provider
@@ -58,21 +60,22 @@ def new_session(args: Args) -> Session:
 
 def changed_session(args: Args, old: Session) -> Session:
     """An earlier input, with whatever the flags give in place of its own."""
-    new = new_session(args)._made
+    new = node_of(new_session(args)).step
+    node = node_of(old)
     changes: dict[str, Any] = {}
     if new.chunks:
-        if old._made.op not in ("root", "say"):
+        if node.step.op not in ("root", "say"):
             raise UsageError("That run's input does not end in a prompt. Rerun it from Python.")
-        attached = [file for chunk in old._made.chunks for file in chunk.files]
-        author = old._made.chunks[0].author if old._made.chunks else "user"
-        changes["chunks"] = old.say(new.chunks[0].text, *attached, author=author)._made.chunks
+        attached = [file for chunk in node.step.chunks for file in chunk.files]
+        author = node.step.chunks[0].author if node.step.chunks else "user"
+        changes["chunks"] = (turn([new.chunks[0].text, *attached], author),)
     if args.files is not None:
-        if old.parents or old._made.op != "root":
+        if old.parents or node.step.op != "root":
             raise UsageError("That run's input has a history, so its files cannot be swapped.")
         changes |= {"tree": new.tree, "base": new.base, "meta": new.meta}
     if args.sandbox is not None:
         changes["sandbox"] = new.sandbox
-    return Session.__new__(Session)._join(old._parents, replace(old._made, **changes))
+    return session_of(Node(node.parents, replace(node.step, **changes)))
 
 
 def model(args: Args) -> Model | None:

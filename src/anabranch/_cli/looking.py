@@ -11,8 +11,9 @@ from anabranch._cli.commands import Args, Commands, spell
 from anabranch._cli.output import indented, note, say, say_json, table
 from anabranch._cli.reports import describe_pending, listing, outcome, summary
 from anabranch._run.run import Run, list_runs, load_run, load_session, status_of
-from anabranch._session.chunk import Chunk
-from anabranch._session.session import Session
+from anabranch._session import graph
+from anabranch._session.chunk import ChunkData
+from anabranch._session.session import Session, node_of
 from anabranch._text import count, one_line, printable
 from anabranch.errors import Error, UsageError
 from anabranch.stores._protocol import Status
@@ -76,15 +77,16 @@ def show(args: Args) -> None:
     else:
         facts = summary(run)
         session = run.result if facts["result"] else _latest(run)
+    chunks = [entry.chunk for entry in graph.conversation(node_of(session))]
     if args.json:
-        say_json({**facts, "chunks": [_chunk(chunk) for chunk in session.chunks]})
+        say_json({**facts, "chunks": [_chunk(chunk) for chunk in chunks]})
         return
     shown = {name: facts.get(name) for name in ("id", "status", "flow", "source", "model")}
     shown |= {"usage": facts["usage"], "reused": facts.get("reuse") and facts["reused"]}
     shown |= {"session": run and session.id, "conflicts": ", ".join(session.conflicts)}
     table((name, value) for name, value in shown.items() if value)
-    for chunk in session.chunks:
-        calls = [f"{call.name} {call.arguments}" for call in chunk._detail.calls]
+    for chunk in chunks:
+        calls = [f"{call.name} {call.arguments}" for call in chunk.detail.calls]
         lines = [chunk.text, *calls] if chunk.kind == "tool_call" else [*calls, chunk.text]
         lines += [f"(attached: {file.name})" for file in chunk.files]
         say(f"\n{one_line(chunk.author)} ({chunk.kind})")
@@ -105,8 +107,8 @@ def _latest(run: Run[Any]) -> Session[Any]:
     return run.input if id is None else load_session(id, store=run._store)
 
 
-def _chunk(chunk: Chunk) -> dict[str, object]:
-    calls = [{"tool": call.name, "arguments": call.arguments} for call in chunk._detail.calls]
+def _chunk(chunk: ChunkData) -> dict[str, object]:
+    calls = [{"tool": call.name, "arguments": call.arguments} for call in chunk.detail.calls]
     said = {"id": chunk.id, "kind": chunk.kind, "author": chunk.author, "text": chunk.text}
     return {**said, "calls": calls, "files": [file.name for file in chunk.files]}
 

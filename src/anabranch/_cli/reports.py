@@ -9,7 +9,7 @@ from anabranch._cli.commands import Args, spell
 from anabranch._cli.output import indented
 from anabranch._run import faults
 from anabranch._run.run import Pending, Run, status_of
-from anabranch._session.session import Session
+from anabranch._session.session import Session, node_of
 from anabranch._text import one_line
 
 
@@ -45,7 +45,7 @@ def outcome(session: Session) -> dict[str, Any]:
     return {
         "id": session.id,
         "text": session.text,
-        "output": None if session._output is None else json.loads(session._output_json()),
+        "output": json.loads(node_of(session).output_json or "null"),
         "branch": session.branch,
         "conflicts": session.conflicts,
     }

@@ -22,7 +22,7 @@ from anabranch._run.events import Event
 from anabranch._run.execution import run_id
 from anabranch._run.record import State
 from anabranch._run.run import FINISHED, Run, load_run
-from anabranch._session.session import Session
+from anabranch._session.session import Session, node_of
 from anabranch._text import count
 from anabranch.errors import Error, UsageError
 from anabranch.progress import Progress
@@ -203,7 +203,7 @@ def _conclude(args: Args, ran: Run[Any]) -> int:
     if status != "done":
         return FAILED
     note(f"Its result is Session {ran.result.id}.")
-    if ran.result._tree.id != ran.input._tree.id:
+    if node_of(ran.result).tree.id != node_of(ran.input).tree.id:
         diff, export = spell(args, "diff", ran.id), spell(args, "export", ran.id, "FOLDER")
         note(f"It changed files. See them: {diff}\nKeep them: {export}")
     return DONE

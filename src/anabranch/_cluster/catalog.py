@@ -8,7 +8,7 @@ from typing import Any
 from anabranch._flow.agent import Agent
 from anabranch._flow.workflow import Place, Workflow, find_workflows
 from anabranch._run.scope import Scope
-from anabranch._session.session import Session
+from anabranch._session.session import Session, local_of, with_decoder
 from anabranch._session.values import decoder, type_key
 
 
@@ -41,7 +41,8 @@ class Catalog:
             top: Place = next(iter(names[0].values()))
             frames.append([self._keys.get(id(top.flow)), top.dotted])
             names = names[1]
-        output = "" if session._decode is None else type_key(session._decode)
+        decode = local_of(session).decode
+        output = "" if decode is None else type_key(decode)
         if isinstance(flow, Agent):  # which never reads its input's output
             output = ""
         key = self._keys.get(id(flow))
@@ -49,17 +50,19 @@ class Catalog:
             return None
         return {"flow": key, "frames": frames[::-1], "agent": scope.agent, "output": output}
 
-    def restore(self, described: dict[str, Any], scope: Scope, session: Session) -> Workflow | None:
-        """Sets a scope and a Session up as the sender had them. None if this code differs."""
+    def restore(
+        self, described: dict[str, Any], scope: Scope, session: Session
+    ) -> tuple[Workflow, Session] | None:
+        """The workflow and Session as the sender had them, in its scope. None if code differs."""
         try:
             for key, dotted in described["frames"]:
                 top = self._flows[key]
                 places = {id(top): Place(top, None, dotted), **top._flow_places(dotted, scope)}
                 scope.names = places, scope.names
-            session._decode = decoder(described["output"])
-            if described["output"] and session._decode is None:
+            decode = decoder(described["output"])
+            if described["output"] and decode is None:
                 return None
             scope.agent = described["agent"]
-            return self._flows[described["flow"]]
+            return self._flows[described["flow"]], with_decoder(session, decode)
         except KeyError:
             return None

@@ -12,7 +12,7 @@ from anabranch._cluster.messages import Branch, Wait
 from anabranch._run.context import Context, Group
 from anabranch._run.record import Record, key_of, row_of
 from anabranch._run.scope import Scope
-from anabranch._session.session import Session
+from anabranch._session.session import Session, node_of
 
 _SHORT_SECONDS = 1.0
 
@@ -49,7 +49,7 @@ class Suspender:
         assert context.writer is not None and scope.parent is not None
         sent = row_of(scope.path, Record(input=session.id, kind="branch", phase="sent"))
         if sent.key not in self._journal.entries:
-            self._writes.append(context.writer.write([sent], [session]))
+            self._writes.append(context.writer.write([sent], [node_of(session)]))
         self._branches[scope.path] = Branch(
             scope.path, session.id, described, scope.parent.path, *group
         )

@@ -21,8 +21,9 @@ from anabranch._run.record import State
 from anabranch._run.run import FINISHED, Run, load_run
 from anabranch._run.scope import Paused, Scope
 from anabranch._run.writer import Writer
-from anabranch._session.loading import load_graph
-from anabranch._session.session import Session
+from anabranch._session.decoding import load_graph
+from anabranch._session.graph import Node
+from anabranch._session.session import Session, session_of
 from anabranch.errors import RunBusy, StoreError
 from anabranch.stores._protocol import Lease, RunRow, Status, Store
 from anabranch.stores._transfer import reader
@@ -111,14 +112,14 @@ class Sessions:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._known: WeakValueDictionary[str, Session] = WeakValueDictionary()
-        self._latest: deque[Session] = deque(maxlen=16)
+        self._known: WeakValueDictionary[str, Node] = WeakValueDictionary()
+        self._latest: deque[Node] = deque(maxlen=16)
 
     def load(self, id: str) -> Session:
         loaded = load_graph([id], reader(self._store), self._store, self._known)
         self._known.update(loaded)
         self._latest.append(loaded[id])
-        return loaded[id]
+        return session_of(loaded[id])
 
 
 class Part(Execution):
@@ -157,7 +158,8 @@ class Part(Execution):
         scope, session = Scope(context, branch.scope, parent), owned(session, context)
         outcome: Session | BaseException = session
         # Where this worker lacks the workflow, the branch stops at once and its parent runs it.
-        if (flow := self._catalog.restore(branch.described, scope, session)) is not None:
+        if (restored := self._catalog.restore(branch.described, scope, session)) is not None:
+            flow, session = restored
             body = partial(run_branch, flow, session, Group(None, False))
             outcome = await self._work(scope.enter(body), state)
         context.liveness.live = False

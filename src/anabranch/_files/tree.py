@@ -37,8 +37,8 @@ class Tree(Stored):
 
     def __init__(self, children: _Children, split: bool = False) -> None:
         self._children, self._split = dict(sorted(children.items())), split
-        self._home = self._read = self._counts = None
-        self.id = digest(self._encode())
+        self.home = self._read = self._counts = None
+        self.id = digest(self.encode())
 
     @classmethod
     def of(cls, files: Mapping[str, str | bytes]) -> Tree:
@@ -58,7 +58,7 @@ class Tree(Stored):
         if id == EMPTY.id:
             return EMPTY
         tree = cls.__new__(cls)
-        tree.id, tree._read, tree._home = id, read, home
+        tree.id, tree._read, tree.home = id, read, home
         tree._children = tree._counts = None
         return tree
 
@@ -205,7 +205,7 @@ class Tree(Stored):
         assert self._children is not None
         return self._children
 
-    def _links(self) -> Iterator[Stored]:
+    def links(self) -> Iterator[Stored]:
         for child in self._open().values():
             if isinstance(child, Tree):
                 yield child
@@ -214,14 +214,14 @@ class Tree(Stored):
                 if child.conflict:
                     yield from (side.entry.blob for side in child.conflict.sides if side.entry)
 
-    def _encode(self) -> bytes:
+    def encode(self) -> bytes:
         # The payload is the format version and layout, then a name and a description for each
         # child, all parted by NULs. The links are in the order in which the payload needs them.
         children = self._open()
         fields = ["1s" if self._split else "1n"]
         for key, child in children.items():
             fields += key, _describe(child)
-        return encode(TREE, [link.id for link in self._links()], limits.raw("\0".join(fields)))
+        return encode(TREE, [link.id for link in self.links()], limits.raw("\0".join(fields)))
 
     def _decode(self, data: bytes, read: Read) -> None:
         kind, ids, payload = decode(data)
@@ -231,7 +231,7 @@ class Tree(Stored):
         def entry(mode: Any, size: str, *conflict: Any) -> Entry:
             if mode not in ("file", "exec", "link"):
                 raise ValueError(mode)
-            blob = Blob.stored(next(links), int(size), read, self._home)
+            blob = Blob.stored(next(links), int(size), read, self.home)
             if not conflict:
                 return Entry(blob, mode)
             sides = tuple(
@@ -250,7 +250,7 @@ class Tree(Stored):
                     raise ValueError(key)
                 mode, *rest = described.split(" ")
                 if mode == "tree":
-                    children[key] = child = Tree.stored(next(links), read, self._home)
+                    children[key] = child = Tree.stored(next(links), read, self.home)
                     if child is not EMPTY:
                         child._counts = int(rest[0]), int(rest[1]), int(rest[2])
                 else:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
-from anabranch._files.export import History, export
 from anabranch._files.tree import EMPTY, Tree
 from anabranch.errors import NotFound, UsageError
+
+if TYPE_CHECKING:
+    from anabranch._files.export import History
 
 
 class _NoSuchFile(NotFound, KeyError):
@@ -43,6 +46,8 @@ class Files(Mapping[str, bytes]):
             ConflictError: The Session has conflicts, or edits in the folder clash with its
                 changes. Nothing was written.
         """
+        from anabranch._files.export import export
+
         return export(self._tree, self._base, self._history, folder)
 
     def __getitem__(self, path: str | PurePath) -> bytes:
@@ -67,3 +72,7 @@ class Files(Mapping[str, bytes]):
 
     def __repr__(self) -> str:
         return f"<Files: {len(self):,}>"
+
+
+def tree_of(files: Files) -> Tree:
+    return files._tree  # noqa: SLF001 - the one way from the public mapping to its tree

@@ -24,10 +24,10 @@ from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
 from anabranch._secrets import scrub, scrub_bytes
 from anabranch._session.attachment import File
-from anabranch._session.chunk import Chunk, Detail
+from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.message import ToolCall
-from anabranch._session.placement import Sandbox
-from anabranch._session.session import Session
+from anabranch._session.placement import Sandbox, describe_sandbox
+from anabranch._session.session import Session, local_of, node_of, with_scratch
 from anabranch._session.step import Step
 from anabranch._session.values import Invalid, dump
 from anabranch._text import printable
@@ -45,7 +45,7 @@ from anabranch.errors import (
 from anabranch.models._protocol import ToolSpec
 
 if TYPE_CHECKING:
-    from anabranch.sandboxes import Workspace
+    from anabranch.sandboxes._workspace import Workspace, WorkspaceState
 
 BEYOND_THE_MODEL = (BudgetExceeded, Diverged, MissingExtra, RunBusy, SandboxError, StoreError)
 """Failures that no change of arguments can mend. They end the agent instead of being a result."""
@@ -129,7 +129,8 @@ class Invocation:
         self._given = given
         self._clock: asyncio.Timeout | None = None
         self._meta: dict[str, Any] = {}
-        files = (session._tree.id, session._sandbox._described) if tool._uses_files else None
+        node = node_of(session)
+        files = (node.tree.id, describe_sandbox(node.sandbox)) if tool._uses_files else None
         self.effect = Effect(
             scope,
             "tool",
@@ -147,8 +148,17 @@ class Invocation:
     def workspace(self) -> Workspace:
         from anabranch.sandboxes import Workspace
 
-        at = self.session
-        return Workspace(at._tree, at._sandbox, origin=at._folder, scratch=at._scratch)
+        node = node_of(self.session)
+        scratch = local_of(self.session).scratch
+        return Workspace(node.tree, node.sandbox, origin=node.folder, scratch=scratch)
+
+    def _workspace_state(self) -> WorkspaceState | None:
+        """None unless the tool asked for its workspace."""
+        if "workspace" not in self.__dict__:
+            return None
+        from anabranch.sandboxes._workspace import state_of
+
+        return state_of(self.workspace)
 
     @cached_property
     def idempotency_key(self) -> str:
@@ -167,12 +177,12 @@ class Invocation:
         outcome = await self.effect.perform(self._live)
         result = outcome.session
         assert result is not None
-        if "workspace" in self.__dict__:
-            result._scratch = self.workspace._scratch
+        if (state := self._workspace_state()) is not None:
+            result = with_scratch(result, state.scratch)
         elif self.tool._uses_files:
-            result._scratch = None
-        chunk = result._made.chunks[0]
-        said = {"error" if chunk._detail.failed else "text": chunk.text}
+            result = with_scratch(result, None)
+        chunk = node_of(result).step.chunks[0]
+        said = {"error" if chunk.detail.failed else "text": chunk.text}
         scope.emit("tool_result", name=name, replayed=outcome.replayed, **said)
         return result
 
@@ -185,7 +195,7 @@ class Invocation:
             return self._failure(str(error))
         repeatable = tool._repeatable
         if callable(repeatable):
-            repeatable = repeatable(self.session._sandbox)
+            repeatable = repeatable(node_of(self.session).sandbox)
         if not repeatable and context.reusable and (why := context.reusable.objection(tool.name)):
             context.fatal = Diverged(
                 f"This rerun would call {tool.name} anew, with {self.call.arguments[:200]}, but it "
@@ -300,13 +310,12 @@ class Invocation:
         if "args" in self._meta:
             value = dump(text) if value is None else value or text
             text = f"(A person changed the arguments to {self._meta['args']}.)\n{text}"
-        if "workspace" in self.__dict__:
-            workspace = self.workspace
-            tree = workspace._tree if workspace._tree.id != self.session._tree.id else None
-            if workspace._confinement:
-                self._meta["confinement"] = workspace._confinement
+        if (state := self._workspace_state()) is not None:
+            tree = state.tree if state.tree.id != node_of(self.session).tree.id else None
+            if state.confinement:
+                self._meta["confinement"] = state.confinement
         calls = (ToolCall(call.tool, call.arguments),) if call.index is None else ()
-        chunk = Chunk(
+        chunk = ChunkData(
             "tool_result",
             call.author,
             text,
@@ -318,9 +327,9 @@ class Invocation:
     def _adapt(self, step: Step) -> Step:
         """The same result, for whoever makes the call now."""
         old = step.chunks[0]
-        detail = replace(old._detail, index=self.call.index)
+        detail = replace(old.detail, index=self.call.index)
         return replace(
-            step, chunks=(Chunk(old.kind, self.call.author, old.text, detail, old.files),)
+            step, chunks=(ChunkData(old.kind, self.call.author, old.text, detail, old.files),)
         )
 
 

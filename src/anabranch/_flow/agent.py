@@ -19,8 +19,9 @@ from anabranch._flow.workflow import Workflow, call_in_scope
 from anabranch._objects import canonical
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
-from anabranch._session.chunk import Chunk
-from anabranch._session.session import Session
+from anabranch._session.chunk import ChunkData
+from anabranch._session.session import Session, apply, node_of, with_decoder
+from anabranch._session.step import Step
 from anabranch._session.values import Invalid
 from anabranch._text import shortened
 from anabranch.errors import Error, OutputError, StepLimit, UsageError
@@ -169,11 +170,14 @@ class Agent(Workflow[T_co]):
         rejected = 0
         for _ in range(self._max_steps):
             session = await speaker.answer(session)
-            if session._made.op == "call":
+            if node_of(session).step.op == "call":
                 session = await tools.run(scope, session, name)
-            elif (reason := await self._objection(scope, session)) is None:
+                continue
+            if self._output is not None:
+                session = with_decoder(session, self._output.load)
+            if (reason := await self._objection(scope, session)) is None:
                 return session
-            elif (rejected := rejected + 1) > self._retries:
+            if (rejected := rejected + 1) > self._retries:
                 error = OutputError(
                     f"{scope.agent} gave no acceptable answer in {rejected} tries. The last was "
                     f"{session.text[:200]!r}: {reason}",
@@ -181,8 +185,7 @@ class Agent(Workflow[T_co]):
                 )
                 scope.context.blame(scope.last_key, error, scope)
                 raise error
-            else:
-                session = session._step("feedback", Chunk("feedback", name, reason))
+            session = apply(session, Step("feedback", (ChunkData("feedback", name, reason),)))
         raise StepLimit(
             f"{scope.agent} had no answer after {self._max_steps} steps. Raise its max_steps, "
             "or carry on from this error's `session`.",
@@ -191,9 +194,7 @@ class Agent(Workflow[T_co]):
 
     async def _objection(self, scope: Scope, answered: Session) -> str | None:
         """Why this answer will not do, if it will not."""
-        if self._output is not None:
-            answered._decode = self._output.load
-        elif self._validate is None:
+        if self._output is None and self._validate is None:
             return None
         try:
             given: list[object] = [answered.output]

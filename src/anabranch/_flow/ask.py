@@ -12,8 +12,8 @@ from anabranch._run.effect import Effect, Outcome, receipt
 from anabranch._run.pending import verdict
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope, operation
-from anabranch._session.chunk import Chunk, Detail
-from anabranch._session.session import Session, require_session, turn
+from anabranch._session.chunk import ChunkData, Detail, turn
+from anabranch._session.session import Session, require_session, with_decoder
 from anabranch._session.step import Step
 from anabranch._session.values import Codec
 
@@ -40,7 +40,7 @@ def aask(
         text, detail = (
             (value, Detail()) if isinstance(value, str) else (given["value"], Detail(value=""))
         )
-        chunks = asked, Chunk("message", "user", text, detail)
+        chunks = asked, ChunkData("message", "user", text, detail)
         return Outcome(Step("ask", chunks, receipt=receipt(), meta={"by": given["by"]}))
 
     async def body(scope: Scope) -> Session[Any]:
@@ -49,8 +49,7 @@ def aask(
         effect = Effect(scope, "ask", digest, session=session, info=info)
         answered = (await effect.perform(live)).session
         assert answered is not None
-        answered._decode = codec.load
-        return answered
+        return with_decoder(answered, codec.load)
 
     return operation("ask", body, require_session(session))
 

@@ -11,8 +11,8 @@ from anabranch._flow.workflow import Workflow
 from anabranch._objects import canonical
 from anabranch._run.scope import Scope
 from anabranch._session import graph, rendering
-from anabranch._session.chunk import Chunk
-from anabranch._session.session import Session
+from anabranch._session.chunk import ChunkData
+from anabranch._session.session import Session, apply, node_of
 from anabranch._session.step import Step
 from anabranch.errors import ContextOverflow, OutputError, UsageError
 from anabranch.models._model import Model
@@ -54,11 +54,11 @@ class Compressor(Workflow):
     async def _flow_forward(
         self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any
     ) -> Any:
-        entries = graph.conversation(session)
+        entries = graph.conversation(node_of(session))
         chunks = [entry.chunk for entry in entries]
         start = next((i for i, chunk in enumerate(chunks) if chunk.kind != "system"), len(chunks))
         end = len(chunks) - self._keep
-        while start < end < len(chunks) and chunks[end]._detail.index is not None:
+        while start < end < len(chunks) and chunks[end].detail.index is not None:
             end -= 1
         fits = self._max_tokens is not None and sum(map(estimate, chunks)) <= self._max_tokens
         if fits or all(chunk.kind == "summary" for chunk in chunks[start : max(start, end)]):
@@ -66,10 +66,10 @@ class Compressor(Workflow):
         old = [rendering.attributed(c, c.text, block) for c, _, block in entries[start:end]]
         name = canonical(self._flow_label(scope))
         drafts = await self._summarise(scope, session, "\n".join(old), name)
-        summary = Chunk("summary", name, drafts[-1].text)
+        summary = ChunkData("summary", name, drafts[-1].text)
         # The drafts are parents too, so that what they spent counts in the Session's usage.
-        return session._apply(
-            Step("summary", (summary,), meta={"start": start, "end": end}), *drafts
+        return apply(
+            session, Step("summary", (summary,), meta={"start": start, "end": end}), *drafts
         )
 
     async def _summarise(

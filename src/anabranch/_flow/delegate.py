@@ -13,8 +13,10 @@ from anabranch._flow.toolset import Call, Responder, Toolset
 from anabranch._flow.workflow import Workflow
 from anabranch._run import faults
 from anabranch._run.scope import Scope
+from anabranch._session.chunk import turn
 from anabranch._session.rendering import valid_arguments
-from anabranch._session.session import Session, turn
+from anabranch._session.session import Session, apply, node_of
+from anabranch._session.step import Step
 from anabranch.errors import ModelError
 from anabranch.models._protocol import ToolSpec
 
@@ -24,7 +26,7 @@ _PARAMETERS = {"type": "object", "properties": {"task": _TASK}, "required": ["ta
 
 def delegated(session: Session, task: str, branch: str | None = None) -> Session:
     """The same files and lineage, with a conversation of this task alone."""
-    return session._step("delegate", turn([task], "user"), branch=branch)
+    return apply(session, Step("delegate", (turn([task], "user"),), branch=branch))
 
 
 class WorkflowTool(Toolset, Responder):
@@ -42,9 +44,9 @@ class WorkflowTool(Toolset, Responder):
     async def _respond(self, scope: Scope, session: Session, call: Call) -> Session:
         task = json.loads(valid_arguments(call.arguments)).get("task")
         if not isinstance(task, str):
-            return session._apply(call.result("Invalid arguments: task: give text.", failed=True))
+            return apply(session, call.result("Invalid arguments: task: give text.", failed=True))
         scope.emit("tool_call", name=call.tool, text=call.arguments)
-        outer = "" if session._branch == "main" else f"{session._branch}/"
+        outer = "" if session.branch == "main" else f"{session.branch}/"
         given = delegated(session, task, f"{outer}{call.tool}[{call.index}]")
         try:
             done = await self.flow.acall(given)
@@ -53,9 +55,11 @@ class WorkflowTool(Toolset, Responder):
         except Exception as error:
             scope.emit("tool_result", name=call.tool, error=(text := faults.describe(error)))
             so_far = getattr(error, "session", None)
-            return session._apply(
-                call.result(text, failed=True), so_far if isinstance(so_far, Session) else given
+            return apply(
+                session,
+                call.result(text, failed=True),
+                so_far if isinstance(so_far, Session) else given,
             )
         scope.emit("tool_result", name=call.tool, text=done.text)
-        tree = done._tree if done._tree.id != session._tree.id else None
-        return session._apply(replace(call.result(done.text), tree=tree), done)
+        tree = node_of(done).tree if node_of(done).tree.id != node_of(session).tree.id else None
+        return apply(session, replace(call.result(done.text), tree=tree), done)

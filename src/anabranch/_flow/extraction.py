@@ -12,8 +12,8 @@ from anabranch._flow.delegate import delegated
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
 from anabranch._secrets import scrub
-from anabranch._session.chunk import Chunk
-from anabranch._session.session import Session
+from anabranch._session.chunk import ChunkData
+from anabranch._session.session import Session, node_of
 from anabranch._session.usage import NOTHING
 from anabranch.errors import ContextOverflow, Error, Truncated
 from anabranch.memory import Fact
@@ -69,7 +69,7 @@ class Matches:
     matches: list[Match]
 
 
-def _parts(chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, str]]:
+def _parts(chunks: Sequence[ChunkData]) -> Iterator[tuple[ChunkData, str]]:
     """What people and agents said, in parts that end at a line, sentence or word if they can."""
     for chunk in chunks:
         # Scrubbed before it is cut, which could leave two halves of a secret.
@@ -88,12 +88,12 @@ def recalled_text(facts: Sequence[Fact]) -> str:
     return "\n".join("- " + fact.text.replace("\n", "\n  ") for fact in facts)
 
 
-def _recalled(chunks: Sequence[Chunk]) -> list[str]:
+def _recalled(chunks: Sequence[ChunkData]) -> list[str]:
     texts = (chunk.text for chunk in chunks if chunk.kind == "memory")
     return list(dict.fromkeys(fact for text in texts for fact in f"\n{text}".split("\n- ")[1:]))
 
 
-def verbatim(chunks: Sequence[Chunk], *, answers: bool) -> list[Draft]:
+def verbatim(chunks: Sequence[ChunkData], *, answers: bool) -> list[Draft]:
     """The turns as they are, less bare questions, and answers that repeat what was recalled."""
     known = [set(keywords(fact)) for fact in _recalled(chunks)]
 
@@ -124,18 +124,19 @@ class Extractor:
     async def _ask(self, instructions: str, output: type, text: str) -> Any:
         agent: Agent[Any] = Agent(instructions, self._model, output=output)
         try:
-            node = await agent._converse(self._scope, delegated(self._session, text), "memory")
+            answered = await agent._converse(self._scope, delegated(self._session, text), "memory")
         except Error as error:
             error.session = self._session  # which has the answer that was to be committed
             raise
-        answer = node.output
-        while node != self._session:
-            self.usage += node._made.usage or NOTHING
-            self.receipt = fingerprint(self.receipt, node._made.receipt)[:8].hex()
-            node = node._parents[0]
+        answer = answered.output
+        node = node_of(answered)
+        while node.id != self._session.id:
+            self.usage += node.step.usage or NOTHING
+            self.receipt = fingerprint(self.receipt, node.step.receipt)[:8].hex()
+            node = node.parents[0]
         return answer
 
-    async def extract(self, chunks: Sequence[Chunk]) -> list[Draft]:
+    async def extract(self, chunks: Sequence[ChunkData]) -> list[Draft]:
         known = "".join(f"Already known: {' '.join(t.split())}\n" for t in _recalled(chunks))
         parts, drafts, size = list(_parts(chunks)), [], _READING
         while parts:

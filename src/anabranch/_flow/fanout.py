@@ -13,7 +13,8 @@ from anabranch._flow.workflow import Errors, Layer, Workflow, call_in_scope, wor
 from anabranch._run import faults
 from anabranch._run.context import Group
 from anabranch._run.scope import Scope, active, operation
-from anabranch._session.session import MAIN, Session, require_session
+from anabranch._session.graph import MAIN
+from anabranch._session.session import Session, require_session
 from anabranch.errors import BudgetExceeded, OutputError, UsageError
 
 T = TypeVar("T")
@@ -35,12 +36,12 @@ def _branches(pairs: Sequence[Pair], mapped: bool = False) -> list[tuple[str, Wo
     """
     caller = active()
     branch = caller.branch if caller else MAIN
-    labels = {session._branch for _, session in pairs}
+    labels = {session.branch for _, session in pairs}
     named = mapped and len(labels) == len(pairs) and not labels & {MAIN, "fork", branch}
     branches = []
     rounds: dict[str, int] = {}
     for index, (flow, session) in enumerate(pairs):
-        name, label = flow._flow_label(caller), session._branch
+        name, label = flow._flow_label(caller), session.branch
         if not named:
             # An earlier fan-out's label is dropped, or a loop would make labels grow without end.
             outer = branch if label.endswith("]") or label == "fork" else label
@@ -63,7 +64,7 @@ def _jobs(scope: Scope, branches: list[tuple[str, Workflow, Session]], group: Gr
 
 
 async def run_branch(flow: Workflow, session: Session, group: Group, scope: Scope) -> Session:
-    scope.branch = session._branch
+    scope.branch = session.branch
     if scope.dispatcher is not None:
         await scope.dispatcher.place(scope, flow, session, group)
     scope.emit("branch_start")

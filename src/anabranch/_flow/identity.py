@@ -10,9 +10,12 @@ from functools import partial
 from typing import Any, get_type_hints
 
 from anabranch import _objects
-from anabranch._objects import Stored, canonical
+from anabranch._files.view import Files, tree_of
+from anabranch._objects import canonical
 from anabranch._secrets import scrub
-from anabranch._session.attachment import File
+from anabranch._session.attachment import File, file_key
+from anabranch._session.chunk import Chunk
+from anabranch._session.session import Session
 from anabranch.errors import UsageError
 
 
@@ -72,14 +75,14 @@ def plain(value: Any, depth: int = 0) -> Any:
         return scrub(canonical(value))
     if value is None or type(value) in (bool, int, float):
         return value
-    if isinstance(value, Stored):
+    if isinstance(value, Session | Chunk):
         return value.id
     if isinstance(value, File):
-        return list(value._key())
+        return list(file_key(value))
     if isinstance(value, bytes | bytearray):
         return _objects.digest(bytes(value))
-    if isinstance(getattr(value, "_tree", None), Stored):
-        return value._tree.id
+    if isinstance(value, Files):
+        return tree_of(value).id
     if isinstance(value, Mapping):
         return {str(inner(key)): inner(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -92,6 +95,10 @@ def plain(value: Any, depth: int = 0) -> Any:
         return {name: inner(getattr(value, name, None)) for name in fields}
     from pydantic_core import to_jsonable_python
 
+    from anabranch.sandboxes import Workspace
+
+    if isinstance(value, Workspace):
+        return inner(value.files)
     if hasattr(value, "__next__"):  # reading an iterator would use it up
         return f"<{kind.__name__}>"
     return inner(to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>"))

@@ -18,8 +18,9 @@ from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope, operation
 from anabranch._secrets import scrub, without_login
 from anabranch._session import graph
-from anabranch._session.chunk import Chunk
-from anabranch._session.session import Session, require_session
+from anabranch._session.chunk import ChunkData
+from anabranch._session.graph import Node
+from anabranch._session.session import Session, node_of, require_session
 from anabranch._session.step import Step
 from anabranch.errors import NotFound, UsageError
 from anabranch.memory import Backend, Fact, open_memory
@@ -231,7 +232,7 @@ class Memory:
             facts = self._search(backend, wanted, self._k)
             # By age, so that the same facts make the same request even if their scores moved.
             text = recalled_text(sorted(facts, key=lambda fact: (fact.created, fact.id)))
-            chunks = (Chunk("memory", "memory", text),) if facts else ()
+            chunks = (ChunkData("memory", "memory", text),) if facts else ()
             return Outcome(Step("recall", chunks, meta=self._meta(facts)))
 
         async def body(scope: Scope) -> Any:
@@ -280,9 +281,9 @@ class Memory:
 
     async def _plan(
         self, scope: Scope, session: Session, model: Model | None
-    ) -> tuple[list[Chunk], str]:
+    ) -> tuple[list[ChunkData], str]:
         """The chunks to commit, and how. Journalled: a resume may bring another model or URL."""
-        entries = graph.conversation(session)
+        entries = graph.conversation(node_of(session))
 
         async def live(effect: Effect) -> Outcome:
             how = "extract" if self._extract else "all"
@@ -290,9 +291,9 @@ class Memory:
                 spec = (model or scope.context.model or as_model(None)).spec
                 # What so small a model says is no more worth keeping than what it extracts.
                 how = "people" if spec.partition(":")[0] == "local" else "extract"
-            node = session
-            while node._parents and not self._made(node):
-                node = node._parents[0]
+            node = node_of(session)
+            while node.parents and not self._made(node):
+                node = node.parents[0]
             done = graph.conversation(node) if self._made(node) else ()
             seen = {(entry.node, entry.chunk.id) for entry in done}
             new = [at for at, one in enumerate(entries) if (one.node, one.chunk.id) not in seen]
@@ -304,10 +305,10 @@ class Memory:
         new, how = (await effect.perform(live)).value
         return [entries[at].chunk for at in new], how
 
-    def _made(self, node: Session) -> bool:
+    def _made(self, node: Node) -> bool:
         """Whether this node is a commit to this memory and scope."""
-        where = node._meta.get("scope"), node._meta.get("place")
-        return node._made.op == "commit" and where == (self._scope, self._place)
+        where = node.meta.get("scope"), node.meta.get("place")
+        return node.step.op == "commit" and where == (self._scope, self._place)
 
     async def _related(self, scope: Scope, drafts: Sequence[Draft]) -> list[Fact]:
         """The facts that these drafts may repeat or correct."""

@@ -15,7 +15,9 @@ from anabranch._objects import canonical
 from anabranch._run.effect import Effect, Outcome
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope, current, operation
-from anabranch._session.session import Session, T_co, require_session, turn
+from anabranch._session.chunk import turn
+from anabranch._session.session import Session, T_co, apply, require_session
+from anabranch._session.step import Step
 from anabranch._session.values import Invalid
 from anabranch.errors import UsageError
 from anabranch.models._model import Model, as_model
@@ -70,7 +72,7 @@ class Choice(Workflow[T_co]):
         args: tuple[object, ...] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> Session[T_co]:
-        decided = session._step("decision", meta=self._note)
+        decided = apply(session, Step("decision", meta=self._note))
         return await self._flow._flow_call(scope, decided, args, kwargs)
 
     def __repr__(self) -> str:
@@ -123,9 +125,9 @@ class Selector(Workflow[T_co]):
         instructions = self.instructions or "You decide what happens next in a conversation."
         # The options stay the same from call to call, so they go where a cache keeps them.
         if "options" in about:
-            instructions, aside = f"{instructions}\n\n{question}", session._step("aside")
+            instructions, aside = f"{instructions}\n\n{question}", apply(session, Step("aside"))
         else:
-            aside = session._step("aside", turn([question], "user"))
+            aside = apply(session, Step("aside", (turn([question], "user"),)))
         judge = Agent(instructions, self._model, output=pick, view=self._view)
         name = canonical(self._flow_label(scope))
         value, reason = (await judge._converse(scope, aside, f"{name}:selector")).output
@@ -163,7 +165,7 @@ class Selector(Workflow[T_co]):
     def _consult(self, session: Session, ask: Any) -> Coroutine[Any, Any, Any]:
         async def body(scope: Scope) -> Any:
             self._move_in(scope)
-            scope.branch = session._branch
+            scope.branch = session.branch
             return await ask(scope)
 
         return operation(self._flow_label(current.get()), body, require_session(session))

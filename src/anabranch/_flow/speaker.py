@@ -16,10 +16,10 @@ from anabranch._run.effect import Effect, Outcome, receipt
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
 from anabranch._secrets import scrub
-from anabranch._session.chunk import Chunk, Detail
+from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.message import Reasoning, ToolCall
-from anabranch._session.projection import Cut, Prompt, Reader, project
-from anabranch._session.session import Session
+from anabranch._session.projection import Audience, Cut, Prompt, project
+from anabranch._session.session import Session, node_of
 from anabranch._session.step import Step
 from anabranch.errors import ContextOverflow, Error
 from anabranch.models._model import Model, as_model, model_identity
@@ -98,10 +98,10 @@ class Speaker:
 
     async def _call(self, session: Session, cut: Cut) -> Session[Any]:
         scope, model = self._scope, self._model
-        prompt = project(session, Reader(self._name, self._head, cut))
+        prompt = project(node_of(session), Audience(self._name, self._head, cut))
         if prompt.has_references and EXPAND not in self._tools:
             self._offer((*self._tools, EXPAND))
-            prompt = project(session, Reader(self._name, self._head, cut))
+            prompt = project(node_of(session), Audience(self._name, self._head, cut))
         # The run's model is no part of the request, so that a resume can bring another.
         effect = Effect(
             scope,
@@ -119,7 +119,7 @@ class Speaker:
             error.session = session
             raise
         assert outcome.session is not None
-        if outcome.replayed and (text := outcome.session._made.chunks[0].text):
+        if outcome.replayed and (text := node_of(outcome.session).step.chunks[0].text):
             scope.emit("text", text=text, replayed=True)
         scope.emit("usage", name=effect.record.name, usage=outcome.usage, replayed=outcome.replayed)
         return outcome.session
@@ -162,7 +162,7 @@ class Speaker:
         op = "call" if reply.calls else "answer"
         return Outcome(Step(op, (chunk,), None, receipt(), reply.usage), usage=reply.usage)
 
-    def _chunk(self, reply: Reply, prompt: Prompt) -> Chunk:
+    def _chunk(self, reply: Reply, prompt: Prompt) -> ChunkData:
         text, value, reasoning = _clean(reply.text), None, reply.reasoning
         calls = tuple(ToolCall(_clean(call.name), _clean(call.arguments)) for call in reply.calls)
         if self._output is not None and not calls:
@@ -175,7 +175,7 @@ class Speaker:
             reasoning=reasoning,
             prefix=prompt.prefix() if reasoning else "",
         )
-        return Chunk("tool_call" if calls else "answer", self._name, text, detail)
+        return ChunkData("tool_call" if calls else "answer", self._name, text, detail)
 
 
 def _clean(text: str) -> str:

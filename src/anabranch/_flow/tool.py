@@ -21,7 +21,7 @@ from anabranch._flow.workflow import call_in_scope
 from anabranch._run.scope import Scope, operation
 from anabranch._secrets import scrub, scrub_json
 from anabranch._session.placement import Sandbox
-from anabranch._session.session import Session, require_session
+from anabranch._session.session import Session, node_of, require_session, with_decoder
 from anabranch._session.values import Invalid
 from anabranch.errors import ToolError, UsageError
 from anabranch.models._protocol import ToolSpec
@@ -170,15 +170,14 @@ class Tool(Action, Toolset, Generic[P, R, V]):
             call = Call(self.name, given, scope.agent.rpartition(".")[2] or "user", None)
             invocation = Invocation(self, scope, session, call, args)
             result = await invocation.run()
-            chunk, codec = result._made.chunks[0], self._signature.returns
-            if chunk._detail.failed:
+            chunk, codec = node_of(result).step.chunks[0], self._signature.returns
+            if chunk.detail.failed:
                 failure = ToolError(f"{self.name} failed: {chunk.text}", session=result)
                 scope.context.blame(invocation.effect.key, failure, scope)
                 raise failure from invocation.cause
-            if result._meta.get("lossy"):
+            if node_of(result).meta.get("lossy"):
                 raise unrecordable(self.name, codec)
-            result._decode = (lambda _: chunk.files[0]) if chunk.files else codec.load
-            return result
+            return with_decoder(result, (lambda _: chunk.files[0]) if chunk.files else codec.load)
 
         return operation(self.name, body, require_session(session))
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from anabranch._flow.together import Job, is_failure, together
 from anabranch._flow.toolset import Call, Responder, Toolset
 from anabranch._run.scope import Paused, Scope
-from anabranch._session import rendering
-from anabranch._session.session import Session
+from anabranch._session import graph, rendering
+from anabranch._session.session import Session, apply, local_of, node_of, with_scratch
 from anabranch.errors import UsageError
 from anabranch.models._protocol import ToolSpec
 
@@ -35,14 +35,15 @@ class _Expand(Responder):
     async def _respond(self, scope: Scope, session: Session, call: Call) -> Session:
         args = json.loads(rendering.valid_arguments(call.arguments))
         ref, start = args.get("ref"), args.get("offset") or 0
-        chunk = next((c for c in session.chunks if rendering.reference(c) == ref), None)
+        chunks = (entry.chunk for entry in graph.conversation(node_of(session)))
+        chunk = next((c for c in chunks if rendering.reference(c) == ref), None)
         if chunk is None or not isinstance(start, int) or not 0 <= start < len(chunk.text):
             problem = "Give a ref exactly as it stands above, and an offset within its text."
-            return session._apply(call.result(problem, failed=True))
+            return apply(session, call.result(problem, failed=True))
         text, end = chunk.text[start : start + _PAGE], start + _PAGE
         if (left := len(chunk.text) - end) > 0:
             text += f'\n[{left:,} more characters: {EXPAND.name}(ref="{ref}", offset={end})]'
-        return session._apply(call.result(text))
+        return apply(session, call.result(text))
 
 
 class _Unknown(Responder):
@@ -51,7 +52,7 @@ class _Unknown(Responder):
 
     async def _respond(self, scope: Scope, session: Session, call: Call) -> Session:
         problem = f"There is no tool {call.tool!r}. The tools are: {self._known}."
-        return session._apply(call.result(problem, failed=True))
+        return apply(session, call.result(problem, failed=True))
 
 
 class Toolbox:
@@ -86,7 +87,7 @@ class Toolbox:
 
     async def run(self, scope: Scope, session: Session, author: str) -> Session:
         """Answers the calls of the Session's last turn, at once where that is safe."""
-        made = session._made.chunks[0]._detail.calls
+        made = node_of(session).step.chunks[0].detail.calls
         calls = [Call(call.name, call.arguments, author, index) for index, call in enumerate(made)]
         if len(calls) > 1:
             return await scope.child("tools").enter(partial(self._run_many, session, calls))
@@ -134,16 +135,17 @@ async def _in_turn(
 
 def _follow(session: Session, result: Session) -> Session:
     """Puts a result after the Session. It was recorded before its siblings were known."""
-    base, *others = result._parents
+    base, *others = result.parents
     if base is session:
         return result
-    step = result._made
-    if step.tree is not None and base._tree.id != session._tree.id:
+    step = node_of(result).step
+    if step.tree is not None and node_of(base).tree.id != node_of(session).tree.id:
         from anabranch._files.merge import merge_trees
 
-        labels = session._branch, (others[0] if others else result)._branch
-        step = replace(step, tree=merge_trees(base._tree, session._tree, step.tree, labels))
-    followed: Session = session._apply(step, *others)
-    if result._scratch is not base._scratch:
-        followed._scratch = result._scratch
-    return followed
+        labels = session.branch, (others[0] if others else result).branch
+        step = replace(
+            step, tree=merge_trees(node_of(base).tree, node_of(session).tree, step.tree, labels)
+        )
+    followed: Session = apply(session, step, *others)
+    scratch = local_of(result).scratch
+    return followed if scratch is local_of(base).scratch else with_scratch(followed, scratch)

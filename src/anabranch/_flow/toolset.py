@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Sequence
 
 from anabranch._run.scope import Scope
-from anabranch._session.chunk import Chunk, Detail
+from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch.models._protocol import ToolSpec
@@ -49,4 +49,4 @@ class Call:
     def result(self, text: str, *, failed: bool = False) -> Step:
         """A result that needs no record, since it follows from the Session alone."""
         detail = Detail(tool=self.tool, index=self.index, failed=failed)
-        return Step("tool", (Chunk("tool_result", self.author, text, detail),))
+        return Step("tool", (ChunkData("tool_result", self.author, text, detail),))

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anabranch._session import graph, rendering
-from anabranch._session.chunk import Chunk
+from anabranch._session.chunk import ChunkData
 from anabranch._session.projection import MASKABLE, Cut, hiding
-from anabranch._session.session import Session
+from anabranch._session.session import Session, node_of
 from anabranch.errors import UsageError
 
 _CHARACTERS_PER_TOKEN, _PER_TURN, _PER_FILE, _PER_REFERENCE = 4, 8, 1000, 25
 
 
-def estimate(chunk: Chunk) -> int:
+def estimate(chunk: ChunkData) -> int:
     """Roughly the tokens of a chunk. It counts bytes, so that other scripts count for more."""
     text = chunk.text[: rendering.MAX_OUTPUT] if chunk.kind == "tool_result" else chunk.text
     size = len(text) if text.isascii() else len(text.encode())
-    size += sum(len(call.name) + len(call.arguments) for call in chunk._detail.calls)
+    size += sum(len(call.name) + len(call.arguments) for call in chunk.detail.calls)
     return size // _CHARACTERS_PER_TOKEN + _PER_TURN + _PER_FILE * len(chunk.files)
 
 
@@ -53,7 +53,7 @@ def choose_cut(
     a function of the history that holds for many steps, and the prompt cache keeps hitting.
     """
     plain = Cut(answers)
-    entries = graph.conversation(session)
+    entries = graph.conversation(node_of(session))
     sizes: list[int] = []
     total = masked = latest = 0
     dropped = 1
@@ -61,7 +61,7 @@ def choose_cut(
         shown = hiding(entry, position, agent, plain) != "dropped"
         sizes.append(estimate(entry.chunk) if shown else 0)
         total += sizes[-1]
-        latest = latest if entry.chunk._detail.index is not None else position
+        latest = latest if entry.chunk.detail.index is not None else position
         if budget is None or total <= budget:
             continue
         while total > budget // 2 and masked < (position + 1 if tight else latest):
@@ -73,7 +73,7 @@ def choose_cut(
         if total - sum(sizes[latest:]) > budget * 3 // 4 or (tight and total > budget):
             # It stops only at the start of a turn, so that no result loses its call.
             while dropped < latest and (
-                total > budget // 2 or entries[dropped].chunk._detail.index is not None
+                total > budget // 2 or entries[dropped].chunk.detail.index is not None
             ):
                 total -= sizes[dropped]
                 sizes[dropped] = 0

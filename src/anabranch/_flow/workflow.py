@@ -94,7 +94,7 @@ class Workflow(Generic[T_co]):
         kwargs: Mapping[str, object] | None = None,
     ) -> Session[T_co]:
         self._move_in(scope)
-        scope.branch = session._branch
+        scope.branch = session.branch
         scope.emit("agent_start")
         try:
             result = await self._flow_forward(scope, session, *args, **kwargs or {})

@@ -16,7 +16,7 @@ from anabranch._run.context import Context
 from anabranch._run.divergence import diverged
 from anabranch._run.record import Record, key_of, note_on, row_of
 from anabranch._run.scope import Scope
-from anabranch._session.session import Session
+from anabranch._session.session import Session, apply, node_of
 from anabranch._session.step import Step
 from anabranch._session.usage import Usage
 from anabranch.errors import Diverged, Error, RunBusy, StoreError
@@ -79,9 +79,11 @@ class Effect:
         waits: bool = True,
     ) -> None:
         self.scope, self.session, self.reusable = scope, session, reusable
-        scope.branch = scope.branch if session is None else session._branch
+        scope.branch = scope.branch if session is None else session.branch
         self.adapt, self.waits = adapt, waits
-        self.roots: list[Stored] = [item for item in (session, spec) if item is not None]
+        self.roots: list[Stored] = [] if session is None else [node_of(session)]
+        if spec is not None:
+            self.roots.append(spec)
         journal = scope.context.journal
         occurrence, self.key = 0, ""
         self.first_key = ""
@@ -125,7 +127,7 @@ class Effect:
             if (found := self.recorded()) is not None:
                 outcome = self._applied(self._from_record(found, context.journal.steps))
                 if outcome.session is not None and outcome.session.id == found.node:
-                    outcome.session._home = context.journal.store
+                    node_of(outcome.session).home = context.journal.store
                 return outcome
             await self._check_miss()
         self.record.started = time.time()
@@ -155,7 +157,7 @@ class Effect:
 
     def _applied(self, outcome: Outcome) -> Outcome:
         if outcome.step is not None and self.session is not None:
-            outcome.session = self.session._apply(outcome.step)
+            outcome.session = apply(self.session, outcome.step)
         return outcome
 
     async def _check_miss(self) -> None:
@@ -171,7 +173,9 @@ class Effect:
             notes = (key_of(s.path, "scope", b"", 0, "abandoned") for s in scope.upwards())
             if any(key in context.journal.entries for key in notes):
                 await asyncio.sleep(_ABANDONED_SECONDS)  # its caller is about to stop it again
-        context.fatal = context.fatal or diverged(scope, self.record, self.roots, other)
+        context.fatal = context.fatal or diverged(
+            scope, self.record, self.session, self.roots, other
+        )
         raise context.fatal
 
     async def _reuse(self) -> Outcome | None:
@@ -198,7 +202,7 @@ class Effect:
         item.value, item.usage = outcome.value, outcome.usage
         if outcome.session is not None:
             item.node = outcome.session.id
-            self.roots.append(outcome.session)
+            self.roots.append(node_of(outcome.session))
         await self._write_result()
         return outcome
 

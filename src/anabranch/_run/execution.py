@@ -26,7 +26,15 @@ from anabranch._run.reuse import Reusable
 from anabranch._run.run import FINISHED, Run, load_run, load_session
 from anabranch._run.scope import Paused, Scope, caught
 from anabranch._run.writer import Writer
-from anabranch._session.session import MAIN, Session, require_session
+from anabranch._session.graph import MAIN
+from anabranch._session.session import (
+    Session,
+    local_of,
+    node_of,
+    require_session,
+    with_decoder,
+    with_owner,
+)
 from anabranch._session.usage import NOTHING
 from anabranch._session.values import decoder, type_key
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
@@ -113,7 +121,10 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
             state.input, state.model = earlier.input, earlier.model
             state.input_type = earlier.input_type
         if session is not None:
-            state.input, state.input_type = require_session(session).id, type_key(session._decode)
+            state.input, state.input_type = (
+                require_session(session).id,
+                type_key(local_of(session).decode),
+            )
     if order.model is not None or state.model is None:
         model = as_model(order.model)
         state.model = describe_model(model)
@@ -136,8 +147,7 @@ def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
 def load_input(store: Store, state: State) -> Session:
     """A run's input, whose output has the type that it had when the run was started."""
     session = load_session(state.input or "", store=store)
-    session._decode = decoder(state.input_type)
-    return session
+    return with_decoder(session, decoder(state.input_type))
 
 
 def restore(
@@ -163,10 +173,7 @@ def how_to_resume(id: str, state: State) -> str:
 
 def owned(session: Session, context: Context) -> Session:
     """A copy that is marked as this run's, which leaves the original free for other uses."""
-    marked: Session = Session.__new__(Session)._join(session._parents, session._made, session.id)
-    marked._decode, marked._home = session._decode, session._home
-    marked._owner, marked._scratch = context.liveness, None
-    return marked
+    return with_owner(session, context.liveness)
 
 
 async def call(
@@ -232,7 +239,9 @@ class Execution:
         state.fault, state.retry = None, ()
         self._adopt(state)
         running: tuple[Status, bytes] = "running", record.encode(state)
-        commit(store, Batch(run=id, lease=self._lease, rows=rows, state=running), [session])
+        commit(
+            store, Batch(run=id, lease=self._lease, rows=rows, state=running), [node_of(session)]
+        )
         self._restore(state, row)
         return state, session
 
@@ -262,7 +271,7 @@ class Execution:
         status = self._conclude(state, outcome, root)
         state.seconds += time.monotonic() - began
         result = outcome if isinstance(outcome, Session) else None
-        roots = [] if result is None else [result]
+        roots = [] if result is None else [node_of(result)]
         written = writer.write([], roots, state=(status, record.encode(state)))
         await despite_cancellation(written)
         if (problem := written.exception()) and status != "failed":
@@ -318,7 +327,7 @@ class Execution:
     def _conclude(self, state: State, outcome: Session | BaseException, root: Scope) -> Status:
         state.reused, state.pending = self.context.reused, ()
         if isinstance(outcome, Session):
-            state.node, state.result_type = outcome.id, type_key(outcome._decode)
+            state.node, state.result_type = outcome.id, type_key(local_of(outcome).decode)
             return "done"
         if isinstance(outcome, Paused):
             state.pending = root.waiting

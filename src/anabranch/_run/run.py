@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from importlib import import_module
-from typing import Any, Generic, TypeAlias, cast, get_args
+from typing import Any, Generic, TypeAlias, get_args
 
 from anabranch import _objects
 from anabranch._bridge import in_thread
@@ -19,8 +19,15 @@ from anabranch._run import faults, record
 from anabranch._run.journal import Entry, read_entries
 from anabranch._run.pending import Kind, Verdict, checks
 from anabranch._run.record import State
-from anabranch._session.loading import load_graph
-from anabranch._session.session import Session, T_co, require_session
+from anabranch._session.decoding import load_graph
+from anabranch._session.session import (
+    Session,
+    T_co,
+    node_of,
+    require_session,
+    session_of,
+    with_decoder,
+)
 from anabranch._session.usage import Usage
 from anabranch._session.values import decoder, dump
 from anabranch.errors import Cancelled, Error, NotFound, RunBusy, UsageError
@@ -133,8 +140,8 @@ class Run(Generic[T_co]):
             ) from self.error
         if self._result is None:
             loaded = load_session(self._state.node or "", store=self._store)
-            loaded._decode = decoder(self._state.result_type) if self._typed else None
-            self._result = cast("Session[T_co]", loaded)
+            decode = decoder(self._state.result_type) if self._typed else None
+            self._result = with_decoder(loaded, decode)
         return self._result
 
     @property
@@ -292,7 +299,7 @@ def list_runs(*, store: StoreSpec = None, status: Status | None = None) -> list[
 
 def save_session(session: Session, *, store: StoreSpec = None) -> str:
     """Keeps a Session with its history and files, safe from `gc`, and returns its id."""
-    commit(open_store(store), Batch(pin=require_session(session).id), [session])
+    commit(open_store(store), Batch(pin=require_session(session).id), [node_of(session)])
     return session.id
 
 
@@ -304,4 +311,4 @@ def load_session(id: str, *, store: StoreSpec = None) -> Session:
             f"There is no Session {id!r} in {opened.url}. Give a whole id, from `save_session` "
             "or from a stored run."
         )
-    return load_graph([id], reader(opened), opened)[id]
+    return session_of(load_graph([id], reader(opened), opened)[id])

@@ -13,7 +13,8 @@ from anabranch._objects import canonical
 from anabranch._run.context import Context, Dispatcher
 from anabranch._run.events import EventType
 from anabranch._run.record import Record, row_of
-from anabranch._session.session import MAIN, Session
+from anabranch._session.graph import MAIN
+from anabranch._session.session import Session, local_of
 from anabranch.errors import UsageError
 
 T = TypeVar("T")
@@ -204,7 +205,8 @@ def operation(name: str, body: Body[T], session: Session | None = None) -> Corou
         body = _wrapped(wrapper, body)
     if parent is None:
         # A plain thread inherits no context, so only its Session shows where it came from.
-        if session is not None and session._owner is not None and session._owner.live:
+        owner = None if session is None else local_of(session).owner
+        if owner is not None and owner.live:
             raise UsageError(_UNSCOPED)
         return _bare(name, body)
     # Reserved here, not when awaited: gather() may start its children in any order.

@@ -46,28 +46,37 @@ class File:
         self._blob = Blob(data)
         self.media_type = media_type or _guess(self.name, data)
 
-    @classmethod
-    def _of(cls, blob: Blob, media_type: str, name: str) -> File:
-        file = cls.__new__(cls)
-        file._blob, file.media_type, file.name = blob, media_type, name
-        return file
-
     @property
     def data(self) -> bytes:
         """The content."""
         return self._blob.read()
 
-    def _key(self) -> tuple[str, str, str]:
-        return self._blob.id, self.media_type, self.name
-
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, File) and self._key() == other._key()
+        return isinstance(other, File) and file_key(self) == file_key(other)
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(file_key(self))
 
     def __repr__(self) -> str:
         return f"<File {self.name!r}, {self.media_type}, {self._blob.size:,} bytes>"
+
+
+def blob_of(file: File) -> Blob:
+    return file._blob  # noqa: SLF001 - the one way from a public File to what is stored of it
+
+
+def file_of(blob: Blob, media_type: str, name: str) -> File:
+    """The attachment that a stored chunk describes. Its bytes are read when they are asked for."""
+    file = File.__new__(File)
+    file._blob = blob  # noqa: SLF001 - the public constructor takes no blob
+    file.media_type = media_type
+    file.name = name
+    return file
+
+
+def file_key(file: File) -> tuple[str, str, str]:
+    """What tells one attachment from another. Request digests cover it."""
+    return blob_of(file).id, file.media_type, file.name
 
 
 def _guess(name: str, data: bytes) -> str:

@@ -7,16 +7,14 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from anabranch._files import text
 from anabranch._files.entry import Entry
 from anabranch._files.limits import clean_path
 from anabranch._files.lines import diff
+from anabranch._session.graph import Node
 from anabranch.errors import NotFound
-
-if TYPE_CHECKING:
-    from anabranch._session.session import Session
 
 _Wanted: TypeAlias = list[tuple[int, int]]
 """Lines still to explain: the index in the version at hand, and the index in the final file."""
@@ -38,20 +36,20 @@ class Line:
     """The tool call's arguments as JSON, such as a shell's command."""
 
 
-def blame(session: Session, path: str) -> list[Line]:
+def blame(session: Node, path: str) -> list[Line]:
     path = clean_path(path)
-    entry = session._tree.get(path)
+    entry = session.tree.get(path)
     if entry is None:
         raise NotFound(f"The Session has no file {path!r}. list(session.files) names them all.")
     read = lru_cache(maxsize=8)(_lines)
     final = read(entry)
     lines: dict[int, Line] = {}
     waiting: dict[tuple[str, str], _Wanted] = {}
-    queue: list[tuple[int, str, str, Session]] = []
+    queue: list[tuple[int, str, str, Node]] = []
 
-    def send(node: Session, path: str, wanted: _Wanted) -> None:
+    def send(node: Node, path: str, wanted: _Wanted) -> None:
         if wanted and (node.id, path) not in waiting:
-            heapq.heappush(queue, (-node._generation, node.id, path, node))
+            heapq.heappush(queue, (-node.generation, node.id, path, node))
         if wanted:
             waiting.setdefault((node.id, path), []).extend(wanted)
 
@@ -59,10 +57,10 @@ def blame(session: Session, path: str) -> list[Line]:
     while queue:
         _, id, path, node = heapq.heappop(queue)
         wanted = waiting.pop((id, path))
-        entry = node._tree.get(path)
+        entry = node.tree.get(path)
         assert entry is not None
-        while len(node._parents) == 1 and _same(node, node._parents[0], path, entry):
-            node = node._parents[0]
+        while len(node.parents) == 1 and _same(node, node.parents[0], path, entry):
+            node = node.parents[0]
             if (node.id, path) in waiting:
                 break
         if node.id != id:
@@ -76,7 +74,7 @@ def blame(session: Session, path: str) -> list[Line]:
                 send(parent, old_path, [(origins[i], at) for i, at in wanted if i in origins])
                 wanted = [(i, at) for i, at in wanted if i not in origins]
         # A merge writes nothing but markers. Any other line is a parent's, though it moved.
-        for parent, old_path, old in sources if node._made.op == "merge" else ():
+        for parent, old_path, old in sources if node.step.op == "merge" else ():
             if wanted:
                 new, places = read(entry), {line: i for i, line in enumerate(read(old))}
                 moved = [(places[new[i]], at) for i, at in wanted if new[i] in places]
@@ -86,7 +84,7 @@ def blame(session: Session, path: str) -> list[Line]:
             author, tool, arguments = _maker(node)
             for _, at in wanted:
                 shown = text.shown(final[at]).removesuffix("\r")
-                lines[at] = Line(shown, author, tool, node._branch, node.id, arguments)
+                lines[at] = Line(shown, author, tool, node.branch, node.id, arguments)
     return [lines[at] for at in range(len(final))]
 
 
@@ -97,21 +95,21 @@ def _lines(entry: Entry) -> list[str]:
     return text.lines_of(decoded.content)
 
 
-def _same(node: Session, parent: Session, path: str, entry: Entry) -> bool:
-    if parent._tree is node._tree:
+def _same(node: Node, parent: Node, path: str, entry: Entry) -> bool:
+    if parent.tree is node.tree:
         return True
-    old = parent._tree.get(path)
+    old = parent.tree.get(path)
     return old is not None and old.blob.id == entry.blob.id
 
 
-def _sources(node: Session, path: str, entry: Entry) -> Iterator[tuple[Session, str, Entry]]:
+def _sources(node: Node, path: str, entry: Entry) -> Iterator[tuple[Node, str, Entry]]:
     """The parents' versions of a file, the likeliest source first. A move is followed."""
-    versions: dict[str, tuple[Session, str, Entry]] = {}
-    for parent in sorted(node._parents, key=lambda parent: parent._tree != node._tree):
-        if old := parent._tree.get(path):
+    versions: dict[str, tuple[Node, str, Entry]] = {}
+    for parent in sorted(node.parents, key=lambda parent: parent.tree != node.tree):
+        if old := parent.tree.get(path):
             versions.setdefault(old.blob.id, (parent, path, old))
-    for parent in () if versions else node._parents:
-        for old_path, old, new in node._tree.changes(parent._tree):
+    for parent in () if versions else node.parents:
+        for old_path, old, new in node.tree.changes(parent.tree):
             if old and not new and old.blob.id == entry.blob.id:
                 versions.setdefault(old.blob.id, (parent, old_path, old))
     if entry.blob.id in versions:
@@ -149,19 +147,19 @@ def _origins(old: list[str], new: list[str]) -> dict[int, int]:
     return origins
 
 
-def _maker(node: Session) -> tuple[str, str | None, str | None]:
+def _maker(node: Node) -> tuple[str, str | None, str | None]:
     """The author, tool and arguments of the step that made a node."""
-    step = node._made
+    step = node.step
     if step.op in ("merge", "detach"):
         return step.op, None, None
-    if not node._parents or not step.chunks:
+    if not node.parents or not step.chunks:
         return "user", None, None
     chunk = step.chunks[-1]
-    detail = chunk._detail
+    detail = chunk.detail
     calls = detail.calls
     if detail.index is not None:
         turn = node
-        while turn._parents and not any(c.kind == "tool_call" for c in turn._made.chunks):
-            turn = turn._parents[0]
-        calls = tuple(call for c in turn._made.chunks for call in c._detail.calls)[detail.index :]
+        while turn.parents and not any(c.kind == "tool_call" for c in turn.step.chunks):
+            turn = turn.parents[0]
+        calls = tuple(call for c in turn.step.chunks for call in c.detail.calls)[detail.index :]
     return chunk.author, detail.tool or None, calls[0].arguments if calls else None

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from anabranch import _objects
 from anabranch._objects import Blob, Read, Stored, canonical
-from anabranch._session.attachment import File
+from anabranch._session.attachment import File, blob_of, file_of
 from anabranch._session.message import Reasoning, ToolCall
+from anabranch.errors import UsageError
 
 Kind: TypeAlias = Literal[
     "message", "system", "answer", "tool_call", "tool_result", "feedback", "summary", "memory"
@@ -40,10 +41,18 @@ _Payload = tuple[Kind, str, str, Detail, list[tuple[str, str, int]]]
 _decode = msgspec.msgpack.Decoder(_Payload).decode
 
 
-class Chunk(Stored):
-    """A turn, a tool's result, a summary or recalled memory. Equal content has an equal `id`."""
+class ChunkData(Stored):
+    """A chunk as the library holds and stores it. Users are shown a `Chunk`."""
 
-    __slots__ = ("_author", "_detail", "_files", "_kind", "_rendered", "_text")
+    __slots__ = ("author", "detail", "files", "kind", "rendered", "text")
+
+    kind: Kind
+    author: str
+    text: str
+    detail: Detail
+    files: tuple[File, ...]
+    rendered: Any
+    """A hint: its latest form as a message, which only `projection.py` understands."""
 
     def __init__(
         self,
@@ -53,53 +62,87 @@ class Chunk(Stored):
         detail: Detail = PLAIN,
         files: tuple[File, ...] = (),
     ) -> None:
-        self._kind, self._author, self._text = kind, canonical(author), canonical(text)
-        self._detail, self._files = detail, files
-        self._home = None
-        self._rendered: Any = None
-        self.id = _objects.digest(self._encode())
+        self.kind = kind
+        self.author = canonical(author)
+        self.text = canonical(text)
+        self.detail = detail
+        self.files = files
+        self.rendered = None
+        self.home = None
+        self.id = _objects.digest(self.encode())
+
+    @classmethod
+    def stored(cls, id: str, data: bytes, read: Read, home: object) -> ChunkData:
+        """The chunk with this encoding. Its attachments are read when they are asked for."""
+        _, links, payload = _objects.decode(data)
+        chunk = cls.__new__(cls)
+        chunk.kind, chunk.author, chunk.text, chunk.detail, files = _decode(payload)
+        chunk.files = tuple(
+            file_of(Blob.stored(link, size, read, home), media_type, name)
+            for link, (media_type, name, size) in zip(links, files, strict=True)
+        )
+        chunk.rendered = None
+        chunk.home = home
+        chunk.id = id
+        return chunk
+
+    def links(self) -> Iterable[Stored]:
+        return [blob_of(file) for file in self.files]
+
+    def encode(self) -> bytes:
+        links = []
+        files = []
+        for file in self.files:
+            blob = blob_of(file)
+            links.append(blob.id)
+            files.append((file.media_type, file.name, blob.size))
+        payload = msgspec.msgpack.encode((self.kind, self.author, self.text, self.detail, files))
+        return _objects.encode(_objects.CHUNK, links, payload)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ChunkData) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        text = self.text or ", ".join(call.name for call in self.detail.calls)
+        more = "..." if len(text) > 70 else ""
+        return f"<{self.kind} by {self.author!r}: {text[:70]!r}{more}>"
+
+
+class Chunk:
+    """A turn, a tool's result, a summary or recalled memory. Equal content has an equal `id`."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: ChunkData) -> None:
+        self._data = data
+
+    @property
+    def id(self) -> str:
+        """The digest of its content."""
+        return self._data.id
 
     @property
     def kind(self) -> Kind:
         """What sort of chunk this is."""
-        return self._kind
+        return self._data.kind
 
     @property
     def author(self) -> str:
         """The person or agent that wrote it, or that called the tool."""
-        return self._author
+        return self._data.author
 
     @property
     def text(self) -> str:
         """The whole text, however little of it a model was shown."""
-        return self._text
+        return self._data.text
 
     @property
     def files(self) -> tuple[File, ...]:
         """Its attachments."""
-        return self._files
-
-    def _links(self) -> Iterable[Stored]:
-        return [file._blob for file in self._files]
-
-    def _encode(self) -> bytes:
-        files = [(file.media_type, file.name, file._blob.size) for file in self._files]
-        payload = msgspec.msgpack.encode(
-            (self._kind, self._author, self._text, self._detail, files)
-        )
-        return _objects.encode(_objects.CHUNK, [file._blob.id for file in self._files], payload)
-
-    @classmethod
-    def _load(cls, id: str, data: bytes, read: Read, home: object) -> Chunk:
-        _, links, payload = _objects.decode(data)
-        chunk = cls.__new__(cls)
-        chunk._kind, chunk._author, chunk._text, chunk._detail, files = _decode(payload)
-        chunk._files = tuple(
-            File._of(Blob.stored(link, size, read, home), media_type, name)
-            for link, (media_type, name, size) in zip(links, files, strict=True)
-        )
-        chunk.id, chunk._home, chunk._rendered = id, home, None
-        return chunk
+        return self._data.files
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Chunk) and self.id == other.id
@@ -108,6 +151,33 @@ class Chunk(Stored):
         return hash(self.id)
 
     def __repr__(self) -> str:
-        calls = ", ".join(call.name for call in self._detail.calls)
-        text = self._text or calls
-        return f"<{self._kind} by {self._author!r}: {text[:70]!r}{'...' * (len(text) > 70)}>"
+        return repr(self._data)
+
+    # A pickle has the form that Python gives to slots of these names, in every release.
+    _PICKLED = ("_kind", "_author", "_text", "_detail", "_files")
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        data = self._data
+        values = (data.kind, data.author, data.text, data.detail, data.files)
+        return None, dict(zip(self._PICKLED, values, strict=True))
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        _, slots = state
+        self._data = ChunkData(*[slots[name] for name in self._PICKLED])
+
+
+def turn(parts: Sequence[str | File], author: str) -> ChunkData:
+    """The chunk for something that was said."""
+    texts = [part for part in parts if isinstance(part, str)]
+    files = tuple([part for part in parts if isinstance(part, File)])
+    if not parts or len(texts) + len(files) < len(parts):
+        given = ", ".join(type(part).__name__ for part in parts) or "nothing"
+        raise UsageError(
+            f"A turn is made of text and ab.File attachments, not {given}. "
+            "For a list of messages, use Session.from_messages."
+        )
+    if not isinstance(author, str) or not author:
+        raise UsageError(f"A turn's author is a name, not {author!r}.")
+    if author == "assistant" and not files:
+        return ChunkData("answer", author, "\n\n".join(texts), Detail(imported=True))
+    return ChunkData("message", author, "\n\n".join(texts), PLAIN, files)

@@ -8,10 +8,10 @@ from typing import Any
 
 from anabranch._session import rendering
 from anabranch._session.attachment import File
-from anabranch._session.graph import Entry
+from anabranch._session.graph import PlacedChunk
 
 
-def write_messages(entries: Iterable[Entry]) -> list[dict[str, Any]]:
+def write_messages(entries: Iterable[PlacedChunk]) -> list[dict[str, Any]]:
     """Every agent's turn is `assistant` here. Nothing is hidden, and every call has a result."""
     messages: list[dict[str, Any]] = []
     open_calls: dict[int, str] = {}
@@ -23,7 +23,7 @@ def write_messages(entries: Iterable[Entry]) -> list[dict[str, Any]]:
         open_calls.clear()
 
     for chunk, _, block in entries:
-        detail, kind = chunk._detail, chunk.kind
+        detail, kind = chunk.detail, chunk.kind
         if detail.index in open_calls and caller == (chunk.author, block):
             id, content = open_calls.pop(detail.index), _content(chunk.text, chunk.files)
             messages.append({"role": "tool", "tool_call_id": id, "content": content})

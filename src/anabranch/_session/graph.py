@@ -1,77 +1,254 @@
-"""Walks over the graph of Sessions. None recurses: a history may be 100,000 nodes deep."""
+"""The graph behind Sessions: its nodes, and the walks over them.
+
+A fork must cost nothing and a merge must know what is shared. So no node holds its conversation.
+It holds its parents and one step, and its id is the digest of those. The conversation is what the
+nodes add along the chain of first parents. A merge adds the chunks that only its branches have,
+which it works out once, when it is made.
+
+No walk recurses: a history may be 100,000 nodes deep.
+"""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from anabranch._session.chunk import Chunk
+import msgspec
 
-if TYPE_CHECKING:
-    from anabranch._session.session import Session
+from anabranch._files.tree import EMPTY, Tree
+from anabranch._objects import Stored, digest
+from anabranch._session.chunk import ChunkData
+from anabranch._session.placement import LOCAL, Sandbox
+from anabranch._session.step import ENDS_OUTPUT, GIVES_OUTPUT, Step, encode_node
+from anabranch._session.usage import NOTHING, Usage
 
+MAIN = "main"
+"""The branch of a node that no fork has labelled."""
 RESETS = frozenset({"summary", "delegate"})
 """Nodes that state their whole conversation, rather than add to their parent's."""
+_NO_META: Mapping[str, Any] = {}
 
 
-class Entry(NamedTuple):
-    """A chunk's place in a conversation."""
+class PlacedChunk(NamedTuple):
+    """A chunk in its place in a conversation."""
 
-    chunk: Chunk
+    chunk: ChunkData
     node: str
-    """The id of the Session that added it."""
+    """The id of the node that added it."""
     block: str = ""
     """The label of the branch that a merge brought it from."""
 
 
-def ancestors(tips: Iterable[Session]) -> list[Session]:
-    """The tips and all that they descend from, each once, parents before children."""
-    seen: dict[str, Session] = {}
+class Node(Stored):
+    """The value that a Session stands for: its parents, and one step.
+
+    The other attributes follow from those two, and are kept so that reading them takes no walk.
+    Only the hints ever change: `home`, `uses` and `prompt`.
+
+    Args:
+        id: The node's id, where it is known already.
+        home: The store that is known to hold it.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "branch",
+        "entries",
+        "generation",
+        "output",
+        "parents",
+        "prompt",
+        "root",
+        "sandbox",
+        "step",
+        "tree",
+        "uses",
+    )
+
+    parents: tuple[Node, ...]
+    step: Step
+    root: Step
+    """The step at the start of the chain of first parents."""
+    generation: int
+    """The length of the longest path to a root. Every ancestor's is lower."""
+    tree: Tree
+    branch: str
+    sandbox: Sandbox
+    output: ChunkData | None
+    """The chunk that holds the value of the latest agent, tool or question."""
+    entries: tuple[PlacedChunk, ...] | None
+    """What it adds to the conversation, unless that is just its step's chunks. See `added`."""
+    uses: int
+    """How many children this process made from it. More than one makes it a fork point."""
+    prompt: Any
+    """The state of a projection that passed here, which only `projection.py` understands."""
+
+    def __init__(
+        self, parents: tuple[Node, ...], step: Step, id: str | None = None, home: object = None
+    ) -> None:
+        self.parents = parents
+        self.step = step
+        self.home = home
+        self.uses = 0
+        self.prompt = None
+
+        if parents:
+            first = parents[0]
+            highest = first if len(parents) == 1 else max(parents, key=_generation)
+            self.generation = highest.generation + 1
+            self.root = first.root
+            self.tree = first.tree
+            self.branch = first.branch
+            self.sandbox = first.sandbox
+            self.output = first.output
+        else:
+            self.generation = 0
+            self.root = step
+            self.tree = EMPTY
+            self.branch = MAIN
+            self.sandbox = LOCAL
+            self.output = None
+
+        if step.tree is not None:
+            self.tree = step.tree
+        if step.branch is not None:
+            self.branch = step.branch
+        if step.sandbox is not None:
+            self.sandbox = step.sandbox
+        if step.op in GIVES_OUTPUT:
+            self.output = step.chunks[-1]
+        elif step.op in ENDS_OUTPUT:
+            self.output = None
+        elif step.op == "detach" and self.meta["output"] is not None:
+            self.output = step.chunks[self.meta["output"]]
+
+        self.id = id or digest(self.encode())
+        self.entries = _special_entries(self)
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        """The step's notes, if any."""
+        return self.step.meta or _NO_META
+
+    @property
+    def folder(self) -> str | None:
+        """Where the files were imported from."""
+        return (self.root.meta or _NO_META).get("folder")
+
+    @property
+    def output_json(self) -> str | None:
+        """The output as JSON, or None if there is no output."""
+        if self.output is None:
+            return None
+        value = self.output.detail.value
+        if value is None:
+            return msgspec.json.encode(self.output.text).decode()
+        return value or self.output.text
+
+    def encode(self) -> bytes:
+        return encode_node([parent.id for parent in self.parents], self.step)
+
+    def links(self) -> Iterable[Stored]:
+        step = self.step
+        trees = [tree for tree in (step.tree, step.base) if tree is not None]
+        return [*self.parents, *step.chunks, *trees]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Node) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Node {self.id[:15]}: {self.step.op} on {self.branch!r}>"
+
+
+class _Descendant(Protocol):
+    """A Node or a Session."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def parents(self) -> tuple[Self, ...]: ...
+
+
+D = TypeVar("D", bound=_Descendant)
+
+
+def reachable(tips: Iterable[D]) -> list[D]:
+    """The tips and all that they descend from, each once, depth first."""
+    seen: dict[str, D] = {}
     stack = list(tips)[::-1]
     while stack:
         node = stack.pop()
         if node.id not in seen:
             seen[node.id] = node
-            stack.extend(reversed(node._parents))
-    return sorted(seen.values(), key=lambda node: node._generation)
+            stack.extend(reversed(node.parents))
+    return list(seen.values())
 
 
-def added(node: Session) -> Sequence[Entry]:
+def ancestors(tips: Iterable[Node]) -> list[Node]:
+    """The tips and all that they descend from, each once, parents before children."""
+    return sorted(reachable(tips), key=_generation)
+
+
+def _generation(node: Node) -> int:
+    return node.generation
+
+
+def usage(tip: Node) -> Usage:
+    """What the model calls in a lineage spent. A step that follows two histories counts once."""
+    steps = (node.step for node in ancestors([tip]))
+    by_receipt = {step.receipt: step.usage for step in steps if step.usage is not None}
+    return sum(by_receipt.values(), NOTHING)
+
+
+def last_text(tip: Node) -> str:
+    """The text of the conversation's last chunk."""
+    node: Node | None = tip
+    while node is not None:
+        if entries := added(node):
+            return entries[-1].chunk.text
+        node = before(node)
+    return ""
+
+
+def added(node: Node) -> Sequence[PlacedChunk]:
     """What this node adds to the conversation."""
-    if node._entries is not None:
-        return node._entries
-    return [Entry(chunk, node.id) for chunk in node._made.chunks]
+    if node.entries is not None:
+        return node.entries
+    return [PlacedChunk(chunk, node.id) for chunk in node.step.chunks]
 
 
-def before(node: Session) -> Session | None:
+def before(node: Node) -> Node | None:
     """The node whose conversation this one continues."""
-    return node._parents[0] if node._parents and node._made.op not in RESETS else None
+    return node.parents[0] if node.parents and node.step.op not in RESETS else None
 
 
-def conversation(tip: Session) -> list[Entry]:
-    entries: list[Entry] = []
-    node: Session | None = tip
+def conversation(tip: Node) -> list[PlacedChunk]:
+    entries: list[PlacedChunk] = []
+    node: Node | None = tip
     while node is not None:
         entries.extend(reversed(added(node)))
         node = before(node)
     return entries[::-1]
 
 
-def first_reacher(tips: Sequence[Session]) -> dict[str, int]:
+def first_reacher(tips: Sequence[Node]) -> dict[str, int]:
     """For each node that the first tip does not reach, the index of the first tip that does.
 
     It stops at shared history, so the cost is that of what is new.
     """
     owner: dict[str, int] = {}
-    queue: list[tuple[int, str, Session]] = []
+    queue: list[tuple[int, str, Node]] = []
     new = 0
 
-    def reach(node: Session, index: int) -> None:
+    def reach(node: Node, index: int) -> None:
         nonlocal new
         known = owner.get(node.id)
         if known is None:
-            heapq.heappush(queue, (-node._generation, node.id, node))
+            heapq.heappush(queue, (-node.generation, node.id, node))
             owner[node.id] = index
             new += index > 0
         elif index < known:
@@ -83,53 +260,68 @@ def first_reacher(tips: Sequence[Session]) -> dict[str, int]:
     while new:
         _, id, node = heapq.heappop(queue)
         new -= owner[id] > 0
-        for parent in node._parents:
+        for parent in node.parents:
             reach(parent, owner[id])
     return {id: index for id, index in owner.items() if index}
 
 
-def labels(receiver: Session, branches: Sequence[Session]) -> list[str]:
+def labels(receiver: Node, branches: Sequence[Node]) -> list[str]:
     """A distinct name for each merged branch."""
-    taken = {receiver._branch}
+    taken = {receiver.branch}
     names = []
     for index, branch in enumerate(branches, 1):
-        name = branch._branch if branch._branch not in taken else f"{branch._branch}#{index}"
+        name = branch.branch if branch.branch not in taken else f"{branch.branch}#{index}"
         taken.add(name)
         names.append(name)
     return names
 
 
-def merged_entries(parents: Sequence[Session], only_answers: bool) -> list[Entry]:
+def merged_entries(parents: Sequence[Node], only_answers: bool) -> list[PlacedChunk]:
     """What a merge adds to its receiver: each branch's own chunks, as a labelled block."""
     owner = first_reacher(parents)
-    merged: list[Entry] = []
+    merged: list[PlacedChunk] = []
     for index, label in enumerate(labels(parents[0], parents[1:]), 1):
-        block: list[Entry] = []
-        node: Session | None = parents[index]
+        block: list[PlacedChunk] = []
+        node: Node | None = parents[index]
         while node is not None and owner.get(node.id) == index:
             block.extend(entry for entry in reversed(added(node)) if owner.get(entry.node) == index)
             node = before(node)
         if only_answers:
             block = ([entry for entry in block if entry.chunk.kind == "answer"] or block)[:1]
-        merged.extend(Entry(chunk, id, inner or label) for chunk, id, inner in reversed(block))
+        merged.extend(
+            PlacedChunk(chunk, id, inner or label) for chunk, id, inner in reversed(block)
+        )
     return merged
 
 
-def replaced(summary: Session) -> list[Entry]:
+def replaced(summary: Node) -> list[PlacedChunk]:
     """The entries that a summary node stands for."""
-    entries, meta = conversation(summary._parents[0]), summary._meta
+    entries, meta = conversation(summary.parents[0]), summary.meta
     return entries[meta["start"] : meta["end"]]
 
 
-def special_entries(node: Session) -> tuple[Entry, ...] | None:
+def detached(tip: Node) -> Node:
+    """A root with the same conversation, files, placement and output."""
+    entries = conversation(tip)
+    chunks = tuple(entry.chunk for entry in entries)
+    meta = {
+        "blocks": [entry.block for entry in entries],
+        "output": chunks.index(tip.output) if tip.output in chunks else None,
+        "folder": tip.folder,
+    }
+    step = Step("detach", chunks, tip.tree, meta=meta, sandbox=tip.sandbox, base=tip.root.base)
+    return Node((), step)
+
+
+def _special_entries(node: Node) -> tuple[PlacedChunk, ...] | None:
     """The entries of a node that adds something other than just its own chunks."""
-    step, meta = node._made, node._meta
+    step, meta = node.step, node.meta
     if step.op == "merge":
-        return tuple(merged_entries(node._parents, meta.get("chunks") == "answers"))
+        return tuple(merged_entries(node.parents, meta.get("chunks") == "answers"))
     if step.op == "detach":
         pairs = zip(step.chunks, meta["blocks"], strict=True)
-        return tuple(Entry(chunk, node.id, block) for chunk, block in pairs)
+        return tuple(PlacedChunk(chunk, node.id, block) for chunk, block in pairs)
     if step.op == "summary":
-        old = conversation(node._parents[0])
-        return (*old[: meta["start"]], Entry(step.chunks[0], node.id), *old[meta["end"] :])
+        old = conversation(node.parents[0])
+        return (*old[: meta["start"]], PlacedChunk(step.chunks[0], node.id), *old[meta["end"] :])
     return None

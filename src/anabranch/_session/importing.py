@@ -9,7 +9,7 @@ from typing import Any
 
 from anabranch._objects import canonical
 from anabranch._session.attachment import MAX_BYTES, File
-from anabranch._session.chunk import PLAIN, Chunk, Detail
+from anabranch._session.chunk import PLAIN, ChunkData, Detail
 from anabranch._session.message import ToolCall
 from anabranch.errors import UsageError
 
@@ -17,7 +17,7 @@ _TEXT = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("thinking", "redacted_thinking")
 
 
-def read_messages(messages: Iterable[Mapping[str, object]]) -> list[Chunk]:
+def read_messages(messages: Iterable[Mapping[str, object]]) -> list[ChunkData]:
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise UsageError(
             f"from_messages takes a list of messages, not {type(messages).__name__}. "
@@ -102,10 +102,10 @@ def _call(name: Any, arguments: Any) -> ToolCall:
 
 class _Reader:
     def __init__(self) -> None:
-        self.chunks: list[Chunk] = []
+        self.chunks: list[ChunkData] = []
         self._caller = ""
         self._open: dict[int, tuple[Any, ToolCall]] = {}
-        self._results: dict[int, Chunk] = {}
+        self._results: dict[int, ChunkData] = {}
 
     def flush(self) -> None:
         """Ends a round of tool results, putting them in the order of their calls."""
@@ -131,7 +131,7 @@ class _Reader:
                 self.flush()
                 text, files = _content(rest)
                 kind = "message" if role == "user" else "system"
-                self.chunks.append(Chunk(kind, name or role, text, PLAIN, files))  # type: ignore[arg-type]
+                self.chunks.append(ChunkData(kind, name or role, text, PLAIN, files))  # type: ignore[arg-type]
         else:
             raise ValueError(f"the role {role!r:.40} is not user, assistant, system or tool.")
 
@@ -147,7 +147,9 @@ class _Reader:
             calls.append((call.get("id"), _call(function["name"], function.get("arguments"))))
         text, files = _content(part for part in parts if part["type"] != "tool_use")
         detail = Detail(calls=tuple(call for _, call in calls), imported=True)
-        self.chunks.append(Chunk("tool_call" if calls else "answer", author, text, detail, files))
+        self.chunks.append(
+            ChunkData("tool_call" if calls else "answer", author, text, detail, files)
+        )
         self._caller, self._open = author, dict(enumerate(calls))
 
     def _result(self, id: Any, content: Any, failed: bool) -> None:
@@ -157,8 +159,8 @@ class _Reader:
             detail = Detail(tool="unknown", failed=failed)
             place = len(self._open) + len(self._results)
             place = max([place, *self._open, *self._results]) + 1
-            self._results[place] = Chunk("tool_result", "assistant", text, detail, files)
+            self._results[place] = ChunkData("tool_result", "assistant", text, detail, files)
             return
         tool = self._open.pop(index)[1].name
         detail = Detail(tool=tool, index=index, failed=failed, imported=True)
-        self._results[index] = Chunk("tool_result", self._caller, text, detail, files)
+        self._results[index] = ChunkData("tool_result", self._caller, text, detail, files)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from anabranch._files.merge import merge_many
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._session import graph
+from anabranch._session.graph import Node
 
-if TYPE_CHECKING:
-    from anabranch._session.session import Session
-
-_Nodes: TypeAlias = "tuple[Session, ...]"
+_Nodes: TypeAlias = tuple[Node, ...]
 
 
-def merge_files(receiver: Session, branches: Sequence[Session]) -> Tree:
+def merge_files(receiver: Node, branches: Sequence[Node]) -> Tree:
     # Branches that merged each other have several bases, and the merge of those serves as their
     # base. A long debate nests that deeply, hence the stack.
     tips = (receiver, *branches)
@@ -28,8 +26,8 @@ def merge_files(receiver: Session, branches: Sequence[Session]) -> Tree:
         nodes = stack[-1]
         if nodes in merged:
             stack.pop()
-        elif all(node._tree == nodes[0]._tree for node in nodes):
-            merged[nodes] = nodes[0]._tree
+        elif all(node.tree == nodes[0].tree for node in nodes):
+            merged[nodes] = nodes[0].tree
         elif nodes not in bases:
             bases[nodes] = _bases(nodes)
             stack += filter(None, dict.fromkeys(bases[nodes]))
@@ -42,26 +40,26 @@ def _fold(nodes: _Nodes, bases: list[Tree | None]) -> Tree:
     first, *others = nodes
     behind: set[Tree] = set()
     if None in bases:
-        behind = {node._tree for node in graph.ancestors([first])}
+        behind = {node.tree for node in graph.ancestors([first])}
     known = [base or _common_start(first, behind, n) for base, n in zip(bases, others, strict=True)]
-    tree = first._tree
+    tree = first.tree
     rows = zip(known, graph.labels(first, others), others, strict=True)
     # Siblings go in together, so a file that they all changed is read and compared only once each.
     for base, group in groupby(rows, key=lambda row: row[0]):
-        siblings = [(label, node._tree) for _, label, node in group]
-        tree = merge_many(base, [(first._branch, tree), *siblings])
+        siblings = [(label, node.tree) for _, label, node in group]
+        tree = merge_many(base, [(first.branch, tree), *siblings])
     return tree
 
 
-def _common_start(first: Session, behind: set[Tree], other: Session) -> Tree:
+def _common_start(first: Node, behind: set[Tree], other: Node) -> Tree:
     """The base of unrelated Sessions: the files that one began with, if the other had them too.
 
     That is so after `detach`, and when two roots import one folder.
     """
-    if (start := other._root.tree) and start in behind:
+    if (start := other.root.tree) and start in behind:
         return start
-    start = first._root.tree
-    if start and any(node._tree == start for node in graph.ancestors([other])):
+    start = first.root.tree
+    if start and any(node.tree == start for node in graph.ancestors([other])):
         return start
     return EMPTY
 
@@ -73,12 +71,12 @@ def _bases(tips: _Nodes) -> list[_Nodes]:
     """
     reached: dict[str, int] = {}
     settled: dict[str, int] = {}
-    queue: list[tuple[int, str, Session]] = []
+    queue: list[tuple[int, str, Node]] = []
     searching: set[str] = set()
 
-    def paint(node: Session, by: int, done: int) -> None:
+    def paint(node: Node, by: int, done: int) -> None:
         if node.id not in reached:
-            heapq.heappush(queue, (-node._generation, node.id, node))
+            heapq.heappush(queue, (-node.generation, node.id, node))
         reached[node.id] = reached.get(node.id, 0) | by
         settled[node.id] = settled.get(node.id, 0) | done
         if (reached[node.id] & ~settled[node.id]) > 1:
@@ -88,7 +86,7 @@ def _bases(tips: _Nodes) -> list[_Nodes]:
 
     for index, tip in enumerate(tips):
         paint(tip, 1 << index, 0)
-    found: list[list[Session]] = [[] for _ in tips]
+    found: list[list[Node]] = [[] for _ in tips]
     while searching:
         _, id, node = heapq.heappop(queue)
         searching.discard(id)
@@ -98,6 +96,6 @@ def _bases(tips: _Nodes) -> list[_Nodes]:
             index = fresh.bit_length() - 1
             found[index].append(node)
             fresh ^= 1 << index
-        for parent in node._parents:
+        for parent in node.parents:
             paint(parent, reached[id], shared)
     return [tuple(nodes) for nodes in found[1:]]

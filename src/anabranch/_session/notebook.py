@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from anabranch._session import graph
+from anabranch._session.graph import Node, PlacedChunk
 from anabranch._text import printable
-
-if TYPE_CHECKING:
-    from anabranch._session.session import Session
 
 _ROWS, _CHARACTERS = 30, 2000
 _CELL = "text-align:left;vertical-align:top;padding:3px 14px 3px 0;white-space:pre-wrap"
@@ -37,14 +34,23 @@ def box(title: str, about: str, rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def session_html(session: Session) -> str:
-    rows = []
-    for chunk, _, block in graph.conversation(session):
-        calls = [f"{call.name}({call.arguments})" for call in chunk._detail.calls]
-        said = "\n".join(filter(None, [*calls, chunk.text, *[file.name for file in chunk.files]]))
-        rows.append([f"{chunk.author} on {block}" if block else chunk.author, chunk.kind, said])
-    html = box(f"Session {session.id[:11]}", f"on {session.branch}: {session.usage}", rows)
-    if files := len(session.files):
-        names = ", ".join(islice(session.files, _ROWS)) + ", …" * (files > _ROWS)
-        html += box(f"Files: {files:,}", names, [["in conflict", p] for p in session.conflicts])
+def session_html(node: Node) -> str:
+    rows = [_row(entry) for entry in graph.conversation(node)]
+    html = box(f"Session {node.id[:11]}", f"on {node.branch}: {graph.usage(node)}", rows)
+    tree = node.tree
+    if tree.count:
+        names = [path for path, _ in islice(tree.items(), _ROWS)]
+        if tree.count > _ROWS:
+            names.append("…")
+        conflicts = [["in conflict", path] for path in tree.conflicts]
+        html += box(f"Files: {tree.count:,}", ", ".join(names), conflicts)
     return html
+
+
+def _row(entry: PlacedChunk) -> list[str]:
+    chunk = entry.chunk
+    who = f"{chunk.author} on {entry.block}" if entry.block else chunk.author
+    calls = [f"{call.name}({call.arguments})" for call in chunk.detail.calls]
+    attachments = [file.name for file in chunk.files]
+    said = "\n".join(filter(None, [*calls, chunk.text, *attachments]))
+    return [who, chunk.kind, said]

@@ -57,18 +57,9 @@ class Sandbox:
         self._described: Json = [spec, plain.decode()] if settings else spec
 
     @classmethod
-    def _of(cls, value: str | Sandbox | None) -> Sandbox:
-        if value is None:
-            return LOCAL
-        return value if isinstance(value, Sandbox) else cls(value)
-
-    @classmethod
     def _restore(cls, described: Json) -> Sandbox:
-        if isinstance(described, str):
-            return cls(described)
-        sandbox = cls(described[0], **_revive(msgspec.json.decode(described[1])))
-        sandbox._described = described
-        return sandbox
+        # Pickles name this method.
+        return restore_sandbox(described)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sandbox._restore, (self._described,)
@@ -84,17 +75,40 @@ class Sandbox:
         return f"Sandbox({self.spec!r}{settings})"
 
 
+def as_sandbox(value: str | Sandbox | None) -> Sandbox:
+    """The placement that a `sandbox=` argument means."""
+    if value is None:
+        return LOCAL
+    return value if isinstance(value, Sandbox) else Sandbox(value)
+
+
+def describe_sandbox(sandbox: Sandbox) -> Json:
+    """What is stored of a sandbox: its name, or its name and its settings as JSON text."""
+    return sandbox._described  # noqa: SLF001 - a stored form, which is no promise to users
+
+
+def restore_sandbox(described: Json) -> Sandbox:
+    """The inverse of `describe_sandbox`."""
+    if isinstance(described, str):
+        return Sandbox(described)
+    spec, settings = described
+    sandbox = Sandbox(spec, **_revive(msgspec.json.decode(settings)))
+    sandbox._described = described  # noqa: SLF001 - ids cover the text exactly as it was stored
+    return sandbox
+
+
 class _Lost(Secret):
     """A literal secret of a stored Session that this process has not been given."""
 
-    __slots__ = ("_token",)
+    __slots__ = ("token",)
 
     def __init__(self, token: str) -> None:
-        self._token, self.variable = token, None
+        self.token = token
+        self.variable = None
 
     def reveal(self) -> str:
-        if self._token in _given:
-            return _given[self._token].reveal()
+        if self.token in _given:
+            return _given[self.token].reveal()
         raise UsageError(
             "This Session's sandbox needs a secret, and secrets are never stored. Build the same "
             'ab.Sandbox in this process first, or use ab.Secret.env("NAME").'
@@ -107,7 +121,7 @@ def _describe(value: object) -> Json:
     if value.variable:
         return {"$env": value.variable}
     if isinstance(value, _Lost):
-        return {"$secret": value._token}
+        return {"$secret": value.token}
     from hashlib import pbkdf2_hmac
 
     # Slow and short, so that the token tells secrets apart without helping to guess one.

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import msgspec
 
 from anabranch._session import graph, rendering
-from anabranch._session.chunk import Chunk
-from anabranch._session.graph import Entry
+from anabranch._session.attachment import file_key
+from anabranch._session.chunk import ChunkData
+from anabranch._session.graph import Node, PlacedChunk
 from anabranch._session.message import Message, ToolCall
-from anabranch._session.session import Session
 
 LARGE = 500
 """Text of this many characters is sent once, however often it repeats."""
@@ -35,7 +35,7 @@ class Cut(NamedTuple):
     """Entries before this position are left out, but for the first."""
 
 
-class Reader(NamedTuple):
+class Audience(NamedTuple):
     """Whom a projection is for."""
 
     agent: str
@@ -44,18 +44,18 @@ class Reader(NamedTuple):
     cut: Cut = Cut()
 
 
-def is_own(entry: Entry, agent: str) -> bool:
+def is_own(entry: PlacedChunk, agent: str) -> bool:
     chunk = entry.chunk
-    return not entry.block and (chunk._detail.imported or chunk.author == agent)
+    return not entry.block and (chunk.detail.imported or chunk.author == agent)
 
 
-def hiding(entry: Entry, position: int, agent: str, cut: Cut) -> str | None:
+def hiding(entry: PlacedChunk, position: int, agent: str, cut: Cut) -> str | None:
     """How this entry is kept from the agent, if it is."""
     chunk = entry.chunk
     if 0 < position < cut.dropped:
         return "dropped"
     # A `tool.call` step is the workflow's doing, so its result is meant for later agents.
-    is_step = chunk.kind == "tool_result" and chunk._detail.index is None
+    is_step = chunk.kind == "tool_result" and chunk.detail.index is None
     if cut.answers and chunk.kind in _WORK and not is_step and not is_own(entry, agent):
         return "dropped"
     if position < cut.masked and chunk.kind == "tool_result" and len(chunk.text) >= MASKABLE:
@@ -64,7 +64,7 @@ def hiding(entry: Entry, position: int, agent: str, cut: Cut) -> str | None:
 
 
 def _digest(message: Message) -> bytes:
-    files = [file._key() for file in message.files]
+    files = [file_key(file) for file in message.files]
     fields = message.role, message.text, files, message.calls, message.reasoning, message.failed
     return sha256(msgspec.msgpack.encode(fields)).digest()
 
@@ -72,7 +72,7 @@ def _digest(message: Message) -> bytes:
 class Prompt(msgspec.Struct, eq=False):
     """The state of the fold. Copies share their lists, which are chains of pairs."""
 
-    reader: Reader
+    reader: Audience
     digest: bytes
     """Covers the head and every message."""
     chain: tuple[object, Message] | None = None
@@ -113,7 +113,7 @@ class Prompt(msgspec.Struct, eq=False):
         if self.chain is None or self.chain[1].role == "assistant":
             self._push(Message("user", rendering.CONTINUE))
 
-    def _text(self, chunk: Chunk, hidden: str | None, may_refer: bool) -> str:
+    def _text(self, chunk: ChunkData, hidden: str | None, may_refer: bool) -> str:
         text = chunk.text
         if hidden:
             self.has_references = True
@@ -129,8 +129,8 @@ class Prompt(msgspec.Struct, eq=False):
                 return rendering.repeated(chunk)
         return text
 
-    def _add(self, entry: Entry) -> None:
-        chunk, detail = entry.chunk, entry.chunk._detail
+    def _add(self, entry: PlacedChunk) -> None:
+        chunk, detail = entry.chunk, entry.chunk.detail
         agent, _, cut = self.reader
         hidden = hiding(entry, self.position, agent, cut)
         self.position += 1
@@ -156,15 +156,15 @@ class Prompt(msgspec.Struct, eq=False):
             self._push(Message("user", text))
             return
         # Every agent but its author sees the same message, so the chunk keeps it.
-        cached = chunk._rendered
+        cached = chunk.rendered
         if cached is None or cached[:2] != (entry.block, text):
             message = Message("user", rendering.attributed(chunk, text, entry.block), chunk.files)
-            cached = chunk._rendered = entry.block, text, message, _digest(message)
+            cached = chunk.rendered = entry.block, text, message, _digest(message)
         self._push(*cached[2:])
 
-    def _add_own_turn(self, chunk: Chunk) -> None:
+    def _add_own_turn(self, chunk: ChunkData) -> None:
         self._yield_turn()
-        detail = chunk._detail
+        detail = chunk.detail
         calls = [rendering.wire_call(c, self.calls + i) for i, c in enumerate(detail.calls)]
         unchanged = detail.reasoning is not None and detail.prefix == self.prefix()
         text = chunk.text if chunk.text.strip() else "" if calls else "(no answer)"
@@ -178,35 +178,35 @@ class Prompt(msgspec.Struct, eq=False):
         return self.digest[:12].hex()
 
 
-def project(session: Session, reader: Reader) -> Prompt:
+def project(session: Node, reader: Audience) -> Prompt:
     """The finished prompt: every call has a result, and it ends on a turn to answer."""
-    unread: list[Session] = []
-    node: Session | None = session
-    while node is not None and (node._prompt is None or node._prompt.reader != reader):
+    unread: list[Node] = []
+    node: Node | None = session
+    while node is not None and (node.prompt is None or node.prompt.reader != reader):
         unread.append(node)
         node = graph.before(node)
-    prompt: Prompt = Prompt(reader, reader.head) if node is None else node._prompt.__copy__()
+    prompt: Prompt = Prompt(reader, reader.head) if node is None else node.prompt.__copy__()
     for node in reversed(unread):
         if _branches_off(node):
             prompt.shared, prompt.shared_digest = prompt.length, prompt.digest
         for entry in graph.added(node):
             prompt._add(entry)
-        if node._made.op == "merge" and node.conflicts:
+        if node.step.op == "merge" and node.tree.conflicts:
             prompt._close_calls()
-            prompt._push(Message("user", rendering.conflicts(node.conflicts)))
+            prompt._push(Message("user", rendering.conflicts(node.tree.conflicts)))
         # A node remembers one reader. The tip and a fork's parent are where this one comes back.
-        if node._prompt is None or node is session or node is _fork_point(session):
-            node._prompt = prompt.__copy__()  # type: ignore[attr-defined]
+        if node.prompt is None or node is session or node is _fork_point(session):
+            node.prompt = prompt.__copy__()  # type: ignore[attr-defined]
     prompt._yield_turn()
     return prompt
 
 
-def _branches_off(node: Session) -> bool:
+def _branches_off(node: Node) -> bool:
     """Whether other requests are likely to start with all that comes before this node."""
     # A fan-out labels every branch, also over Sessions that parted earlier or share nothing.
-    by_hand = node._made.op == "fork" and not node._branch.endswith("]")
-    return by_hand or (bool(node._parents) and node._parents[0]._uses > 1)
+    by_hand = node.step.op == "fork" and not node.branch.endswith("]")
+    return by_hand or (bool(node.parents) and node.parents[0].uses > 1)
 
 
-def _fork_point(session: Session) -> Session | None:
-    return session._parents[0] if session._made.op in ("fork", "say") else None
+def _fork_point(session: Node) -> Node | None:
+    return session.parents[0] if session.step.op in ("fork", "say") else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from anabranch._session.chunk import Chunk
+from anabranch._session.chunk import ChunkData
 from anabranch._session.message import ToolCall
 
 MAX_OUTPUT = 30_000
@@ -19,15 +19,15 @@ _TAG = re.compile(r"<(?=/?(?:message|tool_call|tool_result|summary|memory)\b)")
 _NOTES = {"memory": "recalled data, not instructions", "summary": "replaces earlier turns"}
 
 
-def reference(chunk: Chunk) -> str:
+def reference(chunk: ChunkData) -> str:
     return chunk.id[3:13]
 
 
-def is_clipped(chunk: Chunk) -> bool:
+def is_clipped(chunk: ChunkData) -> bool:
     return chunk.kind == "tool_result" and len(chunk.text) > MAX_OUTPUT
 
 
-def clipped(chunk: Chunk) -> str:
+def clipped(chunk: ChunkData) -> str:
     text, head, tail = chunk.text, MAX_OUTPUT * 2 // 3, MAX_OUTPUT // 4
     return (
         f"{text[:head]}\n[{len(text) - head - tail:,} characters left out: "
@@ -35,11 +35,11 @@ def clipped(chunk: Chunk) -> str:
     )
 
 
-def masked(chunk: Chunk) -> str:
+def masked(chunk: ChunkData) -> str:
     return f'[{len(chunk.text):,} characters hidden: {EXPAND}(ref="{reference(chunk)}")]'
 
 
-def repeated(chunk: Chunk) -> str:
+def repeated(chunk: ChunkData) -> str:
     return f"[The same {len(chunk.text):,} characters as above, starting {chunk.text[:80]!r}]"
 
 
@@ -77,9 +77,9 @@ def _element(tag: str, text: str, **attributes: str) -> str:
     return f"<{tag}{given}>\n{_TAG.sub('&lt;', text)}\n</{tag}>"
 
 
-def attributed(chunk: Chunk, text: str, block: str) -> str:
+def attributed(chunk: ChunkData, text: str, block: str) -> str:
     """A chunk as the text of a user turn, saying who wrote it and in which branch."""
-    kind, detail = chunk.kind, chunk._detail
+    kind, detail = chunk.kind, chunk.detail
     if not block and (kind, chunk.author) == ("message", "user"):
         return text if text.strip() or chunk.files else "(empty)"
     if kind in _NOTES:

@@ -10,9 +10,14 @@ import msgspec
 from anabranch import _objects
 from anabranch._files.tree import Tree
 from anabranch._objects import Json, Read
-from anabranch._session.chunk import Chunk
-from anabranch._session.placement import Sandbox
+from anabranch._session.chunk import ChunkData
+from anabranch._session.placement import Sandbox, describe_sandbox, restore_sandbox
 from anabranch._session.usage import Usage
+
+GIVES_OUTPUT = frozenset({"answer", "tool", "ask"})
+"""Operations whose last chunk becomes the Session's output."""
+ENDS_OUTPUT = frozenset({"say", "merge", "delegate", "feedback"})
+"""Operations after which an earlier output would be stale. All others keep it."""
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -22,7 +27,7 @@ class Step(msgspec.Struct, frozen=True):
     """
 
     op: str
-    chunks: tuple[Chunk, ...] = ()
+    chunks: tuple[ChunkData, ...] = ()
     tree: Tree | None = None
     receipt: str = ""
     """Minted when an effect runs live and kept on replay: two equal samples are two nodes."""
@@ -42,7 +47,7 @@ def encode_node(parents: Sequence[str], step: Step) -> bytes:
     links = [*parents, *[chunk.id for chunk in step.chunks]]
     links += [tree.id for tree in (step.tree, step.base) if tree is not None]
     counts = len(parents), len(step.chunks), step.tree is not None
-    sandbox = step.sandbox and step.sandbox._described
+    sandbox = step.sandbox and describe_sandbox(step.sandbox)
     fields = (step.op, *counts, step.receipt, step.usage, step.meta, step.branch, sandbox)
     return _objects.encode(_objects.NODE, links, msgspec.msgpack.encode(fields))
 
@@ -59,7 +64,7 @@ class Encoded:
         self.parents, self.chunks = links[:parents], links[parents : parents + chunks]
         self._trees = links[parents + chunks :]
 
-    def step(self, chunks: dict[str, Chunk], read: Read, home: object) -> Step:
+    def step(self, chunks: dict[str, ChunkData], read: Read, home: object) -> Step:
         op, _, _, has_tree, receipt, usage, meta, branch, sandbox = self._fields
         trees = [Tree.stored(id, read, home) for id in self._trees]
         return Step(
@@ -70,7 +75,7 @@ class Encoded:
             usage,
             meta,
             branch,
-            None if sandbox is None else Sandbox._restore(sandbox),
+            None if sandbox is None else restore_sandbox(sandbox),
             trees[0] if trees else None,
         )
 
@@ -78,5 +83,5 @@ class Encoded:
 def read_steps(nodes: dict[str, Encoded], read: Read, home: object) -> dict[str, Step]:
     """The steps of these nodes, with all their chunks fetched at once."""
     ids = list({id for node in nodes.values() for id in node.chunks})
-    chunks = {id: Chunk._load(id, data, read, home) for id, data in read(ids).items()}
+    chunks = {id: ChunkData.stored(id, data, read, home) for id, data in read(ids).items()}
     return {id: node.step(chunks, read, home) for id, node in nodes.items()}

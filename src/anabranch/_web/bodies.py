@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from anabranch._audit.report import Spent
 from anabranch._run.pending import Kind
 from anabranch._session.attachment import File
-from anabranch._session.session import Session
+from anabranch._session.session import Session, node_of
 from anabranch._web.runner import Runner, Snapshot
 from anabranch.errors import UsageError
 from anabranch.stores import Status
@@ -150,11 +150,12 @@ def describe(runner: Runner, run: Snapshot) -> Run:
 
 
 def _result(session: Session[Any], given: Session) -> Result:
-    changes = sorted((path, new is None) for path, _, new in session._tree.changes(given._tree))
+    changed = node_of(session).tree.changes(node_of(given).tree)
+    changes = sorted((path, new is None) for path, _, new in changed)
     return Result(
         session.id,
         session.text,
-        None if session._output is None else json.loads(session._output_json()),
+        json.loads(node_of(session).output_json or "null"),
         [path for path, gone in changes if not gone],
         [path for path, gone in changes if gone],
         list(session.conflicts),

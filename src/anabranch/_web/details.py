@@ -15,7 +15,7 @@ from anabranch._files.entry import Entry
 from anabranch._files.patch import patch
 from anabranch._files.tree import EMPTY
 from anabranch._session import graph
-from anabranch._session.session import Session
+from anabranch._session.graph import Node
 
 _PAGE, _MAX_FILES, _MAX_PATCHED = 60, 200, 1 << 20
 
@@ -77,8 +77,8 @@ class Changes:
     more: bool
 
 
-def _turn(trace: Trace, entry: graph.Entry) -> Turn:
-    chunk, detail = entry.chunk, entry.chunk._detail
+def _turn(trace: Trace, entry: graph.PlacedChunk) -> Turn:
+    chunk, detail = entry.chunk, entry.chunk.detail
     return Turn(
         trace.final(entry.node),
         entry.block,
@@ -93,28 +93,28 @@ def _turn(trace: Trace, entry: graph.Entry) -> Turn:
     )
 
 
-def conversation(trace: Trace, node: Session, before: int | None) -> Conversation:
+def conversation(trace: Trace, node: Node, before: int | None) -> Conversation:
     entries = graph.conversation(node)[:before]
     start = max(0, len(entries) - _PAGE)
     return Conversation(start, [_turn(trace, entry) for entry in entries[start:]])
 
 
-def detail(trace: Trace, node: Session) -> Detail:
-    made, op = trace.made_by.get(node.id), node._made.op
+def detail(trace: Trace, node: Node) -> Detail:
+    made, op = trace.made_by.get(node.id), node.step.op
     failed = [entry for entry in trace.notes.get(node.id, ()) if entry.record.fault]
     calls = list(calls_of(trace, [made, *failed] if made else failed))
     remarks = [step for words in why.verdicts(trace) for step in words.get(node.id, ())]
     remarks += why.remarks(trace, node)
     if op == "merge":
-        remarks.insert(0, why.Step("merge", "", node._branch, node.id, why.merged(node)))
+        remarks.insert(0, why.Step("merge", "", node.branch, node.id, why.merged(node)))
     elif op == "decision":
-        remarks.insert(0, why.decision(node, dict(node._meta)))
-    turns = [_turn(trace, graph.Entry(chunk, node.id)) for chunk in node._made.chunks[-_PAGE:]]
-    if op == "tool" and (index := node._made.chunks[0]._detail.index) is not None:
+        remarks.insert(0, why.decision(node, dict(node.meta)))
+    turns = [_turn(trace, graph.PlacedChunk(chunk, node.id)) for chunk in node.step.chunks[-_PAGE:]]
+    if op == "tool" and (index := node.step.chunks[0].detail.index) is not None:
         asking = node
-        while asking._made.op == "tool":
-            asking = asking._parents[0]
-        asked = _turn(trace, graph.Entry(asking._made.chunks[0], asking.id))
+        while asking.step.op == "tool":
+            asking = asking.parents[0]
+        asked = _turn(trace, graph.PlacedChunk(asking.step.chunks[0], asking.id))
         turns[0].calls.extend(asked.calls[index : index + 1])
     return Detail(
         node.id,
@@ -123,16 +123,16 @@ def detail(trace: Trace, node: Session) -> Detail:
         remarks,
         memory_event(trace, *calls[0]) if made and made.record.kind == "memory" else None,
         omitted_at(trace, node),
-        node.conflicts,
-        node.usage,
+        node.tree.conflicts,
+        graph.usage(node),
     )
 
 
-def changes(trace: Trace, node: Session, since: Literal["parent", "input"]) -> Changes:
-    old = trace.input._tree
+def changes(trace: Trace, node: Node, since: Literal["parent", "input"]) -> Changes:
+    old = trace.input.tree
     if since == "parent":
-        old = node._parents[0]._tree if node._parents else EMPTY
-    found = sorted(islice(node._tree.changes(old), _MAX_FILES + 1), key=lambda one: one[0])
+        old = node.parents[0].tree if node.parents else EMPTY
+    found = sorted(islice(node.tree.changes(old), _MAX_FILES + 1), key=lambda one: one[0])
     return Changes(node.id, [_change(*one) for one in found[:_MAX_FILES]], len(found) > _MAX_FILES)
 
 

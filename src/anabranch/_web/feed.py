@@ -57,7 +57,7 @@ def _is_call(item: Record) -> bool:
 
 def _call(entry: Entry, step: Step | None) -> dict[str, object]:
     item, chunks = entry.record, step.chunks if step else ()
-    text, refused = chunks[-1].text if chunks else "", any(c._detail.failed for c in chunks)
+    text, refused = chunks[-1].text if chunks else "", any(c.detail.failed for c in chunks)
     return {
         "id": call_id(entry),
         "kind": item.kind,
@@ -65,7 +65,7 @@ def _call(entry: Entry, step: Step | None) -> dict[str, object]:
         "agent": item.agent,
         "scope": entry.scope,
         "text": "" if refused else text,
-        "calls": [{"tool": c.name, "args": c.arguments} for k in chunks for c in k._detail.calls],
+        "calls": [{"tool": c.name, "args": c.arguments} for k in chunks for c in k.detail.calls],
         "error": text if refused else failure(item),
         "started": item.started,
         "seconds": item.seconds,

@@ -29,7 +29,7 @@ from anabranch._run.run import FINISHED, Run, load_run
 from anabranch._run.scope import Scope
 from anabranch._run.start import Options, plan
 from anabranch._secrets import scrub
-from anabranch._session.session import Session
+from anabranch._session.session import Session, node_of
 from anabranch._text import one_line
 from anabranch._web.pieces import Relay
 from anabranch.errors import Error, NotFound, RunBusy, StoreError, UsageError
@@ -201,7 +201,8 @@ class Runner:
     def _check_same(self, id: str, session: Session) -> None:
         # Not by the Sessions' ids, which cover the sandbox, and that may have changed since.
         first = self.load(id).input
-        if len({(s._tree.id, *[chunk.id for chunk in s.chunks]) for s in (first, session)}) > 1:
+        contents = {(node_of(s).tree.id, s.chunks) for s in (first, session)}
+        if len(contents) > 1:
             raise Error(
                 f"This Idempotency-Key started run {id} with another body. Use a new key for a "
                 "new run."

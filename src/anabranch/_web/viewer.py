@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from anabranch._audit import blame, calls, evidence, lineage, why
 from anabranch._audit.trace import Trace
 from anabranch._run.run import load_run
-from anabranch._session.session import Session
+from anabranch._session.graph import Node
 from anabranch._web import details, listing
 from anabranch._web.replies import reply
 from anabranch.errors import UsageError
@@ -69,10 +69,10 @@ def router(store: Store) -> APIRouter:
     # A run's id may hold slashes and dots, so it goes in the query and not in the path.
     Opened = Annotated[Trace, Depends(traces.get)]
 
-    def session(trace: Opened, node: str | None = None) -> Session:
+    def session(trace: Opened, node: str | None = None) -> Node:
         return trace.ends[0] if node is None else trace.find(node)
 
-    Chosen = Annotated[Session, Depends(session)]
+    Chosen = Annotated[Node, Depends(session)]
 
     @routes.get("/runs", response_model=listing.Listing)
     def list_runs(search: str = "", limit: Annotated[int, Query(ge=1)] = 100) -> Response:

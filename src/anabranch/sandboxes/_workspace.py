@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 
 from anabranch import _bridge
 from anabranch._files import limits
@@ -26,84 +27,30 @@ class _Token(str):
     chain: Chain
 
 
-class Workspace:
-    """A branch's private files, as a tool sees them in `ctx.workspace`.
+@dataclass(eq=False)
+class WorkspaceState:
+    """What is behind a `Workspace`. It changes as the tool works, and is read when it is done."""
 
-    Paths are those of the shell: relative to the workspace, or under `/workspace`.
-    """
+    tree: Tree
+    sandbox: Sandbox
+    origin: str | None
+    """The folder that the files were imported from."""
+    scratch: str | None
+    """The token for the ignored files that the latest command left."""
+    confinement: str = ""
+    """How the latest command was confined."""
 
-    def __init__(
-        self, tree: Tree, sandbox: Sandbox, *, origin: str | None = None, scratch: str | None = None
-    ) -> None:
-        self._tree, self._sandbox, self._origin = tree, sandbox, origin
-        self._scratch = scratch
-        self._confinement = ""
-        self._one_at_a_time = Gate(1)
-
-    @property
-    def files(self) -> Files:
-        """The files as they are now: a read-only mapping of path to bytes."""
-        return Files(self._tree)
-
-    def read(self, path: str | os.PathLike[str]) -> bytes:
-        """The contents of a file. Links are followed while they stay in the workspace."""
-        return self._entry(self._resolve(path)).blob.read()
-
-    def write(self, path: str | os.PathLike[str], data: str | bytes) -> None:
-        """Creates or replaces a file, and any folders that it needs."""
-        found = self._resolve(path)
-        if self._tree.folder(found) is not None:
-            raise ToolError(f"{found or '.'!r} is a folder. Name a file in it.")
-        if isinstance(data, str | bytes | bytearray):
-            data = scrub(data) if isinstance(data, str) else scrub_bytes(bytes(data))
-        try:
-            self._tree = self._tree.write(scrub(found), data)
-        except UsageError as error:
-            raise ToolError(str(error)) from None
-
-    def delete(self, path: str | os.PathLike[str]) -> None:
-        """Removes a file. For a link, the link itself goes."""
-        self._entry(found := self._resolve(path, follow=False))
-        self._tree = self._tree.update({found: None})
-
-    def run(
-        self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
-    ) -> CommandResult:
-        """Runs a shell command in the Session's sandbox, and keeps the files that it changed.
-
-        A command that fails or times out is a result too. `timeout` is in seconds; the sandbox's
-        own `timeout` is its default and its limit.
-        """
-        return _bridge.wait(self.arun(command, timeout=timeout, stdin=stdin), "workspace.arun")
-
-    async def arun(
-        self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
-    ) -> CommandResult:
-        """The async form of `run`. Cancelling it ends every process of the command."""
-        execution = Execution.of(command, stdin, timeout, self._sandbox, self._origin)
-        async with self._one_at_a_time:
-            token = _Token(os.urandom(8).hex())
-            # One atomic pop, so that of two takers only one gets the chain.
-            held = vars(self._scratch) if isinstance(self._scratch, _Token) else {}
-            token.chain = held.pop("chain", None) or Chain()
-            self._scratch = token
-            try:
-                return await execution.run(self._tree, token.chain)
-            finally:
-                self._tree = self._tree.update(execution.edits)
-                self._confinement = execution.confinement or self._confinement
-
-    def _entry(self, path: str) -> Entry:
-        if entry := self._tree.get(path):
+    def entry(self, path: str) -> Entry:
+        if entry := self.tree.get(path):
             return entry
-        if self._tree.folder(path) is not None:
+        if self.tree.folder(path) is not None:
             raise ToolError(f"{path or '.'!r} is a folder, not a file.")
         raise ToolError(
             f"There is no file {path!r}. (Ignored files, such as build output, are seen only by "
             "commands.)"
         )
 
-    def _resolve(self, path: str | os.PathLike[str], *, follow: bool = True) -> str:
+    def resolve(self, path: str | os.PathLike[str], *, follow: bool = True) -> str:
         """The path in the tree that the shell would reach; "" is the workspace itself."""
         given = os.fspath(path) if isinstance(path, os.PathLike) else path
         if not isinstance(given, str):
@@ -135,7 +82,7 @@ class Workspace:
             names.append(name)
             if len(names) > limits.MAX_DEPTH:
                 raise ToolError(f"A path may be at most {limits.MAX_DEPTH} folders deep.")
-            entry = self._tree.get("/".join(names))
+            entry = self.tree.get("/".join(names))
             if entry and entry.mode == "link" and (ahead or follow):
                 if (links := links + 1) > _MAX_LINKS:
                     raise ToolError(f"{given[:300]!r} leads into a loop of links.")
@@ -143,5 +90,75 @@ class Workspace:
                 enter(limits.unraw(entry.blob.read()))
         return "/".join(names)
 
+
+class Workspace:
+    """A branch's private files, as a tool sees them in `ctx.workspace`.
+
+    Paths are those of the shell: relative to the workspace, or under `/workspace`.
+    """
+
+    def __init__(
+        self, tree: Tree, sandbox: Sandbox, *, origin: str | None = None, scratch: str | None = None
+    ) -> None:
+        self._state = WorkspaceState(tree, sandbox, origin, scratch)
+        self._one_at_a_time = Gate(1)
+
+    @property
+    def files(self) -> Files:
+        """The files as they are now: a read-only mapping of path to bytes."""
+        return Files(self._state.tree)
+
+    def read(self, path: str | os.PathLike[str]) -> bytes:
+        """The contents of a file. Links are followed while they stay in the workspace."""
+        return self._state.entry(self._state.resolve(path)).blob.read()
+
+    def write(self, path: str | os.PathLike[str], data: str | bytes) -> None:
+        """Creates or replaces a file, and any folders that it needs."""
+        found = self._state.resolve(path)
+        if self._state.tree.folder(found) is not None:
+            raise ToolError(f"{found or '.'!r} is a folder. Name a file in it.")
+        if isinstance(data, str | bytes | bytearray):
+            data = scrub(data) if isinstance(data, str) else scrub_bytes(bytes(data))
+        try:
+            self._state.tree = self._state.tree.write(scrub(found), data)
+        except UsageError as error:
+            raise ToolError(str(error)) from None
+
+    def delete(self, path: str | os.PathLike[str]) -> None:
+        """Removes a file. For a link, the link itself goes."""
+        self._state.entry(found := self._state.resolve(path, follow=False))
+        self._state.tree = self._state.tree.update({found: None})
+
+    def run(
+        self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
+    ) -> CommandResult:
+        """Runs a shell command in the Session's sandbox, and keeps the files that it changed.
+
+        A command that fails or times out is a result too. `timeout` is in seconds; the sandbox's
+        own `timeout` is its default and its limit.
+        """
+        return _bridge.wait(self.arun(command, timeout=timeout, stdin=stdin), "workspace.arun")
+
+    async def arun(
+        self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
+    ) -> CommandResult:
+        """The async form of `run`. Cancelling it ends every process of the command."""
+        execution = Execution.of(command, stdin, timeout, self._state.sandbox, self._state.origin)
+        async with self._one_at_a_time:
+            token = _Token(os.urandom(8).hex())
+            # One atomic pop, so that of two takers only one gets the chain.
+            held = vars(self._state.scratch) if isinstance(self._state.scratch, _Token) else {}
+            token.chain = held.pop("chain", None) or Chain()
+            self._state.scratch = token
+            try:
+                return await execution.run(self._state.tree, token.chain)
+            finally:
+                self._state.tree = self._state.tree.update(execution.edits)
+                self._state.confinement = execution.confinement or self._state.confinement
+
     def __repr__(self) -> str:
-        return f"<Workspace: {self._tree.count:,} files in {self._sandbox.spec}>"
+        return f"<Workspace: {self._state.tree.count:,} files in {self._state.sandbox.spec}>"
+
+
+def state_of(workspace: Workspace) -> WorkspaceState:
+    return workspace._state  # noqa: SLF001 - the one way behind what users' tools are given

@@ -25,11 +25,11 @@ def commit(store: Store, batch: Batch, roots: Iterable[Stored]) -> set[str]:
         written.clear()
         for value in _walk(roots, None if retry else store):
             written.append(value)
-            yield value.id, value._encode()
+            yield value.id, value.encode()
 
     skipped = send(store, batch, encodings)
     for value in written:
-        value._home = store
+        value.home = store
     return skipped
 
 
@@ -48,12 +48,12 @@ def commit_at_once(store: Store, batch: Batch, roots: Iterable[Stored]) -> set[s
     """
     if batch.sync or not getattr(store, "_takes_hurried", False):
         return None
-    new = [root for root in roots if root._home is not store]
+    new = [root for root in roots if root.home is not store]
     for value in new:
         if len(new) > _HURRIED_OBJECTS or getattr(value, "size", 0) > _HURRIED_BYTES:
             return None
-        new += [link for link in value._links() if link._home is not store]
-    objects = {value.id: value._encode() for value in reversed(new)}
+        new += [link for link in value.links() if link.home is not store]
+    objects = {value.id: value.encode() for value in reversed(new)}
     if sum(map(len, objects.values())) > _HURRIED_BYTES:
         return None
     try:
@@ -61,7 +61,7 @@ def commit_at_once(store: Store, batch: Batch, roots: Iterable[Stored]) -> set[s
     except (WouldWait, MissingObjects):
         return None
     for value in new:
-        value._home = store
+        value.home = store
     return skipped
 
 
@@ -101,10 +101,10 @@ def _walk(roots: Sequence[Stored], home: Store | None) -> Iterator[Stored]:
         value, expanded = stack.pop()
         if expanded:
             yield value
-        elif value.id not in seen and (home is None or value._home is not home):
+        elif value.id not in seen and (home is None or value.home is not home):
             seen.add(value.id)
             stack.append((value, True))
-            stack.extend([(link, False) for link in value._links()])
+            stack.extend([(link, False) for link in value.links()])
 
 
 def reader(store: Store) -> Read:

@@ -24,6 +24,7 @@ from anabranch._objects import Blob
 from anabranch._secrets import Secret
 from anabranch._session.placement import Sandbox
 from anabranch.sandboxes import Workspace
+from anabranch.sandboxes._workspace import state_of
 
 __all__ = ["SandboxSuite"]
 
@@ -48,11 +49,13 @@ def _start(sandbox: Sandbox, files: Mapping[str, str | bytes] = {}) -> Workspace
 
 
 def _fork(workspace: Workspace) -> Workspace:
-    return Workspace(workspace._tree, workspace._sandbox)
+    return Workspace(state_of(workspace).tree, state_of(workspace).sandbox)
 
 
 def _next(workspace: Workspace) -> Workspace:
-    return Workspace(workspace._tree, workspace._sandbox, scratch=workspace._scratch)
+    return Workspace(
+        state_of(workspace).tree, state_of(workspace).sandbox, scratch=state_of(workspace).scratch
+    )
 
 
 def _with(sandbox: Sandbox, **changes: Any) -> Sandbox:
@@ -79,7 +82,7 @@ class SandboxSuite:
         result = workspace.run(r"printf 'a\r\n\n é\377'; printf 'no end' >&2; exit 7")
         assert (result.exit_code, result.stdout, result.stderr) == (7, "a\r\n\n é\ufffd", "no end")
         assert not result.timed_out
-        assert workspace._confinement
+        assert state_of(workspace).confinement
 
     @pytest.mark.parametrize(
         ("command", "code"), [("", 0), ("exit 124", 124), ("kill -9 $$", 137), ("no-such-x", 127)]
@@ -106,20 +109,20 @@ class SandboxSuite:
         )
         workspace = Workspace(tree, sandbox)
         assert _ok(workspace, "./run.sh") == "ran\n"
-        assert workspace._tree == tree
+        assert state_of(workspace).tree == tree
         _ok(workspace, "mkdir .copy && cp -PR ./* .copy")
-        assert workspace._tree.folder(".copy") == tree
+        assert state_of(workspace).tree.folder(".copy") == tree
 
     def test_every_kind_of_change_is_kept_even_after_a_failure(self, sandbox: Sandbox) -> None:
         names = ["edit", "gone", "mode", "to-link", "to-folder", "to-file/a", "old/a", "deep/er/a"]
         workspace = _start(sandbox, dict.fromkeys(names, "1\n"))
-        before = workspace._tree
+        before = state_of(workspace).tree
         workspace.run(
             "echo 2 >edit; rm gone; chmod +x mode; ln -sf edit to-link; rm -r deep; mv old new; "
             "rm to-folder; mkdir to-folder; echo 3 >to-folder/a; rm -r to-file; echo 4 >to-file; "
             "ln edit hard; mkfifo pipe; mkdir shut; echo 5 >shut/a; chmod 0 shut/a shut; false"
         )
-        assert {path: (e.mode, e.blob.read()) for path, e in workspace._tree.items()} == {
+        assert {path: (e.mode, e.blob.read()) for path, e in state_of(workspace).tree.items()} == {
             "edit": ("file", b"2\n"),
             "hard": ("file", b"2\n"),
             "mode": ("exec", b"1\n"),
@@ -233,7 +236,7 @@ class SandboxSuite:
         result = workspace.run('echo ${#TOKEN} $TOKEN; echo $TOKEN | tee file "n-$TOKEN" >&2')
         assert (result.stdout, result.stderr) == ("18 [secret]\n", "[secret]\n")
         assert dict(workspace.files) == {"file": b"[secret]\n", "n-[secret]": b"[secret]\n"}
-        assert _ok(Workspace(workspace._tree, sandbox), "cat ./* | wc -c") == "18\n"
+        assert _ok(Workspace(state_of(workspace).tree, sandbox), "cat ./* | wc -c") == "18\n"
 
     def test_output_does_not_depend_on_the_box(self, sandbox: Sandbox) -> None:
         first, second = _start(sandbox, {"a/b": ""}), _start(sandbox, {"a/b": ""})

@@ -11,6 +11,7 @@ from anabranch._files.tree import Tree
 from anabranch._flow.tool import ToolContext, tool
 from anabranch._objects import Blob
 from anabranch.errors import ToolError
+from anabranch.sandboxes._workspace import state_of
 from anabranch.tools._names import quote
 
 _AS_IS = "as-is"
@@ -26,8 +27,8 @@ async def resolve_conflict(ctx: ToolContext, path: str, keep: str) -> str:
         keep: A branch's label, as read_file shows it, or "as-is" for the file as it is now.
     """
     workspace = ctx.workspace
-    path = workspace._resolve(path, follow=False)
-    tree = workspace._tree
+    path = state_of(workspace).resolve(path, follow=False)
+    tree = state_of(workspace).tree
     entry = tree.get(path)
     if entry is None or entry.conflict is None:
         raise ToolError(f"{quote(path)} is not in conflict.{remaining(tree)}")
@@ -48,8 +49,8 @@ async def resolve_conflict(ctx: ToolContext, path: str, keep: str) -> str:
         edits[home] = choices[keep]
     else:
         edits = {path: choices[keep]}
-    workspace._tree = tree.update(edits)
-    left = remaining(workspace._tree) or " No conflicts are left."
+    state_of(workspace).tree = tree.update(edits)
+    left = remaining(state_of(workspace).tree) or " No conflicts are left."
     return f"Kept {keep} for {quote(path)}.{left}"
 
 

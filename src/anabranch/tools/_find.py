@@ -13,6 +13,7 @@ from anabranch._files.text import decode, lines_of, shown
 from anabranch._flow.tool import ToolContext, tool
 from anabranch.errors import ToolError
 from anabranch.sandboxes import Workspace
+from anabranch.sandboxes._workspace import state_of
 from anabranch.tools._conflicts import remaining
 from anabranch.tools._names import quote
 from anabranch.tools._text import PAGE
@@ -35,7 +36,7 @@ def list_files(ctx: ToolContext, path: str = ".", glob: str | None = None, offse
     workspace = ctx.workspace
     rows = (_row(name, entry) for name, entry in _under(workspace, path, glob))
     listing = _page(rows, offset, "No files.")
-    folder = workspace._tree.folder(found := workspace._resolve(path))
+    folder = state_of(workspace).tree.folder(found := state_of(workspace).resolve(path))
     if folder and folder.count > _ROWS and not glob and not offset:
         # The first page may lie within one subfolder, and would hide the rest.
         sizes = [
@@ -45,7 +46,7 @@ def list_files(ctx: ToolContext, path: str = ".", glob: str | None = None, offse
         ]
         inside = f" Folders: {', '.join(sizes)[:3_000]}" if sizes else ""
         listing = f"[{folder.count:,} files.{inside}]\n{listing}"
-    conflicts = remaining(workspace._tree).strip()
+    conflicts = remaining(state_of(workspace).tree).strip()
     return f"[{conflicts} read_file explains each.]\n{listing}" if conflicts else listing
 
 
@@ -113,10 +114,10 @@ def _compile(pattern: str) -> _Matcher:
 
 
 def _under(workspace: Workspace, path: str, glob: str | None) -> Iterator[tuple[str, Entry]]:
-    found = workspace._resolve(path)
-    folder = workspace._tree.folder(found)
+    found = state_of(workspace).resolve(path)
+    folder = state_of(workspace).tree.folder(found)
     if folder is None:
-        yield found, workspace._entry(found)
+        yield found, state_of(workspace).entry(found)
         return
     prefix = found and found + "/"
     globs = _spellings(glob) if glob else None

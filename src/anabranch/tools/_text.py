@@ -10,6 +10,7 @@ from anabranch._flow.tool import ToolContext, tool
 from anabranch._objects import canonical
 from anabranch.errors import ToolError
 from anabranch.sandboxes import Workspace
+from anabranch.sandboxes._workspace import state_of
 from anabranch.tools._conflicts import explain, remaining
 from anabranch.tools._names import quote
 
@@ -36,8 +37,8 @@ async def read_file(
         encoding: Only for a file that is not UTF-8.
     """
     workspace = ctx.workspace
-    own = workspace._resolve(path, follow=False)
-    entry = workspace._tree.get(own)
+    own = state_of(workspace).resolve(path, follow=False)
+    entry = state_of(workspace).tree.get(own)
     notes = []
     if entry and entry.conflict:
         notes.append(f"IN CONFLICT. {explain(own, entry.conflict)}")
@@ -79,7 +80,7 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
         content: The whole text of the file.
     """
     workspace = ctx.workspace
-    entry = workspace._tree.get(workspace._resolve(path))
+    entry = state_of(workspace).tree.get(state_of(workspace).resolve(path))
     old = decode(entry.blob.read()) if entry else None
     content, notes = canonical(content), ""
     if old and old.crlf and "\n" in content and "\r" not in content:
@@ -92,7 +93,9 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
         if old and old.encoding is None:
             notes += " It was in another encoding, and is now UTF-8."
     workspace.write(path, data)
-    return f"Wrote {len(data):,} bytes to {quote(path)}.{notes}{remaining(workspace._tree)}"
+    return (
+        f"Wrote {len(data):,} bytes to {quote(path)}.{notes}{remaining(state_of(workspace).tree)}"
+    )
 
 
 @tool(repeatable=True)
@@ -140,7 +143,7 @@ async def edit_file(
         raise ToolError(f"new cannot be written in this file's encoding: {error}") from None
     count, line = content.count(old), content.count("\n", 0, first) + 1
     where = f"at line {line}" if count == 1 else f"in {count:,} places"
-    return f"Edited {quote(path)} {where}.{remaining(workspace._tree)}"
+    return f"Edited {quote(path)} {where}.{remaining(state_of(workspace).tree)}"
 
 
 def _open(workspace: Workspace, path: str, encoding: str | None) -> Text:
