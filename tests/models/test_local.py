@@ -9,9 +9,11 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from typing import Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 from huggingface_hub import hf_hub_download
 from support import embedded_model, free_port
@@ -23,6 +25,7 @@ from anabranch._session.message import Message
 from anabranch.errors import ContextOverflow, ModelError, Truncated, UsageError
 from anabranch.models._model import Model
 from anabranch.models._protocol import Request, ToolSpec
+from anabranch.testing import ScriptedModel
 
 pytestmark = embedded_model
 
@@ -214,6 +217,25 @@ def test_a_selector_gets_one_of_its_options_whatever_their_names(tiny, names):
     assert later is None or later.name in names
 
 
+def test_a_users_own_type_called_selection_is_not_taken_for_a_selectors(tiny):
+    class Selection(pydantic.BaseModel):
+        choice: Literal["tea", "coffee"]
+        sugar: bool
+
+    agent = ab.Agent("Order.", ab.Model(tiny, threads=1), output=Selection)
+    assert isinstance(agent(ab.Session("Hello")).output, Selection)
+
+
+def test_a_selectors_instructions_lose_their_schema_and_nothing_else():
+    from anabranch.models._local._chat import turns
+
+    model, told = ScriptedModel({"choice": "a"}), 'Our shop is called "Selection".'
+    ab.Selector({"a": ab.Agent("Help.")}, model, instructions=told).choose(ab.Session("Hello"))
+    role, text = turns(model.requests[0])[0]
+    assert role == "system" and text.startswith(told) and "schema" not in text
+    assert text.endswith("- none: Nothing more needs to be done.")
+
+
 async def test_an_impossible_schema_fails_only_its_own_call(tiny):
     bad = ask(tiny, "Hi", output=record(value={"$ref": "#/nowhere"}))
     good = ask(tiny, "Hi", output=record(value={"const": 1}))
@@ -257,10 +279,10 @@ async def test_text_attachments_are_read_and_others_refused(tiny):
 
 
 async def test_cancelling_stops_the_work_and_spares_the_others(tiny, monkeypatch):
-    from anabranch.models._local._draft import Draft
+    from anabranch.models._local._draft import ReplyJob
 
-    drafts, advance = set(), Draft.advance
-    monkeypatch.setattr(Draft, "advance", lambda d, row: (drafts.add(d), advance(d, row)))
+    drafts, advance = set(), ReplyJob.advance
+    monkeypatch.setattr(ReplyJob, "advance", lambda d, row: (drafts.add(d), advance(d, row)))
     expected, _ = await streamed(tiny, "Other", max_tokens=30, seed=1)
     task = asyncio.ensure_future(ask(tiny, "Hi", seed=1, emit=lambda *_: task.cancel()))
     with pytest.raises(asyncio.CancelledError):

@@ -8,7 +8,7 @@ from support import public_data
 from support.provider import Raw, asking
 
 from anabranch.errors import ModelError, Refused, Truncated
-from anabranch.models._http import Line
+from anabranch.models._http import EndpointClient
 
 APIS = {"openai-chat": "chat", "openai-responses": "responses", "anthropic": "messages"}
 APIS["gemini"] = "gemini"
@@ -137,7 +137,7 @@ def gemini_oracle(url):
 @pytest.fixture
 def cut_at_random(monkeypatch):
     """Cuts after the socket, which would join small writes again."""
-    chance, whole, unread = random.Random(5), Line.read, {}
+    chance, whole, unread = random.Random(5), EndpointClient.read, {}
 
     async def read(line, response):
         data = unread.pop(response, b"") or await whole(line, response)
@@ -146,7 +146,7 @@ def cut_at_random(monkeypatch):
             unread[response] = data[size:]
         return data[:size]
 
-    monkeypatch.setattr(Line, "read", read)
+    monkeypatch.setattr(EndpointClient, "read", read)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

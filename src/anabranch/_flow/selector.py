@@ -21,8 +21,8 @@ from anabranch._session.step import Step
 from anabranch._session.values import Invalid
 from anabranch.errors import UsageError
 from anabranch.models._model import Model, as_model
+from anabranch.models._selection import NONE, selection_schema
 
-NONE = "none"
 _WORDS = {"yes": True, "true": True, "no": False, "false": False}
 
 
@@ -31,14 +31,7 @@ class _Pick(Output):
 
     def __init__(self, field: str, allowed: list[Any]) -> None:
         self._field, self._allowed = field, allowed
-        kind = {"type": "boolean"} if field == "answer" else {"type": "string", "enum": allowed}
-        self.schema = {
-            "title": "Selection",
-            "type": "object",
-            "properties": {"reason": {"type": "string"}, field: kind},
-            "required": ["reason", field],
-            "additionalProperties": False,
-        }
+        self.schema = selection_schema(field, allowed)
 
     def extract(self, text: str) -> str:
         _, value = find_json(text) or (None, text.strip())

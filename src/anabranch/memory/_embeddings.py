@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from anabranch.errors import MissingExtra, ModelError
+from anabranch.memory._embedder import Embedder
 from anabranch.models._model import Model, as_model
 
 Embeddings: TypeAlias = "str | Model | bool | None"
 """A model; False for words only; None for the local model if it is installed; True for it."""
-Vector: TypeAlias = list[float]
-
-
-class Embedder(Protocol):
-    name: str
-    """Vectors are compared only with others made under this name."""
-    floor: float
-    """The cosine below which two texts count as unrelated."""
-
-    def embed(self, texts: Sequence[str]) -> Sequence[Vector | None]:
-        """Vectors of length 1, with None for a text that the model cannot read."""
 
 
 def embedder(embeddings: Embeddings) -> Embedder | None:

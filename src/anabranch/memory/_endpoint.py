@@ -15,7 +15,7 @@ import msgspec
 from anabranch._net.blocking import RequestFailed, request_json
 from anabranch._secrets import public_url
 from anabranch.errors import ModelError, UsageError
-from anabranch.memory._embeddings import Vector
+from anabranch.memory._embedder import Vector
 from anabranch.models._model import Model
 from anabranch.models._presets import PRESETS
 from anabranch.models._resolving import resolve
@@ -42,7 +42,7 @@ class _Item(msgspec.Struct):
     index: int = 0
 
 
-class _Reply(msgspec.Struct):
+class _EmbeddingsReply(msgspec.Struct):
     data: list[_Item]
 
 
@@ -78,7 +78,7 @@ class RemoteEmbedder:
         limits = {name: settings[name] for name in ("retries", "timeout") if name in settings}
         try:
             document = request_json("POST", self._url, self._headers, body, **limits)
-            reply = msgspec.convert(document, _Reply)
+            reply = msgspec.convert(document, _EmbeddingsReply)
         except (RequestFailed, msgspec.ValidationError) as fault:
             error = self._error(f"{fault}. Check the model's name, the address and the key")
             error.status = getattr(fault, "status", None)
@@ -104,7 +104,8 @@ def _address(model: Model) -> tuple[str, dict[str, str]]:
         known = ", ".join(f"{name}:NAME" for name in PRESETS if name != "anthropic")
         raise UsageError(f"{model.spec} gives no embeddings. Use local, or one of {known}.")
     chat = resolve(model)
-    parts, headers = urlsplit(chat.url), dict(chat.headers)
+    parts = urlsplit(chat.url)
+    headers = dict(chat.headers)
     if chat.api == "gemini":  # which has OpenAI's protocol under a path of its own
         parts = parts._replace(path=parts.path.rpartition("/models/")[0] + "/openai", query="")
         headers["authorization"] = f"Bearer {headers.pop('x-goog-api-key', '')}"

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from operator import mul
 from typing import Any, Protocol
 
-from anabranch.memory._embeddings import Vector
+from anabranch.memory._embedder import Vector
 
 _EXACT = 25_000
 _SHORTLIST = 5_000
@@ -67,7 +67,8 @@ class _Dense:
     def extend(self, rows: Sequence[tuple[int, bytes]]) -> None:
         import numpy as np
 
-        used, size = len(self._keys), len(self._keys) + len(rows)
+        used = len(self._keys)
+        size = used + len(rows)
         if size > len(self._rows):
             grown = np.empty((size * 3 // 2, self._rows.shape[1]), np.float32)
             grown[:used] = self._rows[:used]
@@ -86,7 +87,8 @@ class _Dense:
 
         if (limit := min(limit, len(self._keys) - len(self._dropped))) < 1:
             return {}
-        query, rows = np.array(vector, np.float32), self._rows[: len(self._keys)]
+        query = np.array(vector, np.float32)
+        rows = self._rows[: len(self._keys)]
         places = np.arange(len(rows))
         if len(rows) > _EXACT and hasattr(np, "bitwise_count"):
             places = self._shortlist(rows, query)

@@ -10,7 +10,7 @@ from threading import Lock
 
 from anabranch._plugins import extra
 from anabranch.errors import ModelError
-from anabranch.memory._embeddings import Vector
+from anabranch.memory._embedder import Vector
 
 _REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 _FILES = ("onnx/model_quantized.onnx", "tokenizer.json")

@@ -52,11 +52,13 @@ class _Ledger(msgspec.Struct):
         return next((mark for mark, facts in self.threads.items() if _has(facts, id)), None)
 
     def add(self, fact: Fact) -> Fact:
-        mark, old = fingerprint(fact.text), self.find(fact.supersedes)
+        mark = fingerprint(fact.text)
+        old = self.find(fact.supersedes)
         *earlier, current = self.threads.get(mark) or [replace(fact, supersedes=None)]
         if old and old != mark:
             corrected = self.threads.pop(old)
-            earlier, current = earlier + corrected, replace(current, supersedes=corrected[-1].id)
+            earlier += corrected
+            current = replace(current, supersedes=corrected[-1].id)
         self.threads[mark] = [*earlier, current]
         return current
 

@@ -10,7 +10,8 @@ from typing import Any
 from anabranch._plugins import extra
 from anabranch._secrets import scrub
 from anabranch.errors import StoreError
-from anabranch.memory._embeddings import Embedder, Embeddings, Vector
+from anabranch.memory._embedder import Embedder, Vector
+from anabranch.memory._embeddings import Embeddings
 from anabranch.memory._sql import TABLES, Sql, SqlMemory, check_format
 
 with extra("postgres", "Memory in PostgreSQL"):
@@ -56,6 +57,20 @@ def _ensure(sql: Sql, table: str, definition: str) -> None:
             sql(definition)
 
 
+class _ArrayIndex:
+    """Each fact's words are an array, under a GIN index."""
+
+    def add(self, sql: Sql, n: int, words: Sequence[str]) -> None:
+        sql("INSERT INTO memory_words VALUES (?, ?::text[])", n, list(words))
+
+    def remove(self, sql: Sql, n: int, words: Sequence[str]) -> None:
+        sql("DELETE FROM memory_words WHERE n = ?", n)
+
+    def having(self, sql: Sql, words: Sequence[str], limit: int) -> list[int]:
+        newest = "SELECT n FROM memory_words WHERE words @> ?::text[] ORDER BY n DESC LIMIT ?"
+        return [n for (n,) in sql(newest, list(words), limit)]
+
+
 class _MemoryPool(ConnectionPool):
     def __init__(self, url: str) -> None:
         options = read_url(url, "memory")
@@ -75,7 +90,7 @@ class PostgresMemory(SqlMemory):
     _LOCK = " FOR UPDATE"
 
     def __init__(self, url: str, embeddings: Embeddings = None) -> None:
-        super().__init__(embeddings)
+        super().__init__(embeddings, _ArrayIndex())
         self._pool = _MemoryPool(url)
         self._has_tables = False
         self._has_vectors = False
@@ -107,16 +122,6 @@ class PostgresMemory(SqlMemory):
                     ) from None
             self._has_vectors = True
         return model
-
-    def _index(self, sql: Sql, n: int, words: Sequence[str]) -> None:
-        sql("INSERT INTO memory_words VALUES (?, ?::text[])", n, list(words))
-
-    def _unindex(self, sql: Sql, n: int, words: Sequence[str]) -> None:
-        sql("DELETE FROM memory_words WHERE n = ?", n)
-
-    def _having(self, sql: Sql, words: Sequence[str], limit: int) -> list[int]:
-        newest = "SELECT n FROM memory_words WHERE words @> ?::text[] ORDER BY n DESC LIMIT ?"
-        return [n for (n,) in sql(newest, list(words), limit)]
 
     def _put_vector(self, sql: Sql, space: int, n: int, vector: Vector) -> None:
         sql("INSERT INTO memory_vectors VALUES (?, ?, ?::vector)", space, n, json.dumps(vector))

@@ -17,7 +17,8 @@ NEAREST = 200
 _CANDIDATES = 40
 _POSTINGS = 2000
 _KEYWORDS = 48
-_K1, _B = 1.2, 0.3  # BM25. Facts are short, and a longer one mostly says more.
+_K1 = 1.2  # BM25's usual saturation.
+_B = 0.3  # BM25's weight of length, set low: a longer fact mostly says more.
 _AROUND = (-2, -1, 1, 2)
 _NEIGHBOUR = 0.3  # Share of the best neighbour's score. Below 1, so that it cannot overtake.
 _ANSWER = 0.5  # The same for a question just before: its answer seldom repeats its words.
@@ -25,7 +26,7 @@ _NEARBY_WORD = 0.8  # Worth of a word of the query that only a neighbour has.
 _SUBJECT = 1.2  # A fact's first word is mostly whom or what it is about.
 
 
-class Entry(NamedTuple):
+class IndexedFact(NamedTuple):
     terms: list[str]
     asks: bool
 
@@ -41,7 +42,7 @@ class Index(Protocol):
     def having(self, terms: Sequence[str], limit: int) -> list[int]:
         """The newest facts that have all these terms, newest first."""
 
-    def entries(self, facts: Collection[int]) -> dict[int, Entry]: ...
+    def entries(self, facts: Collection[int]) -> dict[int, IndexedFact]: ...
 
 
 def rank(
@@ -68,7 +69,8 @@ def rank(
         # Neighbours reorder the facts that match. They never make one match.
         if not words[n] and cosines.get(n, -1.0) < floor:
             continue
-        gain, covered = 0.0, dict(words[n])
+        gain = 0.0
+        covered = dict(words[n])
         for step in _AROUND:
             if (other := n + step) in entries:
                 share = _ANSWER if step == -1 and entries[other].asks else _NEIGHBOUR
@@ -95,8 +97,10 @@ def _by_words(
         count = float(len(facts))
         if count == _POSTINGS:
             # Taken to be as common overall as it is among the newest facts.
-            cut, count = True, max(count, index.size * count / (index.last - facts[-1] + 1))
-        weights[term] = weight = log(1 + (index.size - count + 0.5) / (count + 0.5))
+            cut = True
+            count = max(count, index.size * count / (index.last - facts[-1] + 1))
+        weight = log(1 + (index.size - count + 0.5) / (count + 0.5))
+        weights[term] = weight
         for n in facts:
             totals[n] += weight
     found = set(nlargest(wanted, totals, totals.__getitem__))

@@ -11,14 +11,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from threading import Lock
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from msgspec.structs import replace
 
 from anabranch.errors import StoreError
-from anabranch.memory._embeddings import Embedder, Embeddings, Vector, embedder
+from anabranch.memory._embedder import Embedder, Vector
+from anabranch.memory._embeddings import Embeddings, embedder
 from anabranch.memory._protocol import Fact
-from anabranch.memory._ranking import NEAREST, Entry, rank
+from anabranch.memory._ranking import NEAREST, IndexedFact, rank
 from anabranch.memory._terms import fingerprint, keywords, terms
 
 Sql: TypeAlias = Callable[..., list[Any]]
@@ -67,15 +68,37 @@ def _fact(row: Sequence[Any]) -> Fact:
     return Fact(row[1], row[2], row[3], tuple(json.loads(row[4])), row[5], row[6])
 
 
+def _asks(text: str) -> bool:
+    return "?" in text or "\uff1f" in text
+
+
 def listed(numbers: Collection[int]) -> str:
     return ",".join(map(str, numbers)) or "NULL"
 
 
-class Scope:
+class WordIndex(Protocol):
+    """A database's own way to find facts by their words."""
+
+    def add(self, sql: Sql, n: int, words: Sequence[str]) -> None: ...
+
+    def remove(self, sql: Sql, n: int, words: Sequence[str]) -> None: ...
+
+    def having(self, sql: Sql, words: Sequence[str], limit: int) -> list[int]:
+        """The facts that have all these words, newest first."""
+
+
+class _FactVersion(NamedTuple):
+    n: int
+    id: str
+    thread: int
+
+
+class SqlScope:
     """One scope, within one transaction."""
 
-    def __init__(self, owner: SqlMemory, sql: Sql, row: Sequence[int]) -> None:
-        self.owner, self.sql = owner, sql
+    def __init__(self, index: WordIndex, sql: Sql, row: Sequence[int]) -> None:
+        self._index = index
+        self.sql = sql
         self.id, added, self.size, self.length = row
         self.base = self.id << _BITS
         self.last = self.base + added
@@ -89,58 +112,66 @@ class Scope:
         return [f"{self.id}x{word}" for word in dict.fromkeys(words)]
 
     def having(self, terms: Sequence[str], limit: int) -> list[int]:
-        return self.owner._having(self.sql, self._tagged(terms), limit)
+        return self._index.having(self.sql, self._tagged(terms), limit)
 
-    def entries(self, facts: Collection[int]) -> dict[int, Entry]:
+    def entries(self, facts: Collection[int]) -> dict[int, IndexedFact]:
         inside = [n for n in facts if self.base < n <= self.last]
         rows = self.sql(
             "SELECT n, terms, text FROM memory_facts "
             f"WHERE n IN ({listed(inside)}) AND fingerprint IS NOT NULL"
         )
-        return {n: Entry(words.split(), "?" in text or "\uff1f" in text) for n, words, text in rows}
+        return {n: IndexedFact(words.split(), _asks(text)) for n, words, text in rows}
 
     def add(self, fact: Fact) -> Fact:
         mark = fingerprint(fact.text)
         old = self.latest(fact.supersedes) if fact.supersedes else None
-        fact = replace(fact, supersedes=old[1] if old else None)
         if same := self.select(f"{_FIELDS}, thread", "fingerprint = ?", mark):
-            n, thread, fact = same[0][0], same[0][-1], _fact(same[0])
-            if old and old[0] != n:
-                self.sql("UPDATE memory_facts SET thread = ? WHERE thread = ?", thread, old[2])
-                self.sql("UPDATE memory_facts SET supersedes = ? WHERE n = ?", old[1], n)
-                self.retire(old[0])
-                fact = replace(fact, supersedes=old[1])
-            return fact
+            return self._restate(same[0], old)
+        fact = replace(fact, supersedes=old.id if old else None)
         words = terms(fact.text)
-        self.last, self.size, self.length = self.last + 1, self.size + 1, self.length + len(words)
+        self.last += 1
+        self.size += 1
+        self.length += len(words)
+        thread = old.thread if old else self.last
         self.sql(
             "INSERT INTO memory_facts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             *(self.last, fact.id, fact.text, fact.run, json.dumps(fact.chunks), fact.supersedes),
-            *(fact.created, " ".join(words), old[2] if old else self.last, mark),
+            *(fact.created, " ".join(words), thread, mark),
         )
-        self.owner._index(self.sql, self.last, self._tagged(words))
+        self._index.add(self.sql, self.last, self._tagged(words))
         if old:
-            self.retire(old[0])
+            self.retire(old.n)
         return fact
 
-    def latest(self, id: str) -> tuple[int, str, int] | None:
-        """The number, id and thread of a fact's current version."""
+    def _restate(self, row: Sequence[Any], old: _FactVersion | None) -> Fact:
+        """A current fact was added again. What the new one corrects becomes its history."""
+        n, *_, thread = row
+        if old is None or old.n == n:
+            return _fact(row)
+        self.sql("UPDATE memory_facts SET thread = ? WHERE thread = ?", thread, old.thread)
+        self.sql("UPDATE memory_facts SET supersedes = ? WHERE n = ?", old.id, n)
+        self.retire(old.n)
+        return replace(_fact(row), supersedes=old.id)
+
+    def latest(self, id: str) -> _FactVersion | None:
+        """The current version of a fact, given any."""
         for (thread,) in self.select("thread", "id = ?", id):
             n, id = self.sql(
                 "SELECT n, id FROM memory_facts WHERE thread = ? AND fingerprint IS NOT NULL",
                 thread,
             )[0]
-            return n, id, thread
+            return _FactVersion(n, id, thread)
         return None
 
     def retire(self, n: int) -> None:
         """Takes a current fact out of every index."""
         words = self.sql("SELECT terms FROM memory_facts WHERE n = ?", n)[0][0].split()
         self.sql("UPDATE memory_facts SET fingerprint = NULL WHERE n = ?", n)
-        self.owner._unindex(self.sql, n, self._tagged(words))
+        self._index.remove(self.sql, n, self._tagged(words))
         for (space,) in self.sql("SELECT id FROM memory_spaces WHERE scope = ?", self.id):
             self.sql("DELETE FROM memory_vectors WHERE space = ? AND n = ?", space, n)
-        self.size, self.length = self.size - 1, self.length - len(words)
+        self.size -= 1
+        self.length -= len(words)
 
     def space(self, model: str) -> tuple[int | None, int]:
         """The id of this model's vectors, and the last fact that they cover."""
@@ -166,22 +197,14 @@ class SqlMemory(ABC):
     _LOCK = ""
     """What makes a SELECT keep other writers from the row."""
 
-    def __init__(self, embeddings: Embeddings) -> None:
+    def __init__(self, embeddings: Embeddings, index: WordIndex) -> None:
+        self._index = index
         self._embeddings = embeddings
         self._embedder: Embedder | None = None
         self._embedding = [Lock() for _ in range(16)]
 
     @abstractmethod
     def _transaction(self, *, write: bool = False) -> AbstractContextManager[Sql]: ...
-
-    @abstractmethod
-    def _index(self, sql: Sql, n: int, words: Sequence[str]) -> None: ...
-
-    @abstractmethod
-    def _unindex(self, sql: Sql, n: int, words: Sequence[str]) -> None: ...
-
-    @abstractmethod
-    def _having(self, sql: Sql, words: Sequence[str], limit: int) -> list[int]: ...
 
     @abstractmethod
     def _put_vector(self, sql: Sql, space: int, n: int, vector: Vector) -> None: ...
@@ -197,10 +220,10 @@ class SqlMemory(ABC):
         self._embedder = self._embedder or embedder(self._embeddings)
         return self._embedder
 
-    def _scope(self, sql: Sql, name: str, *, write: bool = False) -> Scope | None:
-        lock = self._LOCK * write
+    def _scope(self, sql: Sql, name: str, *, write: bool = False) -> SqlScope | None:
+        lock = self._LOCK if write else ""
         rows = sql(f"SELECT id, added, size, length FROM memory_scopes WHERE name = ?{lock}", name)
-        return Scope(self, sql, rows[0]) if rows else None
+        return SqlScope(self._index, sql, rows[0]) if rows else None
 
     def add(self, scope: str, facts: Sequence[Fact]) -> list[Fact]:
         if not facts:
@@ -278,7 +301,9 @@ class SqlMemory(ABC):
             if not (here := self._scope(sql, scope)) or not (latest := here.latest(id)):
                 return []
             order = "ORDER BY fingerprint IS NOT NULL, n"
-            rows = sql(f"SELECT {_FIELDS} FROM memory_facts WHERE thread = ? {order}", latest[2])
+            rows = sql(
+                f"SELECT {_FIELDS} FROM memory_facts WHERE thread = ? {order}", latest.thread
+            )
         return list(map(_fact, rows))
 
     def forget(self, scope: str, id: str) -> bool:

@@ -12,7 +12,8 @@ from threading import Lock
 from typing import Any
 
 from anabranch.errors import StoreError
-from anabranch.memory._embeddings import Embeddings, Vector
+from anabranch.memory._embedder import Vector
+from anabranch.memory._embeddings import Embeddings
 from anabranch.memory._matrix import Matrix, matrix
 from anabranch.memory._sql import TABLES, Sql, SqlMemory, check_format, listed
 from anabranch.stores._connection import make_folder
@@ -32,11 +33,29 @@ CREATE TABLE memory_vectors (
 )"""
 
 
+class _FullTextIndex:
+    """FTS5 keeps no copy of the words, so it must be told them again to remove a fact."""
+
+    def add(self, sql: Sql, n: int, words: Sequence[str]) -> None:
+        sql("INSERT INTO memory_words (rowid, words) VALUES (?, ?)", n, " ".join(words))
+
+    def remove(self, sql: Sql, n: int, words: Sequence[str]) -> None:
+        delete = "INSERT INTO memory_words (memory_words, rowid, words) VALUES ('delete', ?, ?)"
+        sql(delete, n, " ".join(words))
+
+    def having(self, sql: Sql, words: Sequence[str], limit: int) -> list[int]:
+        rows = sql(
+            "SELECT rowid FROM memory_words WHERE memory_words MATCH ? ORDER BY rowid DESC LIMIT ?",
+            *(" ".join(f'"{word}"' for word in words), limit),
+        )
+        return [n for (n,) in rows]
+
+
 class SqliteMemory(SqlMemory):
     """Any number of threads and processes may use one folder."""
 
     def __init__(self, folder: str, embeddings: Embeddings = None) -> None:
-        super().__init__(embeddings)
+        super().__init__(embeddings, _FullTextIndex())
         self._path = os.path.join(folder, FILE)
         self._lock = Lock()
         self._db: sqlite3.Connection | None = None
@@ -86,7 +105,8 @@ class SqliteMemory(SqlMemory):
     def _connect(self, inode: int | None) -> None:
         if self._db:
             self._db.close()
-        self._db, self._matrices = None, {}
+        self._db = None
+        self._matrices = {}
         # Reading a memory that does not exist yet leaves nothing on disk.
         path = ":memory:" if inode is None else self._path
         db = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
@@ -96,27 +116,14 @@ class SqliteMemory(SqlMemory):
         except BaseException:
             db.close()
             raise
-        self._db, self._inode = db, inode
+        self._db = db
+        self._inode = inode
 
     @contextmanager
     def _transaction(self, *, write: bool = False) -> Iterator[Sql]:
         with self._connection(write) as db, db:
             db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield self._sql
-
-    def _index(self, sql: Sql, n: int, words: Sequence[str]) -> None:
-        sql("INSERT INTO memory_words (rowid, words) VALUES (?, ?)", n, " ".join(words))
-
-    def _unindex(self, sql: Sql, n: int, words: Sequence[str]) -> None:
-        delete = "INSERT INTO memory_words (memory_words, rowid, words) VALUES ('delete', ?, ?)"
-        sql(delete, n, " ".join(words))
-
-    def _having(self, sql: Sql, words: Sequence[str], limit: int) -> list[int]:
-        rows = sql(
-            "SELECT rowid FROM memory_words WHERE memory_words MATCH ? ORDER BY rowid DESC LIMIT ?",
-            *(" ".join(f'"{word}"' for word in words), limit),
-        )
-        return [n for (n,) in rows]
 
     def _put_vector(self, sql: Sql, space: int, n: int, vector: Vector) -> None:
         packed = struct.pack(f"<{len(vector)}e", *vector)

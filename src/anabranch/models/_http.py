@@ -11,7 +11,7 @@ from anabranch.models._faults import Unreachable
 from anabranch.models._protocol import Transient
 
 
-class Line:
+class EndpointClient:
     """The way to one endpoint."""
 
     def __init__(self, endpoint: Endpoint, idle_seconds: float) -> None:

@@ -1,4 +1,10 @@
-"""The back end for every provider that is reached over HTTP."""
+"""The back end for every provider that is reached over HTTP.
+
+A dialect knows one protocol's JSON. This module has what they share, which is mostly distrust: a
+server may stream when it was not asked to, put an error inside a 200, or reject an output schema
+or earlier reasoning. Those two are optional, so the request is then sent again without them.
+Retries for passing faults are not made here, but in `_caller.py`.
+"""
 
 from __future__ import annotations
 
@@ -51,9 +57,9 @@ class RemoteBackend:
     def __init__(self, model: Model) -> None:
         self._endpoint = resolve(model)
         # Only now, so that a missing key is reported without the wait for aiohttp.
-        from anabranch.models._http import Line
+        from anabranch.models._http import EndpointClient
 
-        self._line = Line(self._endpoint, model.settings.get("timeout", IDLE_SECONDS))
+        self._client = EndpointClient(self._endpoint, model.settings.get("timeout", IDLE_SECONDS))
         self._dialect = _DIALECTS[self._endpoint.api](self._endpoint, model.settings)
         self._stream: bool | None = model.settings.get("stream")
         self._refused_outputs: set[bytes] = set()
@@ -92,7 +98,8 @@ class RemoteBackend:
         stream = self._stream
         if stream is None:
             stream = emit is not None or dialect.streams_unheard
-        reader, asked = dialect.reader(request), request
+        reader = dialect.reader(request)
+        asked = request
         try:
             for _ in range(_MOST_PAUSES):
                 reply = await self._exchange(asked, stream, reader, emit)
@@ -117,7 +124,7 @@ class RemoteBackend:
     async def _exchange(
         self, request: Request, stream: bool, reader: _wire.Reader, emit: Emit | None
     ) -> Reply:
-        response = await self._line.post(self._dialect.body(request, stream))
+        response = await self._client.post(self._dialect.body(request, stream))
         try:
             if response.status != 200:
                 raise _faults.Reported(await self._error_document(response))
@@ -139,7 +146,7 @@ class RemoteBackend:
     async def _error_document(self, response: ClientResponse) -> Any:
         body = b""
         with suppress(Transient):  # the status says enough
-            while len(body) < 2**20 and (chunk := await self._line.read(response)):
+            while len(body) < 2**20 and (chunk := await self._client.read(response)):
                 body += chunk
         try:
             return _wire.decode(body)
@@ -152,9 +159,10 @@ class RemoteBackend:
         # Either form may answer either request, under any content type, so the bytes decide.
         parser: EventParser | None = None
         document: list[bytes] = []
-        size, began = 0, False
+        size = 0
+        began = False
         while not reader.done:
-            chunk = await self._line.read(response)
+            chunk = await self._client.read(response)
             if (size := size + len(chunk)) > MAX_REPLY_BYTES:
                 raise ModelError(f"The reply is over the limit of {MAX_REPLY_BYTES >> 20} MB.")
             if not parser and not document:
@@ -182,7 +190,7 @@ class RemoteBackend:
             # The end of the body is usually just behind, and frees the connection for reuse.
             with suppress(TimeoutError, Transient):
                 async with asyncio.timeout(0.2):
-                    while await self._line.read(response):
+                    while await self._client.read(response):
                         pass
 
     def _warn_if_cut(self, request: Request, reply: Reply) -> None:

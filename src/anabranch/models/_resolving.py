@@ -25,6 +25,7 @@ _HOSTS = {
     "mistral": r"api\.mistral\.ai",
 }
 _OLLAMA_PORT = 11434
+_KEY_HEADERS = {"messages": "x-api-key", "gemini": "x-goog-api-key"}
 
 
 def resolve(model: Model) -> Endpoint:
@@ -39,11 +40,7 @@ def resolve(model: Model) -> Endpoint:
     vendor = prefix
     if prefix == "openai":
         vendor = known or ("ollama" if parts.port == _OLLAMA_PORT else "")
-    api = "chat" if prefix == "openai" and vendor != "openai" else preset.api
-    if "api" in model.settings:
-        if api not in ("chat", "responses"):
-            raise UsageError(f"{prefix}: models have one protocol. Leave out the api setting.")
-        api = model.settings["api"]
+    api = _api(model, prefix, vendor)
 
     key_advice = f"Set {preset.keys[0]}, or pass ab.Model({model.spec!r}, api_key=...)."
     if key_is_withheld(model):
@@ -52,7 +49,8 @@ def resolve(model: Model) -> Endpoint:
             "give the key as api_key=ab.Secret.env(NAME)."
         )
     headers = _credentials(model, parts, api, vendor)
-    if known and not headers and not model.settings.get("headers") and "key=" not in parts.query:
+    may_have_key = headers or model.settings.get("headers") or "key=" in parts.query
+    if known and not may_have_key:
         raise ModelError(f"{model.spec} needs an API key. {key_advice}")
     headers["content-type"] = "application/json"
     if api == "messages":
@@ -76,7 +74,18 @@ def resolve(model: Model) -> Endpoint:
     )
 
 
+def _api(model: Model, prefix: str, vendor: str) -> str:
+    only_compatible = prefix == "openai" and vendor != "openai"
+    usual = "chat" if only_compatible else PRESETS[prefix].api
+    if "api" not in model.settings:
+        return usual
+    if usual not in ("chat", "responses"):
+        raise UsageError(f"{prefix}: models have one protocol. Leave out the api setting.")
+    return str(model.settings["api"])
+
+
 def _first_set(names: tuple[str, ...]) -> tuple[str, str]:
+    """The first of these environment variables that is set, and its value."""
     values = ((name, os.environ.get(name, "").strip()) for name in names)
     return next((pair for pair in values if pair[1]), ("", ""))
 
@@ -102,7 +111,8 @@ def _address(model: Model, prefix: str) -> SplitResult:
 
 
 def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dict[str, str]:
-    variable, key = "", model.api_key
+    variable = ""
+    key = model.api_key
     if key is None and not key_is_withheld(model):
         variable, key = _first_set(PRESETS[model.spec.partition(":")[0]].keys)
     key = (key or "").strip()
@@ -114,10 +124,11 @@ def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dic
         )
     headers = {}
     if key:
-        own = {"messages": "x-api-key", "gemini": "x-goog-api-key"}.get(api)
-        own = own or ("api-key" if vendor == "azure" else None)
-        bearer = {"authorization": f"Bearer {key}"}
-        headers = {own: key} if own and not variable.endswith("_TOKEN") else bearer
+        header = "api-key" if vendor == "azure" else _KEY_HEADERS.get(api)
+        if header and not variable.endswith("_TOKEN"):
+            headers[header] = key
+        else:
+            headers["authorization"] = f"Bearer {key}"
     if parts.username is not None:
         login = b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
         hide(login)
@@ -126,12 +137,15 @@ def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dic
 
 
 def _route(parts: SplitResult, api: str, name: str, stream: bool) -> str:
-    path, query = parts.path, parts.query
+    path = parts.path
+    query = parts.query
     if api == "gemini":
         version = "" if re.search(r"/v\d\w*(/|$)", path) else "/v1beta"
         model = quote(name.removeprefix("models/"), safe="")
-        path += f"{version}/models/{model}:{'streamG' if stream else 'g'}enerateContent"
-        query = "&".join(filter(None, [query, "alt=sse" * stream]))
+        method = "streamGenerateContent" if stream else "generateContent"
+        path += f"{version}/models/{model}:{method}"
+        if stream:
+            query = f"{query}&alt=sse" if query else "alt=sse"
     elif api == "messages":
         path = path.removesuffix("/v1") + "/v1/messages"
     else:

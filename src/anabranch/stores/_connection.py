@@ -48,13 +48,13 @@ _SCHEMA = (
     " WITHOUT ROWID",
 )
 
-_open: dict[Connection, None] = {}
+_open: dict[StoreConnection, None] = {}
 """Oldest first."""
-_all: WeakSet[Connection] = WeakSet()
+_all: WeakSet[StoreConnection] = WeakSet()
 _forking = threading.RLock()
 
 
-class Connection:
+class StoreConnection:
     """Serves one thread at a time. Unless it may `create` a store, an absent one looks empty."""
 
     def __init__(self, folder: str, *, create: bool) -> None:
@@ -263,7 +263,7 @@ def _explain(error: Exception, folder: str) -> StoreError:
     return StoreError(f"The store {folder} cannot be used ({error}). {advice}")
 
 
-_paused: list[Connection] = []
+_paused: list[StoreConnection] = []
 
 
 def _pause() -> None:

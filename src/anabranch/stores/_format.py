@@ -16,8 +16,11 @@ MAX_OBJECT = 256 << 20
 
 _ID = re.compile(re.escape(TAG) + "[0-9a-f]{40}")
 _KEY = re.compile("[0-9a-f]{32}")
-_LINK, _COUNT, _CRC = 20, 4, 4
-_PLAIN, _DEFLATED = b"\0", b"\1"
+_LINK = 20
+_COUNT = 4
+_CRC = 4
+_PLAIN = b"\0"
+_DEFLATED = b"\1"
 _WORTH_DEFLATING = 256
 _SAMPLE = 1 << 14
 
@@ -200,7 +203,8 @@ class Prepared:
         for row in batch.rows:
             if not _KEY.fullmatch(row.key):
                 raise UsageError(f"A row's key is 32 hex digits, unlike {row.key[:80]!r}.")
-            key, scope = bytes.fromhex(row.key), scope_bytes(row.scope)
+            key = bytes.fromhex(row.key)
+            scope = scope_bytes(row.scope)
             if key not in self.rows:
                 self.rows[key] = scope, seal(row.data, run.encode() + key + scope)
                 needs.update(links(row.data))

@@ -1,4 +1,9 @@
-"""A run as one file. docs/store.md gives the format."""
+"""A run as one file. docs/store.md gives the format.
+
+A pack may come from anyone, and may be larger than memory. So it is read as a stream, three times:
+for its checksum, to check all its records within the sizes that it declares, and only then to
+write them. A bad pack thus leaves nothing in the store.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +41,7 @@ _MIN_RECORD = 8
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 
 
-class _Run(msgspec.Struct, forbid_unknown_fields=True):
+class _PackedRun(msgspec.Struct, forbid_unknown_fields=True):
     id: str
     status: Status
     data: bytes
@@ -45,13 +50,13 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
     usage: tuple[_Count, _Count, _Count, _Count, Annotated[float, msgspec.Meta(ge=0)] | None]
 
 
-_decode_run = msgspec.msgpack.Decoder(_Run).decode
+_decode_run = msgspec.msgpack.Decoder(_PackedRun).decode
 _decode_row = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes]).decode
 
 
 def write(store: Store, run: RunRow, rows: list[Row], path: str) -> None:
     usage = msgspec.structs.astuple(run.usage)
-    head = _Run(run.id, run.status, run.data, run.created, run.updated, usage)
+    head = _PackedRun(run.id, run.status, run.data, run.created, run.updated, usage)
     roots = [link for data in (run.data, *(row.data for row in rows)) for link in _links(data)]
     records = chain(
         [msgspec.msgpack.encode(head)],
@@ -109,9 +114,12 @@ def _objects_in_order(store: Store, roots: list[str]) -> Iterator[bytes]:
 
 
 def _deflate(records: Iterator[bytes], file: BinaryIO) -> tuple[int, int]:
-    stream, count, size = zlib.compressobj(6, zlib.DEFLATED, -15), 0, 0
+    stream = zlib.compressobj(6, zlib.DEFLATED, -15)
+    count = 0
+    size = 0
     for record in records:
-        count, size = count + 1, size + 4 + len(record)
+        count += 1
+        size += 4 + len(record)
         file.write(stream.compress(len(record).to_bytes(4)) + stream.compress(record))
     if count > MAX_RECORDS:
         raise UsageError(f"A pack holds up to {MAX_RECORDS:,} objects and rows. Copy the store.")
@@ -129,7 +137,8 @@ class _Pack:
     """An open pack whose header and checksum hold. Its content is still a stranger's."""
 
     def __init__(self, file: BinaryIO, path: str, max_bytes: int) -> None:
-        self._file, self._path = file, path
+        self._file = file
+        self._path = path
         self._end = os.fstat(file.fileno()).st_size - _SUM
         header = file.read(_HEADER.size)
         if not header.startswith(MAGIC):
@@ -148,11 +157,9 @@ class _Pack:
                 "If you trust it, call `care.unpack` with a larger `max_bytes`."
             )
         count = 1 + self._objects + self._rows
-        if (
-            not version
-            or count > min(MAX_RECORDS, self._size // _MIN_RECORD)
-            or not _least_file_size(self._size) <= self._end <= self._size * 1.01 + _STEP
-        ):
+        count_fits = count <= min(MAX_RECORDS, self._size // _MIN_RECORD)
+        file_fits = _least_file_size(self._size) <= self._end <= self._size * 1.01 + _STEP
+        if not (version and count_fits and file_fits):
             raise self._damaged("its sizes are not those of a run")
         total = hashlib.sha256(header)
         for piece in self._pieces():
@@ -169,7 +176,9 @@ class _Pack:
             yield self._file.read(min(_STEP, self._end - at))
 
     def _records(self) -> Iterator[bytes]:
-        stream, pieces, buffer = zlib.decompressobj(-15), self._pieces(), bytearray()
+        stream = zlib.decompressobj(-15)
+        pieces = self._pieces()
+        buffer = bytearray()
         left = self._size
 
         def take(size: int) -> bytes:
@@ -198,7 +207,7 @@ class _Pack:
         for _, data in zip(range(self._objects), records, strict=False):
             yield digest(data), data
 
-    def check(self) -> tuple[_Run, list[Row]]:
+    def check(self) -> tuple[_PackedRun, list[Row]]:
         """Reads it all, and makes sure that it links to nothing outside itself."""
         held: set[str] = set()
 
@@ -251,7 +260,8 @@ def load(store: Store, path: str, max_bytes: int) -> str:
         try:
             if (present := store.run(run.id)) is None:
                 batch = Batch(run=run.id, lease=lease, rows=rows, state=(status, run.data))
-                batch.usage, batch.times = Usage(*run.usage), (run.created, run.updated)
+                batch.usage = Usage(*run.usage)
+                batch.times = (run.created, run.updated)
                 batch.sync = True
                 _transfer.send(store, batch, lambda _: pack.objects())
             elif present.data != run.data or rows != [

@@ -15,7 +15,7 @@ from anabranch.stores import _postgres_schema as schema
 from anabranch.stores._format import Prepared
 from anabranch.stores._postgres_pool import StorePool
 from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status
-from anabranch.stores._reading import Reader
+from anabranch.stores._reading import ReadAhead
 from anabranch.stores._upkeep import Marks, audit
 
 with _plugins.extra("postgres", "A PostgreSQL store"):
@@ -58,7 +58,7 @@ class PostgresStore:
         self._full_url = url
         self._tables = tables = _LazyTables(self._pool)
         self._claims: dict[Lease, int] = {}
-        self._objects = Reader(
+        self._objects = ReadAhead(
             lambda keys: [row for part in _parts(keys) for row in tables.ask(_EXACTLY, part)],
             lambda key, window: tables.ask(_AROUND, key, window),
         )

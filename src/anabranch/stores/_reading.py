@@ -12,11 +12,12 @@ Found: TypeAlias = Iterable[tuple[bytes, bytes, bytes]]
 """Key, head and body."""
 
 _FEW = 4
-_MIN_WINDOW, _MAX_WINDOW = 8, 4096
+_MIN_WINDOW = 8
+_MAX_WINDOW = 4096
 _FRESH_SECONDS = 1.0
 
 
-class Reader:
+class ReadAhead:
     """A history is loaded one ancestor at a time, and a query for each would be most of the cost.
 
     Ancestors were written just before their descendants. So with a node come the nodes among the
@@ -26,18 +27,23 @@ class Reader:
     def __init__(
         self, exactly: Callable[[list[bytes]], Found], around: Callable[[bytes, int], Found]
     ) -> None:
-        self._exactly, self._around = exactly, around
+        self._exactly = exactly
+        self._around = around
         self._ahead: dict[str, tuple[bytes, bytes]] = {}
-        self._fetched, self._window, self._until = 0, _MIN_WINDOW, 0.0
+        self._fetched = 0
+        self._window = _MIN_WINDOW
+        self._until = 0.0
 
     def forget(self) -> None:
-        self._ahead, self._fetched = {}, 0
+        self._ahead = {}
+        self._fetched = 0
 
     def read(self, ids: Sequence[str]) -> dict[str, bytes]:
         # What was read ahead may have been collected since, by any process.
         if time.monotonic() > self._until:
             self.forget()
-        found, wanted = {}, []
+        found = {}
+        wanted = []
         for id in ids:
             if stored := self._ahead.pop(id, None):
                 found[id] = open_object(id, *stored)
@@ -55,7 +61,8 @@ class Reader:
             }
             if stored := ahead.pop(id := name(keys[0]), None):
                 found[id] = open_object(id, *stored)
-            self._ahead, self._fetched = ahead, len(ahead)
+            self._ahead = ahead
+            self._fetched = len(ahead)
             self._until = time.monotonic() + _FRESH_SECONDS
             return found
         # In the order of the index, which then stays in the cache.

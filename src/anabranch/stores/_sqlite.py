@@ -16,10 +16,10 @@ import msgspec
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import StoreError
 from anabranch.stores import _format, _locks
-from anabranch.stores._connection import Connection
+from anabranch.stores._connection import StoreConnection
 from anabranch.stores._format import Damaged, Prepared
 from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status
-from anabranch.stores._reading import Reader
+from anabranch.stores._reading import ReadAhead
 from anabranch.stores._transfer import Hurried
 from anabranch.stores._upkeep import Marks, audit
 
@@ -100,13 +100,13 @@ class SqliteStore:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.url = os.path.realpath(folder)
         self._locks = os.path.join(self.url, "anabranch.lock")
-        self._reader = reader = Connection(self.url, create=False)
-        self._objects = Reader(
+        self._reader = reader = StoreConnection(self.url, create=False)
+        self._objects = ReadAhead(
             lambda keys: reader.use(lambda db: _among(db, _EXACTLY, keys)),
             lambda *values: reader.use(lambda db: db.execute(_AROUND, values).fetchall()),
         )
-        self._writer = Connection(self.url, create=True)
-        self._carer = Connection(self.url, create=False)
+        self._writer = StoreConnection(self.url, create=True)
+        self._carer = StoreConnection(self.url, create=False)
 
     def __repr__(self) -> str:
         return f"SqliteStore({self.url!r})"

@@ -1,4 +1,9 @@
-"""Moving values into a store and out of it."""
+"""Moving values into a store and out of it.
+
+A write must cost what is new, not the whole history. So each value remembers the store that last
+held it, and a commit stops there. That is only a hint, since `gc` may have taken the object: the
+store then refuses the write with `MissingObjects`, and it is sent again with everything.
+"""
 
 from __future__ import annotations
 
@@ -87,7 +92,8 @@ def _send_in_parts(store: Store, batch: Batch, encodings: Iterable[tuple[str, by
     for id, data in encodings:
         if objects and (size + len(data) > _BATCH_BYTES or len(objects) >= _BATCH_OBJECTS):
             store.write(Batch(objects))
-            objects, size = {}, 0
+            objects = {}
+            size = 0
         objects[id] = data
         size += len(data)
     return store.write(replace(batch, objects=objects | batch.objects))

@@ -41,9 +41,7 @@ class ScriptedModel(Model):
         """The next reply of the script."""
         number = len(self.requests)
         self.requests.append(request)
-        if number >= len(self._replies) and not (self._replies and callable(self._replies[-1])):
-            raise ModelError(f"The script has {len(self._replies)} replies, and a call wants more.")
-        reply: Any = self._replies[min(number, len(self._replies) - 1)]
+        reply = _turn(self._replies, number)
         await asyncio.sleep(0)
         if callable(reply):
             reply = reply(request)
@@ -52,14 +50,27 @@ class ScriptedModel(Model):
             raise reply
         if isinstance(reply, Reply):
             return reply
-        calls = reply if isinstance(reply, list) and reply else [reply]
-        if all(isinstance(item, ToolCall) for item in calls):
-            text = ""
-        else:
-            text, calls = reply if isinstance(reply, str) else dump(reply), []
+        text, calls = _text_and_calls(reply)
         read = len(request.instructions) + sum(_size(m.text, m.calls) for m in request.messages)
         usage = Usage(1, read // 4 + 1, 0, _size(text, calls) // 4 + 1, 0.0)
         return Reply(text, tuple(calls), usage=usage)
+
+
+def _turn(replies: tuple[object, ...], number: int) -> Any:
+    if number < len(replies):
+        return replies[number]
+    if replies and callable(replies[-1]):
+        return replies[-1]
+    raise ModelError(f"The script has {len(replies)} replies, and a call wants more.")
+
+
+def _text_and_calls(reply: Any) -> tuple[str, list[ToolCall]]:
+    if isinstance(reply, str):
+        return reply, []
+    items = reply if isinstance(reply, list) and reply else [reply]
+    if all(isinstance(item, ToolCall) for item in items):
+        return "", items
+    return dump(reply), []
 
 
 def _size(text: str, calls: Any) -> int:

@@ -19,7 +19,9 @@ from anabranch.memory import Backend, Fact
 
 __all__ = ["MemorySuite"]
 
-TEA, DOG, CITY = "Ada prefers green tea", "The dog is called Biscuit", "Lisbon hosts the office"
+TEA = "Ada prefers green tea"
+DOG = "The dog is called Biscuit"
+CITY = "Lisbon hosts the office"
 
 
 def _add(backend: Backend, scope: str, text: str, supersedes: str | None = None) -> Fact:

@@ -92,7 +92,8 @@ class SandboxSuite:
         assert (result.exit_code, result.timed_out) == (code, False)
 
     def test_stdin(self, sandbox: Sandbox) -> None:
-        workspace, data = _start(sandbox), bytes(range(256)) * 2000
+        workspace = _start(sandbox)
+        data = bytes(range(256)) * 2000
         workspace.run("cat >copy", stdin=data)
         assert workspace.read("copy") == data
         assert workspace.run("true", stdin=data).exit_code == 0
@@ -239,7 +240,8 @@ class SandboxSuite:
         assert _ok(Workspace(state_of(workspace).tree, sandbox), "cat ./* | wc -c") == "18\n"
 
     def test_output_does_not_depend_on_the_box(self, sandbox: Sandbox) -> None:
-        first, second = _start(sandbox, {"a/b": ""}), _start(sandbox, {"a/b": ""})
+        first = _start(sandbox, {"a/b": ""})
+        second = _start(sandbox, {"a/b": ""})
         look = "pwd; realpath a/b"
         assert _ok(first, look) == (seen := _ok(second, look))
         assert second.read(seen.split()[1]) == b"", "file tools take the paths that the shell gives"
@@ -250,7 +252,8 @@ class SandboxSuite:
         for step in range(10):
             workspace = chance.choice((_fork, _next))(chance.choice(branches))
             branches.append(workspace)
-            expected, script = dict(workspace.files), []
+            expected = dict(workspace.files)
+            script = []
             for by_shell in (False, False, True, True):
                 path = "/".join(chance.choices("ab", k=chance.randint(1, 3)))
                 for other in [p for p in expected if f"{p}/".startswith(f"{path}/")] + [

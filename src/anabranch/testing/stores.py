@@ -177,7 +177,8 @@ class StoreSuite:
 
     def test_stealing_fences_only_that_part(self, store: Store) -> None:
         _start(store)
-        old, sibling = store.acquire("r", "a"), store.acquire("r", "b")
+        old = store.acquire("r", "a")
+        sibling = store.acquire("r", "b")
         new = store.acquire("r", "a", steal=True)
         with pytest.raises(RunBusy):
             store.write(Batch(run="r", lease=old, rows=[_row(1)], usage=Usage(1)))
@@ -248,8 +249,10 @@ class StoreSuite:
         assert (store.rows("r"), _run(store).usage) == ([], Usage())
 
     def test_collection_keeps_exactly_what_is_in_use(self, store: Store) -> None:
-        (rowed, row), (stated, state) = _chain("row", 1200), _chain("state", 3)
-        (pinned, pin), (loose, tip) = _chain("pin", 3), _chain("loose", 5)
+        rowed, row = _chain("row", 1200)
+        stated, state = _chain("state", 3)
+        pinned, pin = _chain("pin", 3)
+        loose, tip = _chain("loose", 5)
         everything = rowed | stated | pinned | loose
         store.write(Batch(everything, "r", None, [_row(1, row)], ("done", _record(state)), pin=pin))
         store.write(Batch(run="s", rows=[_row(1, row)], state=("done", _record())))
@@ -292,7 +295,8 @@ class StoreSuite:
         objects, tip = _chain("packed", 40)
         rows = [_row(n, id, scope=f"é{n}", payload=b"x" * 20 * n) for n, id in enumerate(objects)]
         store.write(Batch(objects, "r", None, rows, ("paused", _record(tip)), Usage(1, 2, 0, 3)))
-        run, rows = _run(store), store.rows("r")
+        run = _run(store)
+        rows = store.rows("r")
         care.pack("r", tmp_path / "out", store=store)
         assert care.unpack(tmp_path / "out", store=tmp_path / "other") == "r"
         care.remove("r", store=store)

@@ -18,26 +18,26 @@ from anabranch.models._local import _chat, _choice, _files, _settings
 from anabranch.models._protocol import Emit, Reply, Request
 
 if TYPE_CHECKING:
-    from anabranch.models._local._engine import Engine
+    from anabranch.models._local._engine import LocalEngine
     from anabranch.models._model import Model
 
 _LONGEST_TOKEN = 100  # characters: text longer than the context times this is not even tokenized
 
-_engines: dict[tuple[Path | str, int | None], Engine] = {}
+_engines: dict[tuple[Path | str, int | None], LocalEngine] = {}
 _loading = threading.Lock()
 
 
-def _engine(name: str, threads: int | None) -> Engine:
+def _engine(name: str, threads: int | None) -> LocalEngine:
     """The process's one copy of a model, whatever the sampling settings of its users."""
     source = _files.locate(name)
     with _loading, extra("local", "The embedded model"):
         if (source, threads) not in _engines:
             os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-            from anabranch.models._local._engine import Engine
+            from anabranch.models._local._engine import LocalEngine
 
             folder = _files.prepare(source)
             try:
-                _engines[source, threads] = Engine(folder, threads)
+                _engines[source, threads] = LocalEngine(folder, threads)
             except Exception as error:  # onnxruntime's errors have no common base
                 raise ModelError(
                     f"Cannot load the embedded model: {error}. Delete {folder} to convert it again."
@@ -56,7 +56,8 @@ class LocalBackend:
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
         """Answers the request, in a batch with whichever others are under way."""
-        loop, left = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
+        left = threading.Event()
 
         def deliver(text: str) -> None:
             if emit and not left.is_set():
@@ -77,7 +78,7 @@ class LocalBackend:
     ) -> Reply:
         turns = _chat.turns(request)
         engine = _engine(self._name, self._settings.threads)
-        from anabranch.models._local._draft import Draft
+        from anabranch.models._local._draft import ReplyJob
 
         context = engine.network.context
         hopeless = sum(len(text) for _, text in turns) > context * _LONGEST_TOKEN
@@ -86,11 +87,13 @@ class LocalBackend:
                 f"The request does not fit in the embedded model's {context:,} tokens. "
                 "Shorten it with a Compressor or a View, or use a larger model."
             )
-        settings, grammar, cached = self._settings, _chat.grammar(request), len(prompt)
+        settings = self._settings
+        grammar = _chat.grammar(request)
+        cached = len(prompt)
         if _choice.options(request):
             settings = self._choice_settings
             grammar, cached = _choice.grammar(request, prompt, engine, cancelled)
-        draft = Draft(
+        draft = ReplyJob(
             prompt,
             min(self._settings.max_tokens, context - len(prompt)),
             engine.vocabulary,

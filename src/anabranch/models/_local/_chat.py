@@ -8,9 +8,9 @@ from typing import Any
 from anabranch._session.message import Message, ToolCall
 from anabranch.errors import ModelError
 from anabranch.models._local import _choice
+from anabranch.models._local._marks import CALL, END_CALL
 from anabranch.models._protocol import Request
 
-CALL, _END_CALL = "<tool_call>", "</tool_call>"
 _JSON_STYLE = {
     "whitespace_flexible": False,  # or the model can fill its reply with blanks
     "item_separator": ", ",
@@ -21,7 +21,7 @@ _JSON_STYLE = {
 
 
 def _call(name: str, arguments: str) -> str:
-    return f'{CALL}{{"name": {json.dumps(name)}, "arguments": {arguments}}}{_END_CALL}'
+    return f'{CALL}{{"name": {json.dumps(name)}, "arguments": {arguments}}}{END_CALL}'
 
 
 def _result(text: str) -> str:
@@ -105,5 +105,5 @@ def parse_call(text: str) -> ToolCall | None:
     """The call in a reply that followed `grammar`, if it is one."""
     if not text.startswith(CALL):
         return None
-    head, _, rest = text.removesuffix("}" + _END_CALL).partition(', "arguments": ')
+    head, _, rest = text.removesuffix("}" + END_CALL).partition(', "arguments": ')
     return ToolCall(json.loads(head.removeprefix(CALL) + "}")["name"], rest)

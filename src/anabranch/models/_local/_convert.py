@@ -84,7 +84,8 @@ def convert(source: Path, config: dict[str, Any], target: Path) -> None:
     and the caches `past.I`. It gives the `logits` after each row, and `present.I`.
     """
     weights = _Checkpoint(source)
-    layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
+    layers = config["num_hidden_layers"]
+    heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads", heads)
     width = config.get("head_dim") or config["hidden_size"] // heads
     context = config["max_position_embeddings"]
@@ -103,7 +104,9 @@ def convert(source: Path, config: dict[str, Any], target: Path) -> None:
         table = graph.weight(weights["model.embed_tokens"].astype(np.float16))
         x = graph.op("Cast", graph.op("Gather", table, "tokens"), to=TensorProto.FLOAT)
         for index in range(layers):
-            layer, key, value = f"model.layers.{index}", 2 * index, 2 * index + 1
+            layer = f"model.layers.{index}"
+            key = 2 * index
+            value = 2 * index + 1
             qkv = np.concatenate([weights[f"{layer}.self_attn.{part}_proj"] for part in "qkv"])
             attended = graph.op(
                 "GroupQueryAttention",
@@ -126,7 +129,8 @@ def convert(source: Path, config: dict[str, Any], target: Path) -> None:
         x = graph.linear(norm(x, "model.norm"), head)
         graph.nodes.append(helper.make_node("Identity", [x], ["logits"]))
 
-    port, cache = helper.make_tensor_value_info, ["batch", kv_heads, "capacity", width]
+    port = helper.make_tensor_value_info
+    cache = ["batch", kv_heads, "capacity", width]
     inputs = [
         port("tokens", TensorProto.INT64, ["batch", "n"]),
         port("last", TensorProto.INT32, ["batch"]),

@@ -26,7 +26,8 @@ def new_bar() -> Any:
             if self.unit != "B" or (self.total or 0) < _SMALL or are_progress_bars_disabled():
                 return
             if (step := min(int(_STEPS * self.n // self.total), _STEPS)) > shown:
-                shown, bar = step, ("###" * step).ljust(3 * _STEPS, ".")
+                shown = step
+                bar = ("###" * step).ljust(3 * _STEPS, ".")
                 print(
                     f"  |{bar}| {self.n / 1e6:,.0f} of {self.total / 1e6:,.0f} MB", file=sys.stderr
                 )

@@ -10,14 +10,14 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from anabranch.errors import ModelError, Truncated
-from anabranch.models._local._chat import CALL
+from anabranch.models._local._marks import CALL
 from anabranch.models._local._settings import Settings
 from anabranch.models._local._vocabulary import Vocabulary
 
 _CANDIDATES = 50
 
 
-class Job:
+class PromptJob:
     """Work for the engine. This plain kind ends once it has the `logits` that follow its prompt.
 
     The network has seen the first `fed` of `tokens`, and `cached` of those came from the cache.
@@ -26,22 +26,27 @@ class Job:
     logits: NDArray[np.float32]
 
     def __init__(self, prompt: list[int], cancelled: Callable[[], bool]) -> None:
-        self.tokens, self.fed, self.cached = list(prompt), 0, 0
+        self.tokens = list(prompt)
+        self.fed = 0
+        self.cached = 0
         self.error: ModelError | None = None
-        self._done, self._cancelled = False, cancelled
+        self._done = False
+        self._cancelled = cancelled
 
     @property
     def ended(self) -> bool:
         return self._done or self._cancelled()
 
     def fail(self, error: ModelError) -> None:
-        self.error, self._done = error, True
+        self.error = error
+        self._done = True
 
     def advance(self, logits: NDArray[np.float32]) -> None:
-        self.logits, self._done = logits, True
+        self.logits = logits
+        self._done = True
 
 
-class Draft(Job):
+class ReplyJob(PromptJob):
     """A job that goes on until it has a reply."""
 
     def __init__(
@@ -57,9 +62,14 @@ class Draft(Job):
         cancelled: Callable[[], bool],
     ) -> None:
         super().__init__(prompt, cancelled)
-        self.text, self.written = "", 0
-        self._limit, self._vocabulary, self._settings = limit, vocabulary, settings
-        self._typed, self._on_text, self._sent = typed, on_text, 0
+        self.text = ""
+        self.written = 0
+        self._limit = limit
+        self._vocabulary = vocabulary
+        self._settings = settings
+        self._typed = typed
+        self._on_text = on_text
+        self._sent = 0
         self._random = np.random.default_rng(settings.seed)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         stops = (settings.stop,) if isinstance(settings.stop, str) else settings.stop
@@ -68,7 +78,8 @@ class Draft(Job):
 
     def advance(self, logits: NDArray[np.float32]) -> None:
         """Picks the next token, and adds whatever the grammar then leaves no choice about."""
-        new, matcher = [self._pick(logits)], self._matcher
+        new = [self._pick(logits)]
+        matcher = self._matcher
         finished = new[0] == self._vocabulary.end
         if matcher and not finished:
             matcher.consume_token(new[0])
@@ -84,7 +95,8 @@ class Draft(Job):
         self.text += self._decoder.decode(data, finished)
         stops = () if self.text.startswith(CALL) else self._stops
         if found := [at for stop in stops if (at := self.text.find(stop)) >= 0]:
-            self.text, finished = self.text[: min(found)], True
+            self.text = self.text[: min(found)]
+            finished = True
         self._send(finished)
         if not finished and self.written >= self._limit:
             return self.fail(

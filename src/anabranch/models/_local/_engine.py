@@ -1,4 +1,10 @@
-"""Writes many replies at once on one network, computing each shared prefix once."""
+"""Writes many replies at once on one network, computing each shared prefix once.
+
+On a CPU, one more row in a batch costs far less than one more pass, and reading a prompt is most
+of a short reply's time. Forks bring many requests at once that begin alike. So each step feeds
+one token of every active job, and a job that arrives copies the cached states of the longest
+prefix that it shares with an active or a recently finished one.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anabranch.errors import ModelError
-from anabranch.models._local._draft import Job
+from anabranch.models._local._draft import PromptJob
 from anabranch.models._local._network import ROWS, Network
 from anabranch.models._local._vocabulary import Vocabulary
 
@@ -20,20 +26,20 @@ _KEPT_BYTES = 512 << 20  # of finished conversations, for later requests that be
 _BATCH_BYTES = 2 << 30  # long conversations take turns rather than fill the memory
 
 
-class Engine:
+class LocalEngine:
     """There is no worker thread: whichever caller holds the lock advances every reply."""
 
     def __init__(self, folder: Path, threads: int | None) -> None:
         self.network = Network(folder, threads)
         self.vocabulary = Vocabulary(folder / "tokenizer.json", self.network.vocabulary)
         self._lock = threading.Lock()
-        self._waiting: deque[Job] = deque()
-        self._active: list[Job] = []  # in the order of the cache's rows
+        self._waiting: deque[PromptJob] = deque()
+        self._active: list[PromptJob] = []  # in the order of the cache's rows
         self._kept: deque[tuple[list[int], NDArray[np.float32]]] = deque()
         self._closed = False
         atexit.register(self._close)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: PromptJob) -> None:
         """Blocks until the job has ended."""
         self._waiting.append(job)
         while not job.ended and not self._closed:
@@ -70,22 +76,23 @@ class Engine:
                 job.advance(row)
         self._retire()
 
-    def _reading(self) -> Job | None:
+    def _reading(self) -> PromptJob | None:
         """A job with a prompt, or text forced by its grammar, still to be read."""
         return next((job for job in self._active if job.fed < len(job.tokens) - 1), None)
 
-    def _read(self, job: Job) -> None:
+    def _read(self, job: PromptJob) -> None:
         chunk = job.tokens[job.fed : -1][:_CHUNK]
         self.network.feed(self._active.index(job), [chunk], [job.fed])
         job.fed += len(chunk)
 
-    def _has_room(self, job: Job) -> bool:
+    def _has_room(self, job: PromptJob) -> bool:
         layers, rows, heads, positions, width = self.network.cache.shape
-        rows, positions = max(rows, len(self._active) + 1), max(positions, len(job.tokens))
+        rows = max(rows, len(self._active) + 1)
+        positions = max(positions, len(job.tokens))
         fits = 4 * layers * rows * heads * positions * width <= _BATCH_BYTES
         return not self._active or (len(self._active) < ROWS and fits)
 
-    def _admit(self, job: Job) -> None:
+    def _admit(self, job: PromptJob) -> None:
         row = len(self._active)
         self._active.append(job)
         self.network.reserve(row + 1, len(job.tokens))
@@ -93,7 +100,9 @@ class Engine:
         known = [(other.tokens[: other.fed], cache[:, i]) for i, other in enumerate(self._active)]
         wanted = job.tokens[:-1]  # the last token is always fed, for its logits
         tokens, states = max([*known, *self._kept], key=lambda pair: _shared(pair[0], wanted))
-        job.fed = job.cached = count = _shared(tokens, wanted)
+        count = _shared(tokens, wanted)
+        job.fed = count
+        job.cached = count
         cache[:, row, :, :count] = states[:, :, :count]
 
     def _retire(self) -> None:

@@ -112,7 +112,8 @@ def _config(folder: Path, source: Path | str) -> dict[str, Any]:
 def _build(folder: Path, source: Path | str, target: Path) -> None:
     from anabranch.models._local._convert import convert
 
-    config, tokenizer = _config(folder, source), folder / "tokenizer.json"
+    config = _config(folder, source)
+    tokenizer = folder / "tokenizer.json"
     if not tokenizer.is_file() or b'"<|im_start|>"' not in tokenizer.read_bytes():
         raise _unusable(source, "it has no tokenizer.json with ChatML's <|im_start|>")
     print(f"Converting {source} into {target}.", file=sys.stderr)

@@ -19,7 +19,8 @@ class Vocabulary:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         ids: dict[str, int] = self._tokenizer.get_vocab()
-        self._start, self.end = ids["<|im_start|>"], ids["<|im_end|>"]
+        self._start = ids["<|im_start|>"]
+        self.end = ids["<|im_end|>"]
         self.guide = LLTokenizer(definition, n_vocab=size, eos_token=self.end)
         added = self._tokenizer.get_added_tokens_decoder()
         self.control = [i for i, token in added.items() if token.special and i != self.end]
@@ -28,7 +29,8 @@ class Vocabulary:
 
     def prompt(self, turns: Iterable[tuple[str, str]]) -> list[int]:
         """The tokens of (role, text) turns, and the opening of the assistant's next one."""
-        tokens, newline = [], self.encode("\n")
+        tokens = []
+        newline = self.encode("\n")
         for role, text in turns:
             tokens += [self._start, *self.encode(f"{role}\n{text}"), self.end, *newline]
         return [*tokens, self._start, *self.encode("assistant\n")]
