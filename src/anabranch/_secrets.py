@@ -30,29 +30,29 @@ MIN_LENGTH = 8
 MASK = "[secret]"
 
 URL_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+# The rest are compiled on use, which keeps `import anabranch` quick.
 # People leave a "/" or a "?" in a password unescaped, so this takes more than a URL parser would.
-_PASSWORD = re.compile(r"(?P<user>://[^:/@]*):(?P<password>[^?]*|[^/]*)@")
-_PASSWORD_PARAMETER = re.compile(r"(?:ssl)?password=(.*)")
-_LOGIN = re.compile(r"(?<=://)[^/]*@|[?&]password=[^&]*")
-_WEB_ADDRESS = re.compile(r"(https?://)(?:[^\s/?#]*@)?([^\s/?#'\"]+)[^\s'\"]*")
+_PASSWORD = r"(?P<user>://[^:/@]*):(?P<password>[^?]*|[^/]*)@"
+_PASSWORD_PARAMETER = r"(?:ssl)?password=(.*)"
+_LOGIN = r"(?<=://)[^/]*@|[?&]password=[^&]*"
+_WEB_ADDRESS = r"(https?://)(?:[^\s/?#]*@)?([^\s/?#'\"]+)[^\s'\"]*"
 
 # A header or a query parameter that was added for a model's server is seldom anything else, so
 # a hint anywhere in its name is enough. Other names must end in one: AUTHOR and max_tokens do not.
-_HEADER_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|cred|code", re.IGNORECASE)
-_SETTING_NAME = re.compile(
-    r"authorization|(.*[_-])?(api[_-]?key|secret|password|(access|auth\w*|bearer)[_-]?token)",
-    re.IGNORECASE,
+_HEADER_NAME = r"(?i)auth|key|token|secret|cookie|pass|sig|cred|code"
+_SETTING_NAME = (
+    r"(?i)authorization|(.*[_-])?(api[_-]?key|secret|password|(access|auth\w*|bearer)[_-]?token)"
 )
-_ARGUMENT_NAME = re.compile(
-    r"(key|token|secret|pass(word|wd)?|auth(orization)?|credentials?|cookie|_pat|sig(nature)?)$",
-    re.IGNORECASE,
+_ARGUMENT_NAME = (
+    r"(?i)(key|token|secret|pass(word|wd)?|auth(orization)?|credentials?|cookie|_pat|sig(nature)?)$"
 )
-_PUBLIC_HEADER = re.compile(
-    r"anthropic-(beta|version)|openai-(beta|organization|project)|http-referer|x-title|user-agent",
-    re.IGNORECASE,
+_PUBLIC_HEADER = (
+    r"(?i)anthropic-(beta|version)|openai-(beta|organization|project)"
+    r"|http-referer|x-title|user-agent"
 )
-_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,11}")
-_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.=+-]{20,}")
+_PLAIN_WORD = r"[A-Za-z][a-z]{0,11}"
+_RANDOM_TEXT = r"(?=.*\d)(?=.*[A-Za-z])[\w.=+-]{20,}"
 
 _hidden: tuple[str, ...] = ()
 
@@ -116,19 +116,19 @@ def public_url(url: str) -> str:
         host = parts.netloc.rpartition("@")[2]
         query = urlencode([pair for pair in parse_qsl(parts.query) if pair[0] == "api-version"])
         return parts._replace(netloc=host, query=query, fragment="").geturl()
-    base, _, query = _PASSWORD.sub(r"\g<user>@", url, count=1).partition("?")
-    kept = [part for part in query.split("&") if part and not _PASSWORD_PARAMETER.match(part)]
+    base, _, query = re.sub(_PASSWORD, r"\g<user>@", url, count=1).partition("?")
+    kept = [part for part in query.split("&") if part and not re.match(_PASSWORD_PARAMETER, part)]
     return f"{base}?{'&'.join(kept)}" if kept else base
 
 
 def without_login(url: str) -> str:
     """What is the same in a database's URL whoever logs in. It is for digests, not for use."""
-    return _LOGIN.sub("", url)
+    return re.sub(_LOGIN, "", url)
 
 
 def only_hosts(text: str) -> str:
     """The text scrubbed, with each web address cut down to its host: the rest may be a token."""
-    return _WEB_ADDRESS.sub(r"\1\2", scrub(text))
+    return re.sub(_WEB_ADDRESS, r"\1\2", scrub(text))
 
 
 def _is_web(url: str) -> bool:
@@ -141,30 +141,33 @@ def _is_web(url: str) -> bool:
 def _web_credentials(url: str) -> list[str]:
     parts = urlsplit(url)
     login = unquote(parts.password or parts.username or "")
-    return [login, *(value for name, value in parse_qsl(parts.query) if _HEADER_NAME.search(name))]
+    return [
+        login,
+        *(value for name, value in parse_qsl(parts.query) if re.search(_HEADER_NAME, name)),
+    ]
 
 
 def _passwords(url: str) -> list[str]:
     """As they are written, and decoded."""
     written = []
-    if login := _PASSWORD.search(url):
+    if login := re.search(_PASSWORD, url):
         written.append(login["password"])
     for part in url.partition("?")[2].split("&"):
-        if parameter := _PASSWORD_PARAMETER.match(part):
+        if parameter := re.match(_PASSWORD_PARAMETER, part):
             written.append(parameter[1])
     return [*written, *map(unquote, written)]
 
 
 def hide_in_headers(headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
-        if _HEADER_NAME.search(name):
+        if re.search(_HEADER_NAME, name):
             hide(value)
             hide(_token(value))
 
 
 def public_headers(headers: Mapping[str, str]) -> dict[str, str]:
     """Those that may be recorded: only the ones known to hold no credential."""
-    return {name: value for name, value in headers.items() if _PUBLIC_HEADER.fullmatch(name)}
+    return {name: value for name, value in headers.items() if re.fullmatch(_PUBLIC_HEADER, name)}
 
 
 def without_credentials(value: Any) -> Any:
@@ -175,7 +178,7 @@ def without_credentials(value: Any) -> Any:
         return value
     public = {}
     for name, item in value.items():
-        if isinstance(item, str) and _SETTING_NAME.fullmatch(name):
+        if isinstance(item, str) and re.fullmatch(_SETTING_NAME, name):
             hide(_token(item))
         else:
             public[name] = without_credentials(item)
@@ -192,10 +195,10 @@ def hide_suspected(name: str, value: str) -> None:
     if URL_SCHEME.match(value):
         for part in _suspected_parts(value):
             suspects += [part, unquote(part), unquote_plus(part)]
-    elif _ARGUMENT_NAME.search(name) and not is_path_or_flag:
+    elif re.search(_ARGUMENT_NAME, name) and not is_path_or_flag:
         suspects = [value.strip(), _token(value.strip())]
     for suspect in suspects:
-        if not _PLAIN_WORD.fullmatch(suspect):
+        if not re.fullmatch(_PLAIN_WORD, suspect):
             hide(suspect)
 
 
@@ -204,10 +207,10 @@ def _suspected_parts(url: str) -> list[str]:
     authority, *segments = front.split("/")
     login = authority.rpartition("@")[0]
     parts = [login.split(":", 1)[-1]]
-    parts += filter(_RANDOM_TEXT.fullmatch, segments)
+    parts += [segment for segment in segments if re.fullmatch(_RANDOM_TEXT, segment)]
     for pair in query.split("&"):
         name, _, value = pair.partition("=")
-        if _ARGUMENT_NAME.search(name) or _RANDOM_TEXT.fullmatch(value or name):
+        if re.search(_ARGUMENT_NAME, name) or re.fullmatch(_RANDOM_TEXT, value or name):
             parts.append(value or name)
     return parts
 
