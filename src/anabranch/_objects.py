@@ -16,9 +16,16 @@ from anabranch.errors import StoreError
 TAG = "s2-"
 """Names the algorithm: SHA-256, cut to 160 bits."""
 _SIZE = 20
+"""The bytes of a link."""
 _HEAD = 4
+"""One byte of kind, and three that count the links."""
 
-BLOB, TREE, CHUNK, NODE, RECORD = b"b", b"t", b"c", b"n", b"r"
+# The kinds of object.
+BLOB = b"b"
+TREE = b"t"
+CHUNK = b"c"
+NODE = b"n"
+RECORD = b"r"
 
 Json: TypeAlias = Any
 Read: TypeAlias = Callable[[Sequence[str]], Mapping[str, bytes]]
@@ -28,6 +35,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def digest(data: bytes) -> str:
+    """The id of the object with this encoding."""
     return TAG + sha256(data).hexdigest()[: 2 * _SIZE]
 
 
@@ -36,6 +44,7 @@ def is_id(text: str) -> bool:
 
 
 def raw_id(id: str) -> bytes:
+    """An id as a link holds it."""
     return bytes.fromhex(id[len(TAG) :])
 
 

@@ -1,4 +1,12 @@
-"""Writing a tree's changes to the user's folder: all are checked before any is made."""
+"""Writing a tree's changes to the user's folder.
+
+The folder is not ours: the user may have edited it since the import, and it may hold an earlier
+export of the same work. So each path is merged three ways, and the versions that the work went
+through tell our earlier writing from the user's.
+
+An export must not stop half done. So every path is checked before any is touched, and all contents
+are written beside their places before any is moved there. No link in the folder is followed.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +27,7 @@ History = Callable[[], Iterable[tuple[str, Entry | None]]]
 """Gives the versions that files had on the way from the base to the tree, newest first."""
 
 
-class _Clash(Exception):
+class _WouldDestroy(Exception):
     """The folder holds something that the export would have to destroy."""
 
 
@@ -47,6 +55,7 @@ def export(tree: Tree, base: Tree, history: History, folder: str | os.PathLike[s
 
 
 def _plan(tree: Tree, base: Tree, history: History, root: str) -> dict[str, Entry | None]:
+    """What to write at each path, or None to delete it. Raises if anything would be lost."""
     changed = {path for path, _, _ in tree.changes(base)}
     earlier: dict[str, dict[Entry | None, None]] = {}
     for path, entry in history():
@@ -58,7 +67,7 @@ def _plan(tree: Tree, base: Tree, history: History, root: str) -> dict[str, Entr
         found = _on_disk(root, path)
         try:
             wanted = _reconcile(base.get(path), earlier.get(path, {}), tree.get(path), found)
-        except _Clash as clash:
+        except _WouldDestroy as clash:
             clashes[path] = str(clash)
         else:
             if wanted != found:
@@ -85,16 +94,30 @@ def _reconcile(
     # Absence is no sign of one: a file that the user deleted stays deleted unless we changed it.
     if found and found in earlier:
         return new
-    start = next((v for v in earlier if v and found and _combine(old, v, found) == found), old)
     if found is None and new != old and None in earlier:
         return new
+    start = _exported_before(old, earlier, found) or old
     merged = _combine(start, new, found)
     if merged and merged.conflict:
         if new == old:
             return found
-        how = "deleted" if found is None else "created" if start is None else "edited"
-        raise _Clash(f"{how} there meanwhile")
+        if found is None:
+            raise _WouldDestroy("deleted there meanwhile")
+        how = "created" if start is None else "edited"
+        raise _WouldDestroy(f"{how} there meanwhile")
     return merged
+
+
+def _exported_before(
+    old: Entry | None, earlier: Iterable[Entry | None], found: Entry | None
+) -> Entry | None:
+    """The latest of our versions whose changes the folder's file has already."""
+    if found is None:
+        return None
+    for version in earlier:
+        if version and _combine(old, version, found) == found:
+            return version
+    return None
 
 
 def _combine(old: Entry | None, ours: Entry | None, theirs: Entry | None) -> Entry | None:
@@ -108,18 +131,23 @@ def _parents(path: str) -> Iterator[str]:
 
 
 def _mode(path: str) -> int:
+    """Of a real path, with no link followed. It is 0 if nothing is there."""
     try:
         return os.lstat(path).st_mode
     except (FileNotFoundError, NotADirectoryError):
         return 0
 
 
+def _is_file_or_link(mode: int) -> bool:
+    return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
+
+
 def _on_disk(root: str, path: str) -> Entry | None:
     """The file or link at a path that is reached through real folders only."""
-    if all(stat.S_ISDIR(_mode(f"{root}/{parent}")) for parent in _parents(path)):
-        mode = _mode(real := f"{root}/{path}")
-        if stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-            return read_entry(real, os.lstat(real))
+    real = f"{root}/{path}"
+    is_reached = all(stat.S_ISDIR(_mode(f"{root}/{parent}")) for parent in _parents(path))
+    if is_reached and _is_file_or_link(_mode(real)):
+        return read_entry(real, os.lstat(real))
     return None
 
 
@@ -128,15 +156,18 @@ def _obstacles(root: str, path: str, plan: dict[str, Entry | None]) -> Iterator[
     for parent in _parents(path):
         mode = _mode(f"{root}/{parent}")
         if not stat.S_ISDIR(mode):
-            if mode and plan.get(parent, True) is not None:
+            will_be_deleted = parent in plan and plan[parent] is None
+            if mode and not will_be_deleted:
                 yield parent
             return
     stack = [path]
     while stack:
-        mode = _mode(f"{root}/{(inner := stack.pop())}")
+        inner = stack.pop()
+        mode = _mode(f"{root}/{inner}")
+        is_planned = inner in plan and _is_file_or_link(mode)
         if stat.S_ISDIR(mode):
             stack += (f"{inner}/{name}" for name in os.listdir(f"{root}/{inner}"))
-        elif mode and not (inner in plan and (stat.S_ISREG(mode) or stat.S_ISLNK(mode))):
+        elif mode and not is_planned:
             yield inner
 
 
@@ -147,11 +178,7 @@ def _carry_out(plan: dict[str, Entry | None], root: str) -> None:
         # Contents first, beside their places: a full disk or a locked folder then changes nothing.
         for path, entry in plan.items():
             if entry:
-                near = ""
-                for parent in _parents(path):
-                    if not stat.S_ISDIR(_mode(f"{root}/{parent}")):
-                        break
-                    near = parent
+                near = _nearest_folder(root, path)
                 staged[path] = os.path.join(root, near, f".anabranch-{secrets.token_hex(8)}")
                 _create(staged[path], entry, _mode(f"{root}/{path}"))
         for path in plan.keys() - staged.keys():
@@ -168,6 +195,16 @@ def _carry_out(plan: dict[str, Entry | None], root: str) -> None:
                 os.unlink(leftover)
 
 
+def _nearest_folder(root: str, path: str) -> str:
+    """The innermost of a path's folders that exists."""
+    near = ""
+    for parent in _parents(path):
+        if not stat.S_ISDIR(_mode(f"{root}/{parent}")):
+            break
+        near = parent
+    return near
+
+
 def _create(real: str, entry: Entry, replaced_mode: int) -> None:
     data = entry.blob.read()
     if entry.mode == "link":
@@ -179,11 +216,19 @@ def _create(real: str, entry: Entry, replaced_mode: int) -> None:
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with open(os.open(real, flags, 0o777 if runs else 0o666), "wb") as file:
         if stat.S_ISREG(replaced_mode):
-            bits = replaced_mode & 0o777
-            if runs != bool(bits & stat.S_IXUSR):
-                bits = bits | (bits & 0o444) >> 2 | stat.S_IXUSR if runs else bits & 0o666
-            os.fchmod(file.fileno(), bits)
+            os.fchmod(file.fileno(), _permissions(replaced_mode, runs))
         file.write(data)
+
+
+def _permissions(replaced_mode: int, runs: bool) -> int:
+    """Those of the file that is replaced. If it is made to run, whoever may read it may run it."""
+    bits = replaced_mode & 0o777
+    if runs == bool(bits & stat.S_IXUSR):
+        return bits
+    if not runs:
+        return bits & 0o666
+    readers = bits & 0o444
+    return bits | readers >> 2 | stat.S_IXUSR
 
 
 def _place(staged: str, root: str, path: str) -> None:
@@ -191,7 +236,8 @@ def _place(staged: str, root: str, path: str) -> None:
         # Looked at again: where case is folded, a link that was just made may have this name.
         if not stat.S_ISDIR(_mode(f"{root}/{parent}")):
             os.mkdir(f"{root}/{parent}")
-    if stat.S_ISDIR(_mode(real := f"{root}/{path}")):
+    real = f"{root}/{path}"
+    if stat.S_ISDIR(_mode(real)):
         for empty, _, _ in os.walk(real, topdown=False):
             os.rmdir(empty)
     os.replace(staged, real)
@@ -199,4 +245,5 @@ def _place(staged: str, root: str, path: str) -> None:
 
 def _listed(items: Iterable[str]) -> str:
     every = list(items)
-    return ", ".join(every[:10]) + (f" and {len(every) - 10} more" if len(every) > 10 else "")
+    more = f" and {len(every) - 10} more" if len(every) > 10 else ""
+    return ", ".join(every[:10]) + more

@@ -21,6 +21,7 @@ def folder_path(path: str | os.PathLike[str]) -> str:
 
 
 def import_folder(path: str | os.PathLike[str]) -> Tree:
+    """The files of a folder that are not ignored."""
     root = folder_path(path)
     if not os.path.exists(root):
         raise NotFound(f"The folder {os.fspath(path)!r} does not exist (looked for {root!r}).")
@@ -50,5 +51,8 @@ def read_entry(path: str, status: os.stat_result) -> Entry:
     if stat.S_ISLNK(status.st_mode):
         return Entry(Blob(os.fsencode(os.readlink(path))), "link")
     limits.check_size(path, status.st_size)
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
-        return Entry(Blob(file.readall()), "exec" if status.st_mode & stat.S_IXUSR else "file")
+    # It may have become a link or a pipe since it was looked at.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    with open(descriptor, "rb", buffering=0) as file:
+        blob = Blob(file.readall())
+    return Entry(blob, "exec" if status.st_mode & stat.S_IXUSR else "file")

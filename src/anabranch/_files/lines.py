@@ -1,12 +1,14 @@
 """The difference between two lists of lines, for patches, merges and blame.
 
 It is Myers's algorithm, with ties broken and changes placed as git does, since whether two edits
-merge depends on exactly where each is said to be.
+merge depends on exactly where each is said to be. There are three passes: set aside the lines that
+cannot match, search for the shortest edit of the rest, and slide each change to its usual place.
+All work on a flag for each line, which is 1 if the line was changed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from io import BytesIO
 from itertools import compress, count
 from operator import ne
@@ -33,12 +35,13 @@ def split(data: bytes) -> list[bytes]:
 
 
 def diff(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Hunk]:
+    """The changes that make `old` into `new`, in order."""
     shorter = min(len(old), len(new))
-    head = next(compress(count(), map(ne, old, new)), shorter)
-    tail = next(compress(count(), map(ne, reversed(old), reversed(new))), shorter)
-    tail = min(tail, shorter - head)
+    head = _first_difference(old, new, shorter)
+    tail = min(_first_difference(reversed(old), reversed(new), shorter), shorter - head)
     # Each has a last flag that stays 0, and serves as the one before the first too.
-    gone, come = bytearray(len(old) + 1), bytearray(len(new) + 1)
+    gone = bytearray(len(old) + 1)
+    come = bytearray(len(new) + 1)
     left = _candidates(old, new, head, tail, gone)
     right = _candidates(new, old, head, tail, come)
     lost, gained = _search([old[i] for i in left], [new[i] for i in right])
@@ -48,16 +51,29 @@ def diff(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Hunk]:
         come[right[i]] = 1
     _slide(old, gone, come)
     _slide(new, come, gone)
+    return _hunks(gone, come)
 
+
+def _first_difference(a: Iterable[Hashable], b: Iterable[Hashable], default: int) -> int:
+    # No loop in Python: most of a large file is the same in both.
+    return next(compress(count(), map(ne, a, b)), default)
+
+
+def _hunks(gone: bytearray, come: bytearray) -> list[Hunk]:
+    """Pairs the runs of flags in the old lines with those in the new."""
     hunks: list[Hunk] = []
-    i = j = 0
+    end = new_end = 0
     while True:
-        skips = [at - here for at, here in ((gone.find(1, i), i), (come.find(1, j), j)) if at >= 0]
-        if not skips:
+        distances = (gone.find(1, end) - end, come.find(1, new_end) - new_end)
+        ahead = [distance for distance in distances if distance >= 0]
+        if not ahead:
             return hunks
-        start, new_start = i + min(skips), j + min(skips)
-        i, j = gone.find(0, start), come.find(0, new_start)
-        hunks.append(Hunk(start, i, new_start, j))
+        unchanged = min(ahead)
+        start = end + unchanged
+        new_start = new_end + unchanged
+        end = gone.find(0, start)
+        new_end = come.find(0, new_start)
+        hunks.append(Hunk(start, end, new_start, new_end))
 
 
 def _candidates(
@@ -68,19 +84,23 @@ def _candidates(
     matches = dict.fromkeys(lines[head : middle.stop], 0)
     for line in filter(matches.__contains__, others):
         matches[line] += 1
+    # A line with this many matches is frequent: about the square root of the length.
     common = min(1 << (len(lines).bit_length() + 1) // 2, 1024)
     counts = [matches[lines[i]] for i in middle]
 
     def swamped(at: int) -> bool:
         # A blank line or a brace amid new text would only cut one change into several.
-        unmatched, frequent = 0, 2
+        unmatched = 0
+        frequent = 2
         for run in (counts[max(at - 100, 0) : at][::-1], counts[at + 1 : at + 101]):
             before = unmatched
             for number in run:
                 if 0 < number < common:
                     break
-                unmatched += number == 0
-                frequent += number != 0
+                if number == 0:
+                    unmatched += 1
+                else:
+                    frequent += 1
             if unmatched == before:
                 return False
         return 3 * frequent < unmatched
@@ -99,14 +119,16 @@ def _search(a: list[Hashable], b: list[Hashable]) -> tuple[list[int], list[int]]
     """The indexes to delete from `a` and to insert from `b`."""
     lost: list[int] = []
     gained: list[int] = []
-    boxes = [(0, len(a), 0, len(b))]
+    boxes = [(0, len(a), 0, len(b))]  # each compares a[x0:x1] with b[y0:y1]
     steps = 0
     while boxes:
         x0, x1, y0, y1 = boxes.pop()
         while x0 < x1 and y0 < y1 and a[x0] == b[y0]:
-            x0, y0 = x0 + 1, y0 + 1
+            x0 += 1
+            y0 += 1
         while x0 < x1 and y0 < y1 and a[x1 - 1] == b[y1 - 1]:
-            x1, y1 = x1 - 1, y1 - 1
+            x1 -= 1
+            y1 -= 1
         if x0 == x1 or y0 == y1 or steps > _MAX_STEPS:
             lost += range(x0, x1)
             gained += range(y0, y1)
@@ -122,7 +144,8 @@ def _middle(
 ) -> tuple[int, int, int]:
     """A point halfway along a shortest edit script, and the cost of reaching it."""
     # The furthest x reached on each diagonal x - y, from the start and from the end.
-    ahead, behind = {x0 - y0: x0}, {x1 - y1: x1}
+    ahead = {x0 - y0: x0}
+    behind = {x1 - y1: x1}
     odd = (x0 - y0 - x1 + y1) % 2
 
     def diagonals(centre: int, cost: int) -> range:
@@ -146,7 +169,9 @@ def _middle(
             behind[k] = x
             if not odd and k in ahead and x <= ahead[k]:
                 return x, x - k, cost
-    x, y = max(((x, x - k) for k, x in ahead.items() if x <= x1 and x - k <= y1), key=sum)
+    # Too costly, so settle for the point that has got furthest from the start.
+    points = [(x, x - k) for k, x in ahead.items() if x <= x1 and x - k <= y1]
+    x, y = max(points, key=sum)
     return x, y, _MAX_COST
 
 
@@ -157,16 +182,19 @@ def _slide(lines: Sequence[Hashable], changed: bytearray, other: bytearray) -> N
         other_end = _skip(other, other_end, start - end)
         end = changed.find(0, start)
         size = -1
-        while size != end - start:
+        while size != end - start:  # it grows when it meets another run, and then slides again
             size = end - start
             while start and lines[start - 1] == lines[end - 1]:
                 start, end, other_end = _up(changed, start, end, other, other_end)
             facing = end if other[other_end - 1] else None
             while end < len(lines) and lines[start] == lines[end]:
-                changed[start], changed[end] = 0, 1
-                start, end = start + 1, changed.find(0, end)
+                changed[start] = 0
+                changed[end] = 1
+                start += 1
+                end = changed.find(0, end)
                 other_end = other.find(0, other_end + 1)
-                facing = end if other[other_end - 1] else facing
+                if other[other_end - 1]:
+                    facing = end
         while facing is not None and end > facing:
             start, end, other_end = _up(changed, start, end, other, other_end)
 
@@ -174,7 +202,9 @@ def _slide(lines: Sequence[Hashable], changed: bytearray, other: bytearray) -> N
 def _up(
     changed: bytearray, start: int, end: int, other: bytearray, other_end: int
 ) -> tuple[int, int, int]:
-    changed[start - 1], changed[end - 1] = 1, 0
+    """Moves a run up by one line. Gives its start and end, and the end of the run that it faces."""
+    changed[start - 1] = 1
+    changed[end - 1] = 0
     return changed.rfind(0, 0, start) + 1, end - 1, other.rfind(0, 0, other_end)
 
 
@@ -182,5 +212,6 @@ def _skip(changed: bytearray, at: int, unchanged: int) -> int:
     """The position after so many unchanged lines, and after any changes that follow them."""
     while unchanged:
         stop = at + unchanged
-        at, unchanged = stop, changed.count(1, at, stop)
+        unchanged = changed.count(1, at, stop)
+        at = stop
     return changed.find(0, at)

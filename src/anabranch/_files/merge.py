@@ -1,4 +1,11 @@
-"""The merge of trees. It never fails: what it cannot combine becomes a conflict in the result."""
+"""The merge of trees. It never fails: what it cannot combine becomes a conflict in the result.
+
+A workflow has nobody to stop and ask. So a conflict is a value that keeps every side, and a tree
+that has one can be worked on, stored and merged again. Merging again must neither nest markers nor
+make a conflict vanish, which is what most of the cases here are for.
+
+The result is part of a merge's id, so stored runs replay only while these rules stay the same.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +28,7 @@ def merge_many(base: Tree, branches: Sequence[tuple[str, Tree]]) -> Tree:
     changed: dict[Tree, str] = {}
     for label, tree in branches:
         if tree != base:
-            # A label goes on a marker's line and into a stored tree.
-            changed.setdefault(tree, "".join(c if c.isprintable() else " " for c in label[:100]))
+            changed.setdefault(tree, _clean_label(label))
     if len(changed) < 2:
         return next(iter(changed), base)
 
@@ -35,14 +41,16 @@ def merge_many(base: Tree, branches: Sequence[tuple[str, Tree]]) -> Tree:
     return base.replace(entries)
 
 
+def _clean_label(label: str) -> str:
+    """A label goes on a marker's line and into a stored tree."""
+    return "".join(character if character.isprintable() else " " for character in label[:100])
+
+
 def merge_entry(base: Entry | None, changes: Sequence[Side]) -> Entry | None:
     """Combines the changes to one path."""
     distinct: dict[Entry | None, Side] = {}
     for change in changes:
-        # An untouched conflict from the same base is merged afresh, so that markers do not nest.
-        conflict = change.entry.conflict if change.entry else None
-        afresh = conflict and len(changes) > 1 and merge_entry(base, conflict.sides) == change.entry
-        for side in conflict.sides if conflict and afresh else [change]:
+        for side in _unmerged(base, change) if len(changes) > 1 else [change]:
             distinct.setdefault(side.entry, side)
     if len(distinct) == 1:
         return next(iter(distinct))
@@ -65,9 +73,18 @@ def merge_entry(base: Entry | None, changes: Sequence[Side]) -> Entry | None:
     return Entry(merged.blob, merged.mode, Conflict(kind, sides, width)) if kind else merged
 
 
+def _unmerged(base: Entry | None, change: Side) -> Sequence[Side]:
+    """An untouched conflict from the same base is merged afresh, so that markers do not nest."""
+    conflict = change.entry.conflict if change.entry else None
+    if conflict and merge_entry(base, conflict.sides) == change.entry:
+        return conflict.sides
+    return [change]
+
+
 def _merge_files(
     base: Entry | None, files: list[tuple[str, Entry]]
 ) -> tuple[Entry, Kind | None, int]:
+    """The file that tools will see, the kind of conflict if any, and its markers' width."""
     first = files[0][1]
     modes = {entry.mode for _, entry in files}
     if len(files) == 1:
@@ -83,14 +100,16 @@ def _merge_files(
         if not base or entry.blob.id != base.blob.id:
             versions.setdefault(entry.blob.id, (label, entry.blob))
     if len(versions) < 2:
-        return Entry(next((blob for _, blob in versions.values()), first.blob), mode), None, 0
+        blob = next((blob for _, blob in versions.values()), first.blob)
+        return Entry(blob, mode), None, 0
 
     old = base.blob.read() if base and base.mode != "link" else b""
     texts = [(label, blob.read()) for label, blob in versions.values()]
     if is_binary(old) or any(is_binary(data) for _, data in texts):
         return first.plain, "binary", 0
     data, width = merge_lines(old, texts)
-    return Entry(Blob(data), mode), "text" if width else None, width
+    kind: Kind | None = "text" if width else None
+    return Entry(Blob(data), mode), kind, width
 
 
 def _flatten(sides: list[Side]) -> Iterator[Side]:
@@ -105,20 +124,21 @@ def _flatten(sides: list[Side]) -> Iterator[Side]:
 
 def _move_aside(base: Tree, entries: dict[str, Entry | None], sides: dict[str, list[Side]]) -> None:
     """Where a file and a folder want one name, the folder keeps it, as in git."""
-    folders: dict[str, str] = {}
+    folders: dict[str, str] = {}  # each with the label of a side that wrote a file in it
     for path, entry in entries.items():
-        folder = path if entry else ""
-        while (folder := folder.rpartition("/")[0]) and folder not in folders:
-            folders[folder] = next(side.label for side in sides[path] if side.entry)
-    for path, rival in folders.items():
-        if not (file := entries.get(path)):
+        if entry is None:
             continue
-        label = next(side.label for side in sides[path] if side.entry)
-        suffix = re.sub(r"[^A-Za-z0-9_.-]+", "-", label)[:40]
-        parent, slash, name = path.rpartition("/")
-        while len(limits.raw(name)) > limits.MAX_NAME_BYTES - 50:
-            name = name[:-1]
-        aside = stem = f"{parent}{slash}{name}~{suffix}"
+        folder = path.rpartition("/")[0]
+        while folder and folder not in folders:
+            folders[folder] = _writer(sides[path])
+            folder = folder.rpartition("/")[0]
+
+    for path, rival in folders.items():
+        file = entries.get(path)
+        if file is None:
+            continue
+        label = _writer(sides[path])
+        aside = stem = _aside_name(path, label)
         number = 1
         while aside in entries or aside in folders or base.get(aside) or base.folder(aside):
             number += 1
@@ -126,4 +146,19 @@ def _move_aside(base: Tree, entries: dict[str, Entry | None], sides: dict[str, l
         own = (side for side in _flatten([Side(label, file)]) if side.entry)
         width = file.conflict.width if file.conflict else 0
         conflict = Conflict("folder", (*own, Side(rival, None)), width)
-        entries[path], entries[aside] = None, Entry(file.blob, file.mode, conflict)
+        entries[path] = None
+        entries[aside] = Entry(file.blob, file.mode, conflict)
+
+
+def _writer(sides: list[Side]) -> str:
+    """The label of the first side that has a file."""
+    return next(side.label for side in sides if side.entry)
+
+
+def _aside_name(path: str, label: str) -> str:
+    """`PATH~LABEL`, with room left in the name for a number."""
+    suffix = re.sub(r"[^A-Za-z0-9_.-]+", "-", label)[:40]
+    parent, slash, name = path.rpartition("/")
+    while len(limits.raw(name)) > limits.MAX_NAME_BYTES - 50:
+        name = name[:-1]
+    return f"{parent}{slash}{name}~{suffix}"

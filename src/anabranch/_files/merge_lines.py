@@ -1,4 +1,9 @@
-"""The merge of any number of versions of one text. Of two, it gives what git gives."""
+"""The merge of any number of versions of one text. Of two, it gives what git gives.
+
+Merging versions a pair at a time would nest one conflict's markers in the next. So each version is
+compared with the base, and all edits that overlap or touch form one region. Where the versions
+that changed a region agree, it is merged. Otherwise it is one conflict, with a side for each.
+"""
 
 from __future__ import annotations
 
@@ -21,48 +26,69 @@ class Merged(NamedTuple):
 
 
 class _Clash(NamedTuple):
+    """The lines that each labelled side has in one place."""
+
     labels: tuple[str, ...]
     texts: tuple[list[bytes], ...]
+
+
+class _MergedText:
+    """The result so far: plain lines, and after each clash the plain lines that follow it."""
+
+    def __init__(self) -> None:
+        self.clashes: list[_Clash] = []
+        self.plain: list[list[bytes]] = [[]]
+
+    def add(self, piece: list[bytes] | _Clash) -> None:
+        between = self.plain[-1]
+        if isinstance(piece, list):
+            between += piece
+            return
+        same_sides = bool(self.clashes) and self.clashes[-1].labels == piece.labels
+        if same_sides and _slight(between):
+            for text, more in zip(self.clashes[-1].texts, piece.texts, strict=True):
+                text += between + more
+            between.clear()
+        else:
+            self.clashes.append(piece)
+            self.plain.append([])
+
+    def joined(self, width: int, ending: bytes) -> bytes:
+        """All of it, with markers of this width and line ending around each clash."""
+        parts = list(self.plain[0])
+        for clash, lines in zip(self.clashes, self.plain[1:], strict=True):
+            parts.append(_marked(clash, width, ending))
+            parts += lines
+        return b"".join(parts)
 
 
 def merge_lines(base: bytes, versions: Sequence[tuple[str, bytes]]) -> Merged:
     """Combines labelled versions. Changes that overlap or touch, and differ, are a conflict."""
     old = split(base)
-    pieces: list[list[bytes] | _Clash] = [[]]
-
-    def add(piece: list[bytes] | _Clash) -> None:
-        # `pieces` alternates between plain lines and clashes, and ends with plain lines.
-        between = pieces[-1]
-        assert isinstance(between, list)
-        last = pieces[-2] if len(pieces) > 1 else None
-        if isinstance(piece, list):
-            between += piece
-        elif isinstance(last, _Clash) and last.labels == piece.labels and _slight(between):
-            for text, more in zip(last.texts, piece.texts, strict=True):
-                text += between + more
-            between.clear()
-        else:
-            pieces.extend((piece, []))
-
+    labels = [label for label, _ in versions]
+    contents = [data for _, data in versions]
+    merged = _MergedText()
     at = 0
-    for start, end, texts in _regions(old, [data for _, data in versions]):
-        add(old[at:start])
+    for start, end, texts in _regions(old, contents):
+        merged.add(old[at:start])
         at = end
         distinct: dict[tuple[bytes, ...], str] = {}
         for index, text in sorted(texts.items()):
-            distinct.setdefault(tuple(text), versions[index][0])
+            distinct.setdefault(tuple(text), labels[index])
         for piece in _narrow(tuple(distinct.values()), [list(text) for text in distinct]):
-            add(piece)
-    add(old[at:])
+            merged.add(piece)
+    merged.add(old[at:])
 
-    width = 0
-    if len(pieces) > 1:
-        # Wider than any that the files hold already, so that ours can be told from them.
-        found = {len(marker) for _, data in versions for marker in _MARKER.findall(data)}
-        width = max(found, default=6) + 1
-    ending = b"\r\n" if versions[0][1].partition(b"\n")[0].endswith(b"\r") else b"\n"
-    parts = (b"".join(p) if isinstance(p, list) else _marked(p, width, ending) for p in pieces)
-    return Merged(b"".join(parts), width)
+    width = _marker_width(contents) if merged.clashes else 0
+    first_line = contents[0].partition(b"\n")[0]
+    ending = b"\r\n" if first_line.endswith(b"\r") else b"\n"
+    return Merged(merged.joined(width, ending), width)
+
+
+def _marker_width(contents: list[bytes]) -> int:
+    """Wider than any that the files hold already, so that ours can be told from them."""
+    found = {len(marker) for data in contents for marker in _MARKER.findall(data)}
+    return max(found, default=6) + 1
 
 
 def _regions(
@@ -73,14 +99,15 @@ def _regions(
     for index, data in enumerate(versions):
         new = split(data)
         edits += [(hunk, index, new[hunk.new_start : hunk.new_end]) for hunk in diff(old, new)]
-    edits.sort(reverse=True)
+    edits.sort(reverse=True)  # so that the next one is popped from the end
     while edits:
         start = end = edits[-1][0].start
         texts: dict[int, list[bytes]] = {}
-        reached: dict[int, int] = {}
+        reached: dict[int, int] = {}  # by version, how far into the base its text has got
         while edits and edits[-1][0].start <= end:
             hunk, index, lines = edits.pop()
-            texts.setdefault(index, []).extend(old[reached.get(index, start) : hunk.start] + lines)
+            unchanged = old[reached.get(index, start) : hunk.start]
+            texts.setdefault(index, []).extend(unchanged + lines)
             reached[index] = hunk.end
             end = max(end, hunk.end)
         yield start, end, {index: text + old[reached[index] : end] for index, text in texts.items()}
@@ -103,15 +130,18 @@ def _narrow(labels: tuple[str, ...], texts: list[list[bytes]]) -> Iterator[list[
 
 
 def _slight(lines: list[bytes]) -> bool:
+    """Whether these lines are too few or too empty to keep two conflicts apart."""
     return len(lines) <= _NEAR or not any(re.search(rb"[A-Za-z0-9]", line) for line in lines)
 
 
 def _marked(clash: _Clash, width: int, ending: bytes) -> bytes:
-    labels = [b" " + raw(label) for label in clash.labels]
-    heads = [b"<" * width + labels[0], *(b"=" * width + label for label in labels[1:-1])]
+    """A side's label is on the marker above it, but the last one's is below it, as in git."""
+    first, *middle, last = [b" " + raw(label) for label in clash.labels]
+    rule = b"=" * width
+    heads = [b"<" * width + first, *(rule + label for label in middle), rule]
     out = []
-    for head, text in zip([*heads, b"=" * width], clash.texts, strict=True):
+    for head, text in zip(heads, clash.texts, strict=True):
         out += [head, ending, *text]
         if text and not text[-1].endswith(b"\n"):
             out.append(ending)
-    return b"".join((*out, b">" * width, labels[-1], ending))
+    return b"".join((*out, b">" * width, last, ending))

@@ -24,9 +24,13 @@ def patch(old: Tree, new: Tree) -> str:
         if before and after and (before.mode == "link") != (after.mode == "link"):
             # Git has no form for a change of type.
             out += *_file(path, before, None), *_file(path, None, after)
-        elif (before and before.plain) != (after and after.plain):
+        elif _plain(before) != _plain(after):
             out += _file(path, before, after)
     return "".join(out)
+
+
+def _plain(entry: Entry | None) -> Entry | None:
+    return None if entry is None else entry.plain
 
 
 def _quote(path: str) -> str:
@@ -38,8 +42,9 @@ def _quote(path: str) -> str:
 
 
 def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]:
-    a, b = _quote(f"a/{path}"), _quote(f"b/{path}")
-    yield f"diff --git {a} {b}\n"
+    old_name = _quote(f"a/{path}")
+    new_name = _quote(f"b/{path}")
+    yield f"diff --git {old_name} {new_name}\n"
     if before and after:
         if before.mode != after.mode:
             yield f"old mode {_MODES[before.mode]}\nnew mode {_MODES[after.mode]}\n"
@@ -47,7 +52,9 @@ def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]
         yield f"deleted file mode {_MODES[before.mode]}\n"
     elif after:
         yield f"new file mode {_MODES[after.mode]}\n"
-    old, new = (entry.blob.read() if entry else b"" for entry in (before, after))
+
+    old = before.blob.read() if before else b""
+    new = after.blob.read() if after else b""
     if old == new:
         return
     same_mode = f" {_MODES[after.mode]}" if before and after and before.mode == after.mode else ""
@@ -57,8 +64,9 @@ def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]
         return
     if after and after.mode == "link" and same_mode:
         yield f"index {_git_id(before)}..{_git_id(after)}{same_mode}\n"
-    tab = "\t" if " " in path else ""
-    yield f"--- {a + tab if before else '/dev/null'}\n+++ {b + tab if after else '/dev/null'}\n"
+    tab = "\t" if " " in path else ""  # git ends a name that has spaces with one
+    yield f"--- {old_name}{tab}\n" if before else "--- /dev/null\n"
+    yield f"+++ {new_name}{tab}\n" if after else "+++ /dev/null\n"
     yield from _hunks(split(old), split(new))
 
 
@@ -79,6 +87,7 @@ def _git_id(entry: Entry | None) -> str:
 
 
 def _literal(data: bytes) -> Iterator[str]:
+    """Binary content: compressed, in base 85, each line led by a letter that gives its length."""
     yield f"literal {len(data)}\n"
     packed = zlib.compress(data)
     for at in range(0, len(packed), len(_LENGTHS)):
@@ -95,13 +104,14 @@ def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[str]:
         else:
             groups.append([hunk])
     for group in groups:
-        first, last = group[0], group[-1]
-        lead, trail = min(_CONTEXT, first.start), min(_CONTEXT, len(old) - last.end)
+        first = group[0]
+        last = group[-1]
+        lead = min(_CONTEXT, first.start)
+        trail = min(_CONTEXT, len(old) - last.end)
+        old_span = _span(first.start - lead, last.end + trail)
+        new_span = _span(first.new_start - lead, last.new_end + trail)
+        yield f"@@ -{old_span} +{new_span} @@\n"
         at = first.start - lead
-        yield (
-            f"@@ -{_span(at, last.end + trail)} "
-            f"+{_span(first.new_start - lead, last.new_end + trail)} @@\n"
-        )
         for hunk in group:
             yield from _signed(" ", old[at : hunk.start])
             yield from _signed("-", old[hunk.start : hunk.end])
@@ -111,7 +121,13 @@ def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[str]:
 
 
 def _span(start: int, end: int) -> str:
-    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
+    """Lines count from 1. An empty span is named by the line before it."""
+    length = end - start
+    if length == 0:
+        return f"{start},0"
+    if length == 1:
+        return str(start + 1)
+    return f"{start + 1},{length}"
 
 
 def _signed(sign: str, lines: list[bytes]) -> Iterator[str]:

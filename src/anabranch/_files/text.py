@@ -47,7 +47,9 @@ def decode(data: bytes) -> Text | None:
     try:
         return Text(data[len(mark) :].decode(encoding), encoding, mark)
     except UnicodeDecodeError:
-        return None if is_binary(data) else Text(data.decode("utf-8", "surrogateescape"), None)
+        if is_binary(data):
+            return None
+        return Text(data.decode("utf-8", "surrogateescape"), encoding=None)
 
 
 def shown(text: str) -> str:

@@ -1,27 +1,45 @@
 """An immutable tree of files that shares all that it can with the tree that it was made from.
 
+Every step may change a file, and must not pay for the others. So a change makes new nodes only on
+the way to that file, and a comparison skips any two nodes with the same id.
+
 A folder of up to `_LEAF` names is one node. A larger one is split 16 ways by the hash of each
 name, again and again, so no node is large and the shape depends only on the content.
+
+A stored tree is read a node at a time, when it is looked into. A parent stores its children's
+counts, so that the number of files and the absence of conflicts are known without that.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from anabranch._files import limits
-from anabranch._files.entry import Conflict, Entry, Side
+from anabranch._files.entry import Entry
+from anabranch._files.entry_format import describe_entry, parse_entry, side_blobs
 from anabranch._objects import TREE, Blob, Read, Stored, canonical, decode, digest, encode
 from anabranch.errors import StoreError, UsageError
 
 __all__ = ["EMPTY", "Change", "Entry", "Tree"]
 
+T = TypeVar("T")
+
 _LEAF = 32
 Change: TypeAlias = tuple[str, Entry | None, Entry | None]
+"""A path, its old entry and its new one."""
 _Children: TypeAlias = "dict[str, Entry | Tree]"
 _Edits: TypeAlias = dict[str, dict[str, Entry | None]]
 """For each name in a folder, the new entries by their path below it; "" is the name itself."""
+
+
+class Counts(NamedTuple):
+    """The names in a folder or shard, and the files and conflicts anywhere below it."""
+
+    names: int
+    files: int
+    conflicts: int
 
 
 class Tree(Stored):
@@ -31,51 +49,79 @@ class Tree(Stored):
 
     _children: _Children | None
     """By name or, if `_split`, by hex digit. None until a stored node is read."""
-    _counts: tuple[int, int, int] | None
-    """Names in this shard; files and conflicts below it. A parent stores them for its children."""
+    _counts: Counts | None
     _read: Read | None
 
     def __init__(self, children: _Children, split: bool = False) -> None:
-        self._children, self._split = dict(sorted(children.items())), split
-        self.home = self._read = self._counts = None
+        self._children = dict(sorted(children.items()))
+        self._split = split
+        self._counts = None
+        self._read = None
+        self.home = None
         self.id = digest(self.encode())
 
     @classmethod
     def of(cls, files: Mapping[str, str | bytes]) -> Tree:
+        """The tree with these contents by path, which are checked against the limits."""
         entries: dict[str, Entry | None] = {}
         total = 0
         for given, data in files.items():
             path = limits.clean_path(given)
             if path in entries:
                 raise UsageError(f"The file {path!r} is given twice, once as {given!r}.")
-            entries[path] = entry = Entry(_blob(path, data))
-            total += entry.blob.size
+            blob = _blob(path, data)
+            entries[path] = Entry(blob)
+            total += blob.size
             limits.check_totals(path, len(entries), total)
         return EMPTY.replace(entries)
 
     @classmethod
-    def stored(cls, id: str, read: Read, home: object) -> Tree:
+    def stored(cls, id: str, read: Read, home: object, counts: Counts | None = None) -> Tree:
+        """A tree that is read when it is looked into."""
         if id == EMPTY.id:
             return EMPTY
-        tree = cls.__new__(cls)
-        tree.id, tree._read, tree.home = id, read, home
-        tree._children = tree._counts = None
+        tree: Tree = cls.__new__(cls)
+        tree._children = None
+        tree._counts = counts
+        tree._read = read
+        tree.home = home
+        tree.id = id
         return tree
 
     @property
     def count(self) -> int:
         """The number of files."""
-        return self._count()[1]
+        return self.counts().files
 
     @property
     def conflicts(self) -> tuple[str, ...]:
+        """The paths that are in conflict, in order."""
         return tuple(sorted(self._conflicts("")))
 
+    def counts(self) -> Counts:
+        if self._counts is None:
+            names = files = conflicts = 0
+            for child in self._open().values():
+                if isinstance(child, Tree):
+                    below = child.counts()
+                    names += below.names if self._split else 1
+                    files += below.files
+                    conflicts += below.conflicts
+                else:
+                    names += 1
+                    files += 1
+                    if child.conflict is not None:
+                        conflicts += 1
+            self._counts = Counts(names, files, conflicts)
+        return self._counts
+
     def get(self, path: str) -> Entry | None:
+        """The file at a path, if there is one."""
         found = self._find(path)
         return found if isinstance(found, Entry) else None
 
     def folder(self, path: str) -> Tree | None:
+        """The folder at a path, if there is one. "" is this folder."""
         found = self._find(path) if path else self
         return found if isinstance(found, Tree) else None
 
@@ -84,13 +130,16 @@ class Tree(Stored):
         children = self._open()
         if not self._split:
             return children
-        _load(children.values())
-        return {n: c for shard in children.values() for n, c in _tree(shard).names().items()}
+        self._load(children.values())
+        names: _Children = {}
+        for shard in children.values():
+            names |= _tree(shard).names()
+        return names
 
     def items(self, prefix: str = "") -> Iterator[tuple[str, Entry]]:
         """Every file, in order of name within each folder."""
         names = self.names()
-        _load(names.values())
+        self._load(names.values())
         for name in sorted(names):
             child = names[name]
             if isinstance(child, Entry):
@@ -99,6 +148,7 @@ class Tree(Stored):
                 yield from child.items(f"{prefix}{name}/")
 
     def write(self, path: str, data: str | bytes) -> Tree:
+        """Sets a file's content. One that was executable stays so."""
         path = limits.clean_path(path)
         old = self.get(path)
         runs = old is not None and old.mode == "exec"
@@ -106,13 +156,14 @@ class Tree(Stored):
 
     def update(self, entries: Mapping[str, Entry | None]) -> Tree:
         """Writes and deletes files. That resolves their conflicts, unless markers remain."""
-        if self._count()[2]:
+        if self.counts().conflicts:
             entries = {path: self._unresolved(path, new) for path, new in entries.items()}
         return self.replace(entries)
 
     def replace(self, entries: Mapping[str, Entry | None]) -> Tree:
         """Sets exactly these entries. A folder ends with its last file."""
         for path, entry in entries.items():
+            # Each new name is checked on the way down. These faults are of the path as a whole.
             if entry and (path.count("/") >= limits.MAX_DEPTH or path.endswith("/")):
                 limits.clean_path(path)
         return self._edit(_by_name(entries), "", 0) if entries else self
@@ -122,88 +173,112 @@ class Tree(Stored):
         return self._changes(old, "")
 
     def _unresolved(self, path: str, new: Entry | None) -> Entry | None:
+        """The new entry, still in conflict if it has the old one's markers."""
         old = self.get(path)
         if new and old and old.conflict and old.conflict.marked(new.blob.read()):
             return Entry(new.blob, new.mode, new.conflict or old.conflict)
         return new
 
     def _find(self, path: str) -> Entry | Tree | None:
-        node: Entry | Tree | None = self
+        found: Entry | Tree | None = self
         for name in path.split("/"):
-            level = 0
-            while isinstance(node, Tree) and node._open() and node._split:
-                node = node._open().get(_digit(name, level))
-                level += 1
-            if not isinstance(node, Tree):
+            if not isinstance(found, Tree):
                 return None
-            node = node._open().get(name)
-        return node
+            shard: Tree = found
+            level = 0
+            while (children := shard._open()) and shard._split:
+                shard = _tree(children.get(_digit(name, level)))
+                level += 1
+            found = children.get(name)
+        return found
 
     def _edit(self, edits: _Edits, prefix: str, level: int) -> Tree:
+        """This node with the edits made. It is `level` splits below the folder at `prefix`."""
         children = dict(self._open())
         if self._split:
-            shares: dict[str, _Edits] = {}
-            for name, below in edits.items():
-                shares.setdefault(_digit(name, level), {})[name] = below
-            for digit, share in shares.items():
-                shard = _tree(children.pop(digit, EMPTY))._edit(share, prefix, level + 1)
+            for digit, share in _by_digit(edits, level).items():
+                shard: Tree = _tree(children.pop(digit, None))
+                shard = shard._edit(share, prefix, level + 1)
                 if shard.count:
                     children[digit] = shard
-            node = Tree(children, split=True)
-            if node._count()[0] <= _LEAF:
-                node = Tree(node.names())
+            edited = Tree(children, split=True)
+            if edited.counts().names <= _LEAF:
+                edited = Tree(edited.names())
         else:
             for name, below in edits.items():
-                if child := _edited(children.pop(name, None), below, prefix, name):
+                if child := self._edit_child(children.pop(name, None), below, prefix, name):
                     children[name] = child
-            node = _shard(children, level)
-        return self if node.id == self.id else node
+            edited = _sharded(children, level)
+        return self if edited.id == self.id else edited
+
+    def _edit_child(
+        self, old: Entry | Tree | None, below: dict[str, Entry | None], prefix: str, name: str
+    ) -> Entry | Tree | None:
+        """What a name stands for after the edits at it and below it."""
+        file = below.pop("", old if isinstance(old, Entry) else None)
+        folder: Tree = _tree(old)
+        if below:
+            folder = folder._edit(_by_name(below), f"{prefix}{name}/", 0)
+        if file and folder.count:
+            raise UsageError(f"{prefix + name!r} cannot be both a file and a folder.")
+        new = folder if folder.count else file
+        if new and not old and (fault := limits.name_fault(name)):
+            raise UsageError(f"The path {prefix + name!r} cannot be used: {fault}.")
+        return new
 
     def _changes(self, old: Tree, prefix: str) -> Iterator[Change]:
         if self.id == old.id:
             return
-        after, before = self._open(), old._open()
-        shards = self._split and old._split
-        if not shards:
-            after, before = self.names(), old.names()
+        after = self._open()
+        before = old._open()
+        by_shard = self._split and old._split
+        if not by_shard:
+            after = self.names()
+            before = old.names()
         for key in {**before, **after}:
-            was, now = before.get(key), after.get(key)
+            was = before.get(key)
+            now = after.get(key)
             if was is now:
                 continue
             was_file = was if isinstance(was, Entry) else None
             now_file = now if isinstance(now, Entry) else None
             if was_file != now_file:
                 yield prefix + key, was_file, now_file
-            if was is not was_file or now is not now_file:
-                yield from _tree(now)._changes(_tree(was), prefix if shards else f"{prefix}{key}/")
+            if isinstance(was, Tree) or isinstance(now, Tree):
+                inner: Tree = _tree(now)
+                yield from inner._changes(_tree(was), prefix if by_shard else f"{prefix}{key}/")
 
     def _conflicts(self, prefix: str) -> Iterator[str]:
-        if self._count()[2]:
-            for key, child in self._open().items():
-                if isinstance(child, Tree):
-                    yield from child._conflicts(prefix if self._split else f"{prefix}{key}/")
-                elif child.conflict:
-                    yield prefix + key
-
-    def _count(self) -> tuple[int, int, int]:
-        if self._counts is None:
-            names = files = conflicts = 0
-            for child in self._open().values():
-                if isinstance(child, Tree):
-                    below = child._count()
-                else:
-                    below = 1, 1, child.conflict is not None
-                names += below[0] if self._split else 1
-                files += below[1]
-                conflicts += below[2]
-            self._counts = names, files, conflicts
-        return self._counts
+        if not self.counts().conflicts:
+            return
+        for key, child in self._open().items():
+            if isinstance(child, Tree):
+                inner: Tree = child
+                yield from inner._conflicts(prefix if self._split else f"{prefix}{key}/")
+            elif child.conflict:
+                yield prefix + key
 
     def _open(self) -> _Children:
+        """The children. Only after this is `_split` known of a stored node."""
         if self._children is None:
-            _load([self])
+            self._load([self])
         assert self._children is not None
         return self._children
+
+    @staticmethod
+    def _load(children: Iterable[Entry | Tree]) -> None:
+        """Reads stored nodes, siblings in one request since the store may be remote."""
+        batches: dict[Read, list[Tree]] = {}
+        for child in children:
+            if isinstance(child, Tree):
+                tree: Tree = child
+                if tree._children is None and tree._read:
+                    batches.setdefault(tree._read, []).append(tree)
+        for read, batch in batches.items():
+            found = read(list({tree.id for tree in batch}))
+            for child in batch:
+                unread: Tree = child
+                unread._decode(found[unread.id], read)
 
     def links(self) -> Iterator[Stored]:
         for child in self._open().values():
@@ -212,7 +287,7 @@ class Tree(Stored):
             else:
                 yield child.blob
                 if child.conflict:
-                    yield from (side.entry.blob for side in child.conflict.sides if side.entry)
+                    yield from side_blobs(child.conflict)
 
     def encode(self) -> bytes:
         # The payload is the format version and layout, then a name and a description for each
@@ -220,7 +295,10 @@ class Tree(Stored):
         children = self._open()
         fields = ["1s" if self._split else "1n"]
         for key, child in children.items():
-            fields += key, _describe(child)
+            if isinstance(child, Tree):
+                fields += key, "tree {} {} {}".format(*child.counts())
+            else:
+                fields += key, describe_entry(child)
         return encode(TREE, [link.id for link in self.links()], limits.raw("\0".join(fields)))
 
     def _decode(self, data: bytes, read: Read) -> None:
@@ -228,17 +306,8 @@ class Tree(Stored):
         layout, *fields = limits.unraw(payload).split("\0")
         links = iter(ids)
 
-        def entry(mode: Any, size: str, *conflict: Any) -> Entry:
-            if mode not in ("file", "exec", "link"):
-                raise ValueError(mode)
-            blob = Blob.stored(next(links), int(size), read, self.home)
-            if not conflict:
-                return Entry(blob, mode)
-            sides = tuple(
-                Side(limits.unraw(bytes.fromhex(label)), entry(*file) if file else None)
-                for label, *file in (side.split(":") for side in conflict[2:])
-            )
-            return Entry(blob, mode, Conflict(conflict[0], sides, int(conflict[1])))
+        def next_blob(size: int) -> Blob:
+            return Blob.stored(next(links), size, read, self.home)
 
         children: _Children = {}
         try:
@@ -248,14 +317,13 @@ class Tree(Stored):
                 # A tree may come from a packed run, and its names become paths on this machine.
                 if limits.name_fault(key):
                     raise ValueError(key)
-                mode, *rest = described.split(" ")
-                if mode == "tree":
-                    children[key] = child = Tree.stored(next(links), read, self.home)
-                    if child is not EMPTY:
-                        child._counts = int(rest[0]), int(rest[1]), int(rest[2])
+                words = described.split(" ")
+                if words[0] == "tree":
+                    counts = Counts(*map(int, words[1:4]))
+                    children[key] = Tree.stored(next(links), read, self.home, counts)
                 else:
-                    children[key] = entry(mode, *rest)
-        except (ValueError, TypeError, IndexError, StopIteration):
+                    children[key] = parse_entry(words, next_blob)
+        except (ValueError, TypeError, StopIteration):
             raise StoreError(
                 f"The stored folder {self.id} is damaged, or is from a newer Anabranch."
             ) from None
@@ -279,45 +347,28 @@ class Tree(Stored):
         return f"<Tree {self.id}>"
 
 
-def _load(nodes: Iterable[Entry | Tree]) -> None:
-    """Reads stored nodes, siblings in one request since the store may be remote."""
-    batches: dict[Read, list[Tree]] = {}
-    for node in nodes:
-        if isinstance(node, Tree) and node._children is None and node._read:
-            batches.setdefault(node._read, []).append(node)
-    for read, batch in batches.items():
-        found = read(list({node.id for node in batch}))
-        for node in batch:
-            node._decode(found[node.id], read)
-
-
-def _describe(child: Entry | Tree) -> str:
-    if isinstance(child, Tree):
-        return "tree {} {} {}".format(*child._count())
-    text = f"{child.mode} {child.blob.size}"
-    if child.conflict:
-        text += f" {child.conflict.kind} {child.conflict.width}"
-        for label, entry in child.conflict.sides:
-            text += f" {limits.raw(label).hex()}"
-            text += f":{entry.mode}:{entry.blob.size}" if entry else ""
-    return text
-
-
-def _tree(node: Entry | Tree | None) -> Tree:
-    return node if isinstance(node, Tree) else EMPTY
+def _tree(child: Entry | Tree | None) -> Tree:
+    return child if isinstance(child, Tree) else EMPTY
 
 
 def _digit(name: str, level: int) -> str:
+    """The shard that holds a name, in a node that is `level` splits below its folder."""
     return sha256(name.encode("utf-8", "surrogatepass")).hexdigest()[level]
 
 
-def _shard(children: _Children, level: int) -> Tree:
+def _by_digit(by_name: Mapping[str, T], level: int) -> dict[str, dict[str, T]]:
+    shares: dict[str, dict[str, T]] = {}
+    for name, value in by_name.items():
+        shares.setdefault(_digit(name, level), {})[name] = value
+    return shares
+
+
+def _sharded(children: _Children, level: int) -> Tree:
+    """A node with these names, split as often as it takes."""
     if len(children) <= _LEAF:
         return Tree(children)
-    shares: dict[str, _Children] = {}
-    for name, child in children.items():
-        shares.setdefault(_digit(name, level), {})[name] = child
-    return Tree({digit: _shard(share, level + 1) for digit, share in shares.items()}, split=True)
+    shares = _by_digit(children, level)
+    return Tree({digit: _sharded(share, level + 1) for digit, share in shares.items()}, split=True)
 
 
 def _by_name(entries: Mapping[str, Entry | None]) -> _Edits:
@@ -326,21 +377,6 @@ def _by_name(entries: Mapping[str, Entry | None]) -> _Edits:
         name, _, rest = path.partition("/")
         edits.setdefault(name, {})[rest] = entry
     return edits
-
-
-def _edited(
-    old: Entry | Tree | None, below: dict[str, Entry | None], prefix: str, name: str
-) -> Entry | Tree | None:
-    file = below.pop("", old if isinstance(old, Entry) else None)
-    folder = _tree(old)
-    if below:
-        folder = folder._edit(_by_name(below), f"{prefix}{name}/", 0)
-    if file and folder.count:
-        raise UsageError(f"{prefix + name!r} cannot be both a file and a folder.")
-    new = folder if folder.count else file
-    if new and not old and (fault := limits.name_fault(name)):
-        raise UsageError(f"The path {prefix + name!r} cannot be used: {fault}.")
-    return new
 
 
 def _blob(path: str, data: str | bytes) -> Blob:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class _NoSuchFile(NotFound, KeyError):
+    """A mapping must raise KeyError, whose own `str` would put the message in quotes."""
+
     __str__ = NotFound.__str__
 
 
@@ -24,7 +26,9 @@ class Files(Mapping[str, bytes]):
     __slots__ = ("_base", "_history", "_tree")
 
     def __init__(self, tree: Tree, base: Tree = EMPTY, history: History = tuple) -> None:
-        self._tree, self._base, self._history = tree, base, history
+        self._tree = tree
+        self._base = base
+        self._history = history
 
     def diff(self, old: Files) -> str:
         """The changes since `old`, as a patch that `git apply` takes."""
@@ -35,7 +39,7 @@ class Files(Mapping[str, bytes]):
                 f"diff takes another Session's files, not a {type(old).__name__}: "
                 "new.files.diff(old.files)."
             )
-        return patch(old._tree, self._tree)
+        return patch(tree_of(old), self._tree)
 
     def export(self, folder: str | os.PathLike[str]) -> list[str]:
         """Writes to `folder` what changed since the import, and gives the paths that it touched.
@@ -65,7 +69,9 @@ class Files(Mapping[str, bytes]):
         return self._tree.count
 
     def __eq__(self, other: object) -> bool:
-        return self._tree == other._tree if isinstance(other, Files) else super().__eq__(other)
+        if isinstance(other, Files):
+            return self._tree == tree_of(other)
+        return super().__eq__(other)
 
     def __reduce__(self) -> tuple[type[Files], tuple[Tree, Tree]]:
         return Files, (self._tree, self._base)

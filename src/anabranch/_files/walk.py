@@ -1,4 +1,9 @@
-"""Which files of a folder are tracked. Imports and a sandbox's snapshots share these rules."""
+"""Which files of a folder are tracked. Imports and a sandbox's snapshots share these rules.
+
+They are git's rules, applied without git: a folder need not be a repository, and a sandbox's may
+be on another machine. `pathspec` turns a pattern into a regular expression, and this module mends
+the places where that differs from git. Stores, environments and `.env` files are never tracked.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,9 @@ would take exponential time."""
 class _Pattern(NamedTuple):
     regex: re.Pattern[str]
     ignores: bool
+    """False for a pattern that starts with `!`."""
     anchored: bool
+    """Whether it is matched against the whole path, rather than the last name."""
 
 
 def _compile(line: str) -> list[_Pattern]:
@@ -59,15 +66,18 @@ class _IgnoreFile:
     def __init__(self, data: bytes) -> None:
         lines = limits.unraw(data).removeprefix("\ufeff").replace("\r\n", "\n").split("\n")
         self.patterns = [pattern for line in reversed(lines) for pattern in _compile(line)]
-        self._any = [self._union(anchored) for anchored in (False, True)]
+        # Most files match nothing, which one search tells.
+        self._any_name = self._union(anchored=False)
+        self._any_path = self._union(anchored=True)
 
     def _union(self, anchored: bool) -> re.Pattern[str]:
         sources = [p.regex.pattern for p in self.patterns if p.anchored == anchored]
-        return re.compile(re.sub(r"\(\?P<\w+>", "(?:", "|".join(sources)) or "(?!)")
+        without_group_names = re.sub(r"\(\?P<\w+>", "(?:", "|".join(sources))
+        return re.compile(without_group_names or "(?!)")
 
     def verdict(self, path: str, name: str) -> bool | None:
         """Whether the last pattern that matches ignores it. A folder's path ends in a slash."""
-        if not (self._any[False].search(name) or self._any[True].search(path)):
+        if not (self._any_name.search(name) or self._any_path.search(path)):
             return None
         for regex, ignores, anchored in self.patterns:
             subject = path if anchored else name
@@ -118,11 +128,13 @@ def outer_rules(root: str) -> Rules:
         if not name:
             return ()
         names.insert(0, name)
+    # Each file of rules, with how many folders below the top it is.
     found = [(0, f"{top}/.git/info/exclude")]
     found += [(n, os.path.join(top, *names[:n], ".gitignore")) for n in range(len(names))]
     files = [(depth, _read_rules(path)) for depth, path in reversed(found) if os.path.isfile(path)]
 
     def inside(end: int) -> Rules:
+        """The rules for the folder that is `end` names below the top."""
         return tuple(
             ("".join(f"{name}/" for name in names[depth:end]), 0, file)
             for depth, file in files

@@ -1,4 +1,11 @@
-"""Who wrote each line of a file: found by following the line back until a step made it."""
+"""Who wrote each line of a file.
+
+Nothing records that as files are written, since a command changes them out of our sight. So each
+line is followed back through the graph, by diffs, until a node has it and none of its parents do.
+
+Nodes are taken newest first. So all the lines that reach a node, by whatever path, have arrived
+before it is looked at, and each version of the file is compared once.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +14,14 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from anabranch._files import text
 from anabranch._files.entry import Entry
 from anabranch._files.limits import clean_path
-from anabranch._files.lines import diff
+from anabranch._files.lines import Hunk, diff
 from anabranch._session.graph import Node
+from anabranch._session.message import ToolCall
 from anabranch.errors import NotFound
 
 _Wanted: TypeAlias = list[tuple[int, int]]
@@ -36,56 +44,93 @@ class Line:
     """The tool call's arguments as JSON, such as a shell's command."""
 
 
-def blame(session: Node, path: str) -> list[Line]:
+class _Version(NamedTuple):
+    """A file as one node has it."""
+
+    node: Node
+    path: str
+    entry: Entry
+
+
+def blame(tip: Node, path: str) -> list[Line]:
     path = clean_path(path)
-    entry = session.tree.get(path)
+    entry = tip.tree.get(path)
     if entry is None:
         raise NotFound(f"The Session has no file {path!r}. list(session.files) names them all.")
-    read = lru_cache(maxsize=8)(_lines)
-    final = read(entry)
+    search = _LineSearch()
+    final = search.read(entry)
+    search.send(tip, path, [(index, index) for index in range(len(final))])
+
     lines: dict[int, Line] = {}
-    waiting: dict[tuple[str, str], _Wanted] = {}
-    queue: list[tuple[int, str, str, Node]] = []
+    for node, written in search.writers():
+        author, tool, arguments = _maker(node)
+        for _, at in written:
+            shown = text.shown(final[at]).removesuffix("\r")
+            lines[at] = Line(shown, author, tool, node.branch, node.id, arguments)
+    return [lines[at] for at in range(len(final))]
 
-    def send(node: Node, path: str, wanted: _Wanted) -> None:
-        if wanted and (node.id, path) not in waiting:
-            heapq.heappush(queue, (-node.generation, node.id, path, node))
-        if wanted:
-            waiting.setdefault((node.id, path), []).extend(wanted)
 
-    send(session, path, [(index, index) for index in range(len(final))])
-    while queue:
-        _, id, path, node = heapq.heappop(queue)
-        wanted = waiting.pop((id, path))
-        entry = node.tree.get(path)
-        assert entry is not None
+class _LineSearch:
+    """The lines that are on their way back, by the node and path where they have got to."""
+
+    def __init__(self) -> None:
+        self.read = lru_cache(maxsize=8)(_lines)
+        self._waiting: dict[tuple[str, str], _Wanted] = {}
+        self._queue: list[tuple[int, str, str, Node]] = []
+
+    def send(self, node: Node, path: str, wanted: _Wanted) -> None:
+        """Notes that these lines are to be explained from this node on."""
+        if not wanted:
+            return
+        if (node.id, path) not in self._waiting:
+            heapq.heappush(self._queue, (-node.generation, node.id, path, node))
+        self._waiting.setdefault((node.id, path), []).extend(wanted)
+
+    def writers(self) -> Iterator[tuple[Node, _Wanted]]:
+        """Each node that wrote any of the lines, with those that it wrote."""
+        while self._queue:
+            _, id, path, node = heapq.heappop(self._queue)
+            wanted = self._waiting.pop((id, path))
+            entry = node.tree.get(path)
+            assert entry is not None
+            version = _Version(node, path, entry)
+            earlier = self._skip_unchanged(version)
+            if earlier is not node:
+                self.send(earlier, path, wanted)
+            elif written := self._pass_to_parents(version, wanted):
+                yield node, written
+
+    def _skip_unchanged(self, version: _Version) -> Node:
+        """Goes back while the file stays the same, as far as a merge or other waiting lines."""
+        node, path, entry = version
         while len(node.parents) == 1 and _same(node, node.parents[0], path, entry):
             node = node.parents[0]
-            if (node.id, path) in waiting:
+            if (node.id, path) in self._waiting:
                 break
-        if node.id != id:
-            send(node, path, wanted)
-            continue
+        return node
 
-        sources = list(_sources(node, path, entry))
-        matches = _matches((read(old) for _, _, old in sources), read(entry))
-        for (parent, old_path, _), origins in zip(sources, matches, strict=True):
+    def _pass_to_parents(self, version: _Version, wanted: _Wanted) -> _Wanted:
+        """Sends on the lines that a parent had, and gives the rest."""
+        sources = _sources(version)
+        new = self.read(version.entry)
+        matches = _matches((self.read(source.entry) for source in sources), new)
+        for source, origins in zip(sources, matches, strict=True):
             if origins:
-                send(parent, old_path, [(origins[i], at) for i, at in wanted if i in origins])
+                kept = [(origins[i], at) for i, at in wanted if i in origins]
+                self.send(source.node, source.path, kept)
                 wanted = [(i, at) for i, at in wanted if i not in origins]
+        if version.node.step.op != "merge":
+            return wanted
+
         # A merge writes nothing but markers. Any other line is a parent's, though it moved.
-        for parent, old_path, old in sources if node.step.op == "merge" else ():
-            if wanted:
-                new, places = read(entry), {line: i for i, line in enumerate(read(old))}
-                moved = [(places[new[i]], at) for i, at in wanted if new[i] in places]
-                send(parent, old_path, moved)
-                wanted = [(i, at) for i, at in wanted if new[i] not in places]
-        if wanted:
-            author, tool, arguments = _maker(node)
-            for _, at in wanted:
-                shown = text.shown(final[at]).removesuffix("\r")
-                lines[at] = Line(shown, author, tool, node.branch, node.id, arguments)
-    return [lines[at] for at in range(len(final))]
+        for source in sources:
+            if not wanted:
+                break
+            places = {line: i for i, line in enumerate(self.read(source.entry))}
+            moved = [(places[new[i]], at) for i, at in wanted if new[i] in places]
+            self.send(source.node, source.path, moved)
+            wanted = [(i, at) for i, at in wanted if new[i] not in places]
+        return wanted
 
 
 def _lines(entry: Entry) -> list[str]:
@@ -102,20 +147,23 @@ def _same(node: Node, parent: Node, path: str, entry: Entry) -> bool:
     return old is not None and old.blob.id == entry.blob.id
 
 
-def _sources(node: Node, path: str, entry: Entry) -> Iterator[tuple[Node, str, Entry]]:
+def _sources(version: _Version) -> list[_Version]:
     """The parents' versions of a file, the likeliest source first. A move is followed."""
-    versions: dict[str, tuple[Node, str, Entry]] = {}
+    node, path, entry = version
+    by_blob: dict[str, _Version] = {}
     for parent in sorted(node.parents, key=lambda parent: parent.tree != node.tree):
         if old := parent.tree.get(path):
-            versions.setdefault(old.blob.id, (parent, path, old))
-    for parent in () if versions else node.parents:
+            by_blob.setdefault(old.blob.id, _Version(parent, path, old))
+    if entry.blob.id in by_blob:
+        return [by_blob[entry.blob.id]]
+    if by_blob:
+        return list(by_blob.values())
+
+    for parent in node.parents:
         for old_path, old, new in node.tree.changes(parent.tree):
             if old and not new and old.blob.id == entry.blob.id:
-                versions.setdefault(old.blob.id, (parent, old_path, old))
-    if entry.blob.id in versions:
-        yield versions[entry.blob.id]
-    else:
-        yield from versions.values()
+                return [_Version(parent, old_path, old)]
+    return []
 
 
 def _matches(versions: Iterator[list[str]], new: list[str]) -> Iterator[dict[int, int]]:
@@ -123,13 +171,17 @@ def _matches(versions: Iterator[list[str]], new: list[str]) -> Iterator[dict[int
 
     So each of a thousand branches is compared with its own part of the merge, not with all of it.
     """
-    if (first := next(versions, None)) is None:
+    first = next(versions, None)
+    if first is None:
         return
-    yield (kept := _origins(first, new))
-    in_first, in_new = list(kept.values()), [-1, *kept, len(new)]
+    kept = _origins(first, new)
+    yield kept
+    in_first = list(kept.values())
+    in_new = [-1, *kept, len(new)]
     for old in versions:
         origins: dict[int, int] = {}
         for start, end, old_start, old_end in diff(first, old):
+            # The stretch of `new` between the kept lines on either side of this change.
             low = in_new[bisect_left(in_first, start)] + 1
             high = in_new[bisect_left(in_first, end) + 1]
             for at, was in _origins(old[old_start:old_end], new[low:high]).items():
@@ -141,9 +193,11 @@ def _origins(old: list[str], new: list[str]) -> dict[int, int]:
     """The old index of each line that was kept, by its new one."""
     origins: dict[int, int] = {}
     at = new_at = 0
-    for start, end, new_start, new_end in [*diff(old, new), (len(old), 0, len(new), 0)]:
-        origins.update(zip(range(new_at, new_start), range(at, start), strict=True))
-        at, new_at = end, new_end
+    past_the_end = Hunk(len(old), len(old), len(new), len(new))
+    for hunk in [*diff(old, new), past_the_end]:
+        origins.update(zip(range(new_at, hunk.new_start), range(at, hunk.start), strict=True))
+        at = hunk.end
+        new_at = hunk.new_end
     return origins
 
 
@@ -156,10 +210,13 @@ def _maker(node: Node) -> tuple[str, str | None, str | None]:
         return "user", None, None
     chunk = step.chunks[-1]
     detail = chunk.detail
-    calls = detail.calls
-    if detail.index is not None:
-        turn = node
-        while turn.parents and not any(c.kind == "tool_call" for c in turn.step.chunks):
-            turn = turn.parents[0]
-        calls = tuple(call for c in turn.step.chunks for call in c.detail.calls)[detail.index :]
-    return chunk.author, detail.tool or None, calls[0].arguments if calls else None
+    calls = detail.calls if detail.index is None else _latest_calls(node)[detail.index :]
+    arguments = calls[0].arguments if calls else None
+    return chunk.author, detail.tool or None, arguments
+
+
+def _latest_calls(node: Node) -> tuple[ToolCall, ...]:
+    """The calls of the turn that a tool's result answers."""
+    while node.parents and not any(chunk.kind == "tool_call" for chunk in node.step.chunks):
+        node = node.parents[0]
+    return tuple(call for chunk in node.step.chunks for call in chunk.detail.calls)

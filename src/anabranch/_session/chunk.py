@@ -178,6 +178,7 @@ def turn(parts: Sequence[str | File], author: str) -> ChunkData:
         )
     if not isinstance(author, str) or not author:
         raise UsageError(f"A turn's author is a name, not {author!r}.")
+    text = "\n\n".join(texts)
     if author == "assistant" and not files:
-        return ChunkData("answer", author, "\n\n".join(texts), Detail(imported=True))
-    return ChunkData("message", author, "\n\n".join(texts), PLAIN, files)
+        return ChunkData("answer", author, text, Detail(imported=True))
+    return ChunkData("message", author, text, PLAIN, files)

@@ -21,25 +21,31 @@ def load_graph(
     loaded: dict[str, Node] = {}
     encoded: dict[str, Encoded] = {}
     wanted = set(ids)
-    while True:
+    # One request for each generation, and then one for all the chunks: the store may be remote.
+    while wanted:
         if known:
             loaded |= {id: node for id in wanted if (node := known.get(id)) is not None}
-        if not (wanted := {id for id in wanted if id not in loaded}):
+        unread = [id for id in wanted if id not in loaded]
+        if not unread:
             break
-        for id, data in read(list(wanted)).items():
+        for id, data in read(unread).items():
             if data[:1] != _objects.NODE:
                 raise NotFound(f"{id} is the id of a chunk or a file, not of a Session.")
             encoded[id] = Encoded(data)
         wanted = {
-            parent for id in wanted for parent in encoded[id].parents if parent not in encoded
+            parent for id in unread for parent in encoded[id].parents if parent not in encoded
         }
     steps = read_steps(encoded, read, home)
+
+    # A node is built after its parents.
     stack = list(encoded)
     while stack:
         id = stack[-1]
         if unbuilt := [parent for parent in encoded[id].parents if parent not in loaded]:
             stack += unbuilt
-        elif stack.pop() not in loaded:
+            continue
+        stack.pop()
+        if id not in loaded:
             parents = tuple([loaded[parent] for parent in encoded[id].parents])
             loaded[id] = Node(parents, steps[id], id, home)
     return loaded

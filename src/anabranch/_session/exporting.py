@@ -8,53 +8,67 @@ from typing import Any
 
 from anabranch._session import rendering
 from anabranch._session.attachment import File
+from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import PlacedChunk
+from anabranch._session.message import ToolCall
 
 
 def write_messages(entries: Iterable[PlacedChunk]) -> list[dict[str, Any]]:
     """Every agent's turn is `assistant` here. Nothing is hidden, and every call has a result."""
     messages: list[dict[str, Any]] = []
+    call_count = 0
+    # The latest turn with calls: its author and block, and the ids of those with no result yet.
+    caller = ("", "")
     open_calls: dict[int, str] = {}
-    count, caller = 0, ("", "")
 
     def close_calls() -> None:
         for id in open_calls.values():
-            messages.append({"role": "tool", "tool_call_id": id, "content": rendering.INTERRUPTED})
+            messages.append(_result(id, rendering.INTERRUPTED))
         open_calls.clear()
 
     for chunk, _, block in entries:
-        detail, kind = chunk.detail, chunk.kind
-        if detail.index in open_calls and caller == (chunk.author, block):
-            id, content = open_calls.pop(detail.index), _content(chunk.text, chunk.files)
-            messages.append({"role": "tool", "tool_call_id": id, "content": content})
+        index = chunk.detail.index
+        if index in open_calls and caller == (chunk.author, block):
+            messages.append(_result(open_calls.pop(index), _content(chunk.text, chunk.files)))
             continue
         close_calls()
-        role, text = "user", chunk.text
-        if kind in ("answer", "tool_call"):
-            role = "assistant"
-        elif kind == "system":
-            role = "developer" if chunk.author == "developer" else "system"
-        elif kind not in ("message", "feedback"):
-            text = rendering.attributed(chunk, text, block)
-        message: dict[str, Any] = {"role": role, "content": _content(text, chunk.files)}
-        if chunk.author != role and (kind == "message" or detail.imported):
-            message["name"] = chunk.author
-        if kind == "tool_call":
-            calls = [rendering.wire_call(call, count + i) for i, call in enumerate(detail.calls)]
+        message = _message(chunk, block)
+        if chunk.kind == "tool_call":
+            numbered = enumerate(chunk.detail.calls, call_count)
+            calls = [rendering.wire_call(call, number) for number, call in numbered]
             message["content"] = message["content"] or None
-            message["tool_calls"] = [
-                {
-                    "id": c.id,
-                    "type": "function",
-                    "function": {"name": c.name, "arguments": c.arguments},
-                }
-                for c in calls
-            ]
+            message["tool_calls"] = [_call(call) for call in calls]
             open_calls.update((index, call.id) for index, call in enumerate(calls))
-            count, caller = count + len(calls), (chunk.author, block)
+            call_count += len(calls)
+            caller = (chunk.author, block)
         messages.append(message)
     close_calls()
     return messages
+
+
+def _message(chunk: ChunkData, block: str) -> dict[str, Any]:
+    role = "user"
+    text = chunk.text
+    if chunk.kind in ("answer", "tool_call"):
+        role = "assistant"
+    elif chunk.kind == "system":
+        role = "developer" if chunk.author == "developer" else "system"
+    elif chunk.kind not in ("message", "feedback"):
+        text = rendering.attributed(chunk, text, block)
+    message: dict[str, Any] = {"role": role, "content": _content(text, chunk.files)}
+    came_from_outside = chunk.kind == "message" or chunk.detail.imported
+    if came_from_outside and chunk.author != role:
+        message["name"] = chunk.author
+    return message
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _result(id: str, content: object) -> dict[str, Any]:
+    return {"role": "tool", "tool_call_id": id, "content": content}
 
 
 def _content(text: str, files: tuple[File, ...]) -> str | list[dict[str, Any]]:

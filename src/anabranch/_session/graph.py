@@ -227,6 +227,7 @@ def before(node: Node) -> Node | None:
 
 
 def conversation(tip: Node) -> list[PlacedChunk]:
+    """Every chunk that a node's conversation has, oldest first."""
     entries: list[PlacedChunk] = []
     node: Node | None = tip
     while node is not None:
@@ -242,7 +243,7 @@ def first_reacher(tips: Sequence[Node]) -> dict[str, int]:
     """
     owner: dict[str, int] = {}
     queue: list[tuple[int, str, Node]] = []
-    new = 0
+    new = 0  # how many nodes in the queue the first tip has not reached
 
     def reach(node: Node, index: int) -> None:
         nonlocal new
@@ -250,16 +251,20 @@ def first_reacher(tips: Sequence[Node]) -> dict[str, int]:
         if known is None:
             heapq.heappush(queue, (-node.generation, node.id, node))
             owner[node.id] = index
-            new += index > 0
+            if index > 0:
+                new += 1
         elif index < known:
             owner[node.id] = index
-            new -= index == 0
+            if index == 0:
+                new -= 1
 
     for index, tip in enumerate(tips):
         reach(tip, index)
     while new:
+        # Newest first, so all that can reach a node has done so by the time it is taken.
         _, id, node = heapq.heappop(queue)
-        new -= owner[id] > 0
+        if owner[id] > 0:
+            new -= 1
         for parent in node.parents:
             reach(parent, owner[id])
     return {id: index for id, index in owner.items() if index}
@@ -270,7 +275,9 @@ def labels(receiver: Node, branches: Sequence[Node]) -> list[str]:
     taken = {receiver.branch}
     names = []
     for index, branch in enumerate(branches, 1):
-        name = branch.branch if branch.branch not in taken else f"{branch.branch}#{index}"
+        name = branch.branch
+        if name in taken:
+            name = f"{name}#{index}"
         taken.add(name)
         names.append(name)
     return names
@@ -281,23 +288,23 @@ def merged_entries(parents: Sequence[Node], only_answers: bool) -> list[PlacedCh
     owner = first_reacher(parents)
     merged: list[PlacedChunk] = []
     for index, label in enumerate(labels(parents[0], parents[1:]), 1):
-        block: list[PlacedChunk] = []
+        block: list[PlacedChunk] = []  # newest first
         node: Node | None = parents[index]
         while node is not None and owner.get(node.id) == index:
             block.extend(entry for entry in reversed(added(node)) if owner.get(entry.node) == index)
             node = before(node)
         if only_answers:
-            block = ([entry for entry in block if entry.chunk.kind == "answer"] or block)[:1]
-        merged.extend(
-            PlacedChunk(chunk, id, inner or label) for chunk, id, inner in reversed(block)
-        )
+            answers = [entry for entry in block if entry.chunk.kind == "answer"]
+            block = (answers or block)[:1]
+        for chunk, id, inner_label in reversed(block):
+            merged.append(PlacedChunk(chunk, id, inner_label or label))
     return merged
 
 
 def replaced(summary: Node) -> list[PlacedChunk]:
     """The entries that a summary node stands for."""
-    entries, meta = conversation(summary.parents[0]), summary.meta
-    return entries[meta["start"] : meta["end"]]
+    entries = conversation(summary.parents[0])
+    return entries[summary.meta["start"] : summary.meta["end"]]
 
 
 def detached(tip: Node) -> Node:
@@ -315,13 +322,15 @@ def detached(tip: Node) -> Node:
 
 def _special_entries(node: Node) -> tuple[PlacedChunk, ...] | None:
     """The entries of a node that adds something other than just its own chunks."""
-    step, meta = node.step, node.meta
+    step = node.step
     if step.op == "merge":
-        return tuple(merged_entries(node.parents, meta.get("chunks") == "answers"))
+        only_answers = node.meta.get("chunks") == "answers"
+        return tuple(merged_entries(node.parents, only_answers))
     if step.op == "detach":
-        pairs = zip(step.chunks, meta["blocks"], strict=True)
+        pairs = zip(step.chunks, node.meta["blocks"], strict=True)
         return tuple(PlacedChunk(chunk, node.id, block) for chunk, block in pairs)
     if step.op == "summary":
         old = conversation(node.parents[0])
-        return (*old[: meta["start"]], PlacedChunk(step.chunks[0], node.id), *old[meta["end"] :])
+        summary = PlacedChunk(step.chunks[0], node.id)
+        return (*old[: node.meta["start"]], summary, *old[node.meta["end"] :])
     return None

@@ -1,4 +1,10 @@
-"""Chunks from message lists in OpenAI's or Anthropic's style."""
+"""Chunks from message lists in OpenAI's or Anthropic's style.
+
+Both styles tie a tool's result to its call by an id that the provider chose. A chunk holds the
+call's position in its turn instead, so results are collected and put in the order of their calls.
+
+The helpers raise Python's own errors, and `read_messages` adds which message was at fault.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +15,7 @@ from typing import Any
 
 from anabranch._objects import canonical
 from anabranch._session.attachment import MAX_BYTES, File
-from anabranch._session.chunk import PLAIN, ChunkData, Detail
+from anabranch._session.chunk import PLAIN, ChunkData, Detail, Kind
 from anabranch._session.message import ToolCall
 from anabranch.errors import UsageError
 
@@ -23,16 +29,16 @@ def read_messages(messages: Iterable[Mapping[str, object]]) -> list[ChunkData]:
             f"from_messages takes a list of messages, not {type(messages).__name__}. "
             "Parse JSON first, and pass the list itself."
         )
-    reader = _Reader()
+    importer = _Importer()
     for number, message in enumerate(messages):
         try:
-            reader.read(_mapping(message))
+            importer.read(_mapping(message))
         except KeyError as error:
             raise UsageError(f"Message {number} cannot be read: {error} is missing.") from None
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"Message {number} cannot be read: {error}") from None
-    reader.flush()
-    return reader.chunks
+    importer.flush()
+    return importer.chunks
 
 
 def _mapping(value: Any) -> Mapping[str, Any]:
@@ -69,7 +75,8 @@ def _attachment(data: str, media_type: str | None, name: Any) -> File:
 
 
 def _content(parts: Iterable[Mapping[str, Any]]) -> tuple[str, tuple[File, ...]]:
-    texts, files = [], []
+    texts = []
+    files = []
     for part in parts:
         kind = part["type"]
         if kind in _TEXT:
@@ -100,40 +107,50 @@ def _call(name: Any, arguments: Any) -> ToolCall:
     return ToolCall(_string(name), _string(arguments))
 
 
-class _Reader:
+class _Importer:
+    """Takes messages one at a time, and holds results back until their round is over."""
+
     def __init__(self) -> None:
         self.chunks: list[ChunkData] = []
         self._caller = ""
         self._open: dict[int, tuple[Any, ToolCall]] = {}
+        """The calls that have no result yet, with the provider's ids, by their position."""
         self._results: dict[int, ChunkData] = {}
 
     def flush(self) -> None:
         """Ends a round of tool results, putting them in the order of their calls."""
         self.chunks += [self._results[index] for index in sorted(self._results)]
-        self._open, self._results = {}, {}
+        self._open = {}
+        self._results = {}
 
     def read(self, message: Mapping[str, Any]) -> None:
-        role, content = message["role"], message.get("content")
+        role = message["role"]
         name = _string(message.get("name") or "")
         if role == "assistant":
             self._assistant(message, name or "assistant")
         elif role in ("tool", "function"):
-            self._result(message.get("tool_call_id"), content, False)
-        elif role in ("user", "system", "developer"):
-            rest, parts = [], list(_parts(message["content"]))
-            for part in parts:
-                if part["type"] == "tool_result":
-                    failed = bool(part.get("is_error"))
-                    self._result(part["tool_use_id"], part.get("content"), failed)
-                else:
-                    rest.append(part)
-            if rest or not parts:
-                self.flush()
-                text, files = _content(rest)
-                kind = "message" if role == "user" else "system"
-                self.chunks.append(ChunkData(kind, name or role, text, PLAIN, files))  # type: ignore[arg-type]
+            self._result(message.get("tool_call_id"), message.get("content"), failed=False)
+        elif role == "user":
+            self._said(message, "message", name or role)
+        elif role in ("system", "developer"):
+            self._said(message, "system", name or role)
         else:
             raise ValueError(f"the role {role!r:.40} is not user, assistant, system or tool.")
+
+    def _said(self, message: Mapping[str, Any], kind: Kind, author: str) -> None:
+        """A turn that is not the assistant's. In Anthropic's style, it carries tools' results."""
+        parts = list(_parts(message["content"]))
+        rest = []
+        for part in parts:
+            if part["type"] == "tool_result":
+                failed = bool(part.get("is_error"))
+                self._result(part["tool_use_id"], part.get("content"), failed)
+            else:
+                rest.append(part)
+        if rest or not parts:
+            self.flush()
+            text, files = _content(rest)
+            self.chunks.append(ChunkData(kind, author, text, PLAIN, files))
 
     def _assistant(self, message: Mapping[str, Any], author: str) -> None:
         self.flush()
@@ -147,20 +164,20 @@ class _Reader:
             calls.append((call.get("id"), _call(function["name"], function.get("arguments"))))
         text, files = _content(part for part in parts if part["type"] != "tool_use")
         detail = Detail(calls=tuple(call for _, call in calls), imported=True)
-        self.chunks.append(
-            ChunkData("tool_call" if calls else "answer", author, text, detail, files)
-        )
-        self._caller, self._open = author, dict(enumerate(calls))
+        kind: Kind = "tool_call" if calls else "answer"
+        self.chunks.append(ChunkData(kind, author, text, detail, files))
+        self._caller = author
+        self._open = dict(enumerate(calls))
 
     def _result(self, id: Any, content: Any, failed: bool) -> None:
         text, files = _content(_parts(content))
-        index = next((index for index, call in self._open.items() if call[0] == id), None)
+        index = next((at for at, (call_id, _) in self._open.items() if call_id == id), None)
         if index is None:  # its call was trimmed away, so it stays as text
             detail = Detail(tool="unknown", failed=failed)
-            place = len(self._open) + len(self._results)
-            place = max([place, *self._open, *self._results]) + 1
+            taken = [*self._open, *self._results]
+            place = max([len(taken), *taken]) + 1
             self._results[place] = ChunkData("tool_result", "assistant", text, detail, files)
             return
-        tool = self._open.pop(index)[1].name
-        detail = Detail(tool=tool, index=index, failed=failed, imported=True)
+        _, call = self._open.pop(index)
+        detail = Detail(tool=call.name, index=index, failed=failed, imported=True)
         self._results[index] = ChunkData("tool_result", self._caller, text, detail, files)

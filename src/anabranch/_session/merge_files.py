@@ -1,4 +1,10 @@
-"""The files of a merge: finding what the branches started from, and combining their changes."""
+"""The files of a merge: finding what the branches started from, and combining their changes.
+
+A three-way merge needs a base, and the graph may offer none, one or several. Mostly it is the
+latest ancestor that a branch shares with those before it. Branches that merged each other have
+several such ancestors, and the merge of those serves as their base, as in git. Sessions with no
+common ancestor may still have begun with the same files.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +22,8 @@ _Nodes: TypeAlias = tuple[Node, ...]
 
 
 def merge_files(receiver: Node, branches: Sequence[Node]) -> Tree:
-    # Branches that merged each other have several bases, and the merge of those serves as their
-    # base. A long debate nests that deeply, hence the stack.
+    """The tree that has every branch's changes, with conflicts where they clash."""
+    # Bases are merged before those whose bases they are. A long debate nests that deeply.
     tips = (receiver, *branches)
     merged: dict[_Nodes, Tree] = {}
     bases: dict[_Nodes, list[_Nodes]] = {}
@@ -37,11 +43,13 @@ def merge_files(receiver: Node, branches: Sequence[Node]) -> Tree:
 
 
 def _fold(nodes: _Nodes, bases: list[Tree | None]) -> Tree:
+    """Merges the other nodes' files into the first's. Each has a base, or None if unrelated."""
     first, *others = nodes
     behind: set[Tree] = set()
     if None in bases:
         behind = {node.tree for node in graph.ancestors([first])}
-    known = [base or _common_start(first, behind, n) for base, n in zip(bases, others, strict=True)]
+    pairs = zip(bases, others, strict=True)
+    known = [base or _common_start(first, behind, other) for base, other in pairs]
     tree = first.tree
     rows = zip(known, graph.labels(first, others), others, strict=True)
     # Siblings go in together, so a file that they all changed is read and compared only once each.
@@ -69,8 +77,8 @@ def _bases(tips: _Nodes) -> list[_Nodes]:
 
     One walk serves them all, newest first, with a bit for each tip. It stops at shared history.
     """
-    reached: dict[str, int] = {}
-    settled: dict[str, int] = {}
+    reached: dict[str, int] = {}  # by node, the tips that descend from it
+    settled: dict[str, int] = {}  # by node, the tips that found a base among its descendants
     queue: list[tuple[int, str, Node]] = []
     searching: set[str] = set()
 
@@ -79,7 +87,8 @@ def _bases(tips: _Nodes) -> list[_Nodes]:
             heapq.heappush(queue, (-node.generation, node.id, node))
         reached[node.id] = reached.get(node.id, 0) | by
         settled[node.id] = settled.get(node.id, 0) | done
-        if (reached[node.id] & ~settled[node.id]) > 1:
+        unsettled = reached[node.id] & ~settled[node.id]
+        if unsettled > 1:  # the lowest bit is the first tip, which needs no base
             searching.add(node.id)
         else:
             searching.discard(node.id)
@@ -90,7 +99,7 @@ def _bases(tips: _Nodes) -> list[_Nodes]:
     while searching:
         _, id, node = heapq.heappop(queue)
         searching.discard(id)
-        shared = reached[id] & (reached[id] - 1)
+        shared = reached[id] & (reached[id] - 1)  # all the tips but the earliest
         fresh = shared & ~settled[id]
         while fresh:
             index = fresh.bit_length() - 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from html import escape
 from itertools import islice
 
@@ -10,7 +10,8 @@ from anabranch._session import graph
 from anabranch._session.graph import Node, PlacedChunk
 from anabranch._text import printable
 
-_ROWS, _CHARACTERS = 30, 2000
+_ROWS = 30
+_CHARACTERS = 2000
 _CELL = "text-align:left;vertical-align:top;padding:3px 14px 3px 0;white-space:pre-wrap"
 _BOX = "border-left:3px solid #14b8a6;padding:2px 0 2px 12px;margin:8px 0"
 # Notebooks typeset whatever stands between dollar signs, unless it is in one of these.
@@ -24,14 +25,19 @@ def _text(text: str) -> str:
 
 def box(title: str, about: str, rows: Sequence[Sequence[str]]) -> str:
     """A heading, and the last rows of a table. All that it is given is text."""
-    left = len(rows) - _ROWS
-    shown: Iterable[Sequence[str]] = [[f"{left:,} earlier"], *rows[left:]] if left > 0 else rows
-    cells = ("".join(f'<td style="{_CELL}">{_text(cell)}</td>' for cell in row) for row in shown)
+    left_out = len(rows) - _ROWS
+    if left_out > 0:
+        rows = [[f"{left_out:,} earlier"], *rows[left_out:]]
     return (
         f'<div class="{_NO_MATHS}" style="{_BOX}"><b>{_text(title)}</b> '
         f'<span style="opacity:.7">{_text(about)}</span>'
-        f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table></div>"
+        f"<table>{''.join(map(_table_row, rows))}</table></div>"
     )
+
+
+def _table_row(row: Sequence[str]) -> str:
+    cells = "".join(f'<td style="{_CELL}">{_text(cell)}</td>' for cell in row)
+    return f"<tr>{cells}</tr>"
 
 
 def session_html(node: Node) -> str:

@@ -1,4 +1,9 @@
-"""Where a Session's commands run. This is only the description; `sandboxes` acts on it."""
+"""Where a Session's commands run. This is only the description; `sandboxes` acts on it.
+
+The description is stored with the Session and is part of its id, yet it may hold secrets. So a
+secret from the environment is described by its variable's name, and a literal one by a token that
+only a process which was given the same secret can resolve.
+"""
 
 from __future__ import annotations
 
@@ -42,23 +47,24 @@ class Sandbox:
             raise UsageError(f'A sandbox is a name such as "local" or an ab.Sandbox, not {spec!r}.')
         if isinstance(read_only, str | os.PathLike):
             raise UsageError(f"read_only is a list of folders. Write read_only=[{read_only!r}].")
-        self.spec, self.network = spec, bool(network)
+        self.spec = spec
+        self.network = bool(network)
         self.env: Mapping[str, str | Secret] = dict(env or {})
         self.read_only = tuple(os.path.abspath(os.path.expanduser(path)) for path in read_only)
         self.options: Mapping[str, object] = options
         if not all(isinstance(value, str | Secret) for value in self.env.values()):
             raise UsageError("Each value of a sandbox's env is a string or an ab.Secret.")
-        settings = {"network": self.network, "env": self.env, "read_only": self.read_only}
-        settings = {name: value for name, value in settings.items() if value} | options
+        common = {"network": self.network, "env": self.env, "read_only": self.read_only}
+        settings = {name: value for name, value in common.items() if value} | options
         try:
-            plain = msgspec.json.encode(settings, enc_hook=_describe, order="sorted")
+            plain = msgspec.json.encode(settings, enc_hook=_describe_secret, order="sorted")
         except (TypeError, RecursionError) as error:
             raise UsageError(f"A sandbox's settings must be JSON or ab.Secret: {error}") from None
         self._described: Json = [spec, plain.decode()] if settings else spec
 
     @classmethod
     def _restore(cls, described: Json) -> Sandbox:
-        # Pickles name this method.
+        """Pickles name this method, so it must stay."""
         return restore_sandbox(described)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,8 +103,8 @@ def restore_sandbox(described: Json) -> Sandbox:
     return sandbox
 
 
-class _Lost(Secret):
-    """A literal secret of a stored Session that this process has not been given."""
+class _StoredSecret(Secret):
+    """A literal secret of a stored Session. This process may not have been given its value."""
 
     __slots__ = ("token",)
 
@@ -115,12 +121,12 @@ class _Lost(Secret):
         )
 
 
-def _describe(value: object) -> Json:
+def _describe_secret(value: object) -> Json:
     if not isinstance(value, Secret):
         raise TypeError(f"{type(value).__name__} is neither")
     if value.variable:
         return {"$env": value.variable}
-    if isinstance(value, _Lost):
+    if isinstance(value, _StoredSecret):
         return {"$secret": value.token}
     from hashlib import pbkdf2_hmac
 
@@ -131,6 +137,7 @@ def _describe(value: object) -> Json:
 
 
 def _revive(value: Json) -> Any:
+    """Stored settings, with a Secret wherever one was described."""
     if isinstance(value, list):
         return [_revive(item) for item in value]
     if not isinstance(value, dict):
@@ -138,7 +145,7 @@ def _revive(value: Json) -> Any:
     if "$env" in value:
         return Secret.env(value["$env"])
     if "$secret" in value:
-        return _Lost(value["$secret"])
+        return _StoredSecret(value["$secret"])
     return {name: _revive(item) for name, item in value.items()}
 
 

@@ -1,13 +1,20 @@
-"""The one pure function from a Session and an agent to the messages that a model is sent.
+"""The one pure function from a node and an agent to the messages that a model is sent.
+
+A conversation is not a valid request. It has many authors, merged branches, and calls that never
+got a result. So an agent's own turns become `assistant` and `tool` messages, everything else
+becomes a `user` message that names its author, and gaps are filled so that any provider takes it.
 
 It is a fold over the conversation, and nodes remember its state. So a step costs what it adds,
 appending never changes earlier messages, and branches share the messages before their fork.
+
+Request digests cover the result. Change one byte of it, and stored runs no longer replay.
 """
 
 from __future__ import annotations
 
+import math
 from hashlib import sha256
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -22,6 +29,10 @@ LARGE = 500
 MASKABLE = 200
 """Shorter tool output costs little more than a reference to it."""
 _WORK = frozenset({"tool_call", "tool_result", "feedback"})
+
+# Lists that copies of a prompt share: None, or all the earlier items and then the latest.
+_Messages: TypeAlias = "tuple[_Messages, Message] | None"
+_Texts: TypeAlias = "tuple[_Texts, str] | None"
 
 
 class Cut(NamedTuple):
@@ -45,6 +56,7 @@ class Audience(NamedTuple):
 
 
 def is_own(entry: PlacedChunk, agent: str) -> bool:
+    """Whether the agent takes this for its own turn. What a merge brought in never is."""
     chunk = entry.chunk
     return not entry.block and (chunk.detail.imported or chunk.author == agent)
 
@@ -56,9 +68,11 @@ def hiding(entry: PlacedChunk, position: int, agent: str, cut: Cut) -> str | Non
         return "dropped"
     # A `tool.call` step is the workflow's doing, so its result is meant for later agents.
     is_step = chunk.kind == "tool_result" and chunk.detail.index is None
-    if cut.answers and chunk.kind in _WORK and not is_step and not is_own(entry, agent):
+    is_work = chunk.kind in _WORK and not is_step
+    if cut.answers and is_work and not is_own(entry, agent):
         return "dropped"
-    if position < cut.masked and chunk.kind == "tool_result" and len(chunk.text) >= MASKABLE:
+    is_maskable = chunk.kind == "tool_result" and len(chunk.text) >= MASKABLE
+    if position < cut.masked and is_maskable:
         return "masked"
     return "clipped" if rendering.is_clipped(chunk) else None
 
@@ -69,69 +83,96 @@ def _digest(message: Message) -> bytes:
     return sha256(msgspec.msgpack.encode(fields)).digest()
 
 
-class Prompt(msgspec.Struct, eq=False):
-    """The state of the fold. Copies share their lists, which are chains of pairs."""
+class _Rendered(NamedTuple):
+    """A chunk as every agent but its author sees it, with what that was made from."""
 
-    reader: Audience
+    block: str
+    text: str
+    message: Message
+    digest: bytes
+
+
+class Prompt(msgspec.Struct, eq=False):
+    """The state of the fold. A copy takes constant time, since it shares its lists."""
+
+    audience: Audience
     digest: bytes
     """Covers the head and every message."""
-    chain: tuple[object, Message] | None = None
-    large: tuple[object, str] | None = None
+    chain: _Messages = None
+    large: _Texts = None
+    """The large texts that were sent."""
     hashes: set[int] = set()
     """Of the large texts of this fold and its copies, so that a new one is not looked for."""
     length: int = 0
+    """The number of messages."""
     position: int = 0
+    """The number of the conversation's entries that were read."""
     calls: int = 0
+    """The number of tool calls, from which the next one gets its id."""
     open: tuple[tuple[int, ToolCall], ...] = ()
+    """The latest turn's calls that have no result yet, each with its index in that turn."""
     has_references: bool = False
+    """Whether any text was replaced by a reference, which the agent needs a tool to follow."""
     shared: int = 0
+    """How many messages other requests are likely to start with too."""
     shared_digest: bytes = b""
+    """The digest as it was after those."""
     first_digest: bytes = b""
+    """The digest as it was after the first message."""
 
     def messages(self) -> list[Message]:
-        messages, link = [], self.chain
+        messages = []
+        link = self.chain
         while link:
-            link, message = link  # type: ignore[assignment]
+            link, message = link
             messages.append(message)
         messages.reverse()
         return messages
 
-    def _push(self, message: Message, digest: bytes | None = None) -> None:
-        self.chain = self.chain, message
-        self.digest = sha256(self.digest + (digest or _digest(message))).digest()
-        self.first_digest = self.first_digest or self.digest
-        self.length += 1
+    def prefix(self) -> str:
+        """Names everything so far, for reasoning that is valid only after exactly this."""
+        return self.digest[:12].hex()
 
-    def _close_calls(self, before: float = float("inf")) -> None:
-        while self.open and self.open[0][0] < before:
-            self._push(Message("tool", rendering.INTERRUPTED, call=self.open[0][1], failed=True))
-            self.open = self.open[1:]
+    def copy(self) -> Prompt:
+        return msgspec.structs.replace(self)
 
-    def _yield_turn(self) -> None:
+    def add_node(self, node: Node) -> None:
+        """Goes on with what a node adds to the conversation."""
+        if _branches_off(node):
+            self.shared = self.length
+            self.shared_digest = self.digest
+        for entry in graph.added(node):
+            self._add(entry)
+        if node.step.op == "merge" and (conflicts := node.tree.conflicts):
+            self._close_calls()
+            self._push(Message("user", rendering.conflicts(conflicts)))
+
+    def yield_turn(self) -> None:
         """Makes it the assistant's turn to speak."""
         self._close_calls()
         if self.chain is None or self.chain[1].role == "assistant":
             self._push(Message("user", rendering.CONTINUE))
 
-    def _text(self, chunk: ChunkData, hidden: str | None, may_refer: bool) -> str:
-        text = chunk.text
-        if hidden:
-            self.has_references = True
-            return rendering.masked(chunk) if hidden == "masked" else rendering.clipped(chunk)
-        if len(text) >= LARGE:
-            link = self.large if hash(text) in self.hashes else None
-            while link and link[1] != text:
-                link = link[0]  # type: ignore[assignment]
-            if link is None:
-                self.large = self.large, text
-                self.hashes.add(hash(text))
-            elif may_refer:
-                return rendering.repeated(chunk)
-        return text
+    def _push(self, message: Message, digest: bytes | None = None) -> None:
+        self.chain = (self.chain, message)
+        self.digest = sha256(self.digest + (digest or _digest(message))).digest()
+        self.first_digest = self.first_digest or self.digest
+        self.length += 1
+
+    def _close_calls(self, before: float = math.inf) -> None:
+        """Answers the open calls below this index with a note that they were interrupted."""
+        while self.open and self.open[0][0] < before:
+            self._push(Message("tool", rendering.INTERRUPTED, call=self._next_call(), failed=True))
+
+    def _next_call(self) -> ToolCall:
+        """Takes the first of the open calls."""
+        _, call = self.open[0]
+        self.open = self.open[1:]
+        return call
 
     def _add(self, entry: PlacedChunk) -> None:
-        chunk, detail = entry.chunk, entry.chunk.detail
-        agent, _, cut = self.reader
+        chunk = entry.chunk
+        agent, _, cut = self.audience
         hidden = hiding(entry, self.position, agent, cut)
         self.position += 1
         if hidden == "dropped":
@@ -139,74 +180,102 @@ class Prompt(msgspec.Struct, eq=False):
                 self._close_calls()
                 self._push(Message("user", rendering.dropped(cut.dropped - 1)))
             return
+
         own = is_own(entry, agent)
         if own and chunk.kind in ("answer", "tool_call"):
             self._add_own_turn(chunk)
             return
-        # Asking the same thing again is meant, so the user's own turns are never shortened.
-        text = self._text(chunk, hidden, bool(entry.block) or chunk.kind != "message")
-        if own and detail.index is not None and any(i == detail.index for i, _ in self.open):
-            self._close_calls(before=detail.index)
-            call, self.open = self.open[0][1], self.open[1:]
-            text = text if text.strip() else "(no output)"
-            self._push(Message("tool", text, chunk.files, call=call, failed=detail.failed))
+        text = self._shown_text(entry, hidden)
+        index = chunk.detail.index
+        if own and index is not None and any(index == waiting for waiting, _ in self.open):
+            self._add_result(chunk, index, text)
             return
         self._close_calls()
         if own and chunk.kind == "feedback":
             self._push(Message("user", text))
-            return
-        # Every agent but its author sees the same message, so the chunk keeps it.
-        cached = chunk.rendered
-        if cached is None or cached[:2] != (entry.block, text):
-            message = Message("user", rendering.attributed(chunk, text, entry.block), chunk.files)
-            cached = chunk.rendered = entry.block, text, message, _digest(message)
-        self._push(*cached[2:])
+        else:
+            self._add_attributed(entry, text)
 
     def _add_own_turn(self, chunk: ChunkData) -> None:
-        self._yield_turn()
+        self.yield_turn()
         detail = chunk.detail
-        calls = [rendering.wire_call(c, self.calls + i) for i, c in enumerate(detail.calls)]
-        unchanged = detail.reasoning is not None and detail.prefix == self.prefix()
-        text = chunk.text if chunk.text.strip() else "" if calls else "(no answer)"
-        reasoning = detail.reasoning if unchanged else None
-        self._push(Message("assistant", text, calls=tuple(calls), reasoning=reasoning))
+        numbered = enumerate(detail.calls, self.calls)
+        calls = tuple([rendering.wire_call(call, number) for number, call in numbered])
+        text = chunk.text
+        if not text.strip():
+            text = "" if calls else "(no answer)"
+        reasoning = detail.reasoning
+        if reasoning is not None and detail.prefix != self.prefix():
+            reasoning = None
+        self._push(Message("assistant", text, calls=calls, reasoning=reasoning))
         self.calls += len(calls)
         self.open = tuple(enumerate(calls))
 
-    def prefix(self) -> str:
-        """Names everything so far, for reasoning that is valid only after exactly this."""
-        return self.digest[:12].hex()
+    def _add_result(self, chunk: ChunkData, index: int, text: str) -> None:
+        self._close_calls(before=index)
+        if not text.strip():
+            text = "(no output)"
+        call = self._next_call()
+        self._push(Message("tool", text, chunk.files, call=call, failed=chunk.detail.failed))
+
+    def _add_attributed(self, entry: PlacedChunk, text: str) -> None:
+        # Every agent but its author sees the same message, so the chunk keeps it.
+        chunk, _, block = entry
+        rendered: _Rendered | None = chunk.rendered
+        if rendered is None or rendered.block != block or rendered.text != text:
+            message = Message("user", rendering.attributed(chunk, text, block), chunk.files)
+            rendered = _Rendered(block, text, message, _digest(message))
+            chunk.rendered = rendered
+        self._push(rendered.message, rendered.digest)
+
+    def _shown_text(self, entry: PlacedChunk, hidden: str | None) -> str:
+        """A chunk's text, or what stands for it if it is hidden or was sent before."""
+        chunk = entry.chunk
+        if hidden:
+            self.has_references = True
+            return rendering.masked(chunk) if hidden == "masked" else rendering.clipped(chunk)
+        text = chunk.text
+        if len(text) < LARGE:
+            return text
+        if not self._was_sent(text):
+            self.large = (self.large, text)
+            self.hashes.add(hash(text))
+            return text
+        # Asking the same thing again is meant, so the user's own turns are never shortened.
+        is_users_turn = chunk.kind == "message" and not entry.block
+        return text if is_users_turn else rendering.repeated(chunk)
+
+    def _was_sent(self, text: str) -> bool:
+        link = self.large if hash(text) in self.hashes else None
+        while link:
+            link, sent = link
+            if sent == text:
+                return True
+        return False
 
 
-def project(session: Node, reader: Audience) -> Prompt:
+def project(tip: Node, audience: Audience) -> Prompt:
     """The finished prompt: every call has a result, and it ends on a turn to answer."""
     unread: list[Node] = []
-    node: Node | None = session
-    while node is not None and (node.prompt is None or node.prompt.reader != reader):
+    node: Node | None = tip
+    while node is not None and (node.prompt is None or node.prompt.audience != audience):
         unread.append(node)
         node = graph.before(node)
-    prompt: Prompt = Prompt(reader, reader.head) if node is None else node.prompt.__copy__()
+    prompt: Prompt = Prompt(audience, audience.head) if node is None else node.prompt.copy()
+
+    fork_point = tip.parents[0] if tip.step.op in ("fork", "say") else None
     for node in reversed(unread):
-        if _branches_off(node):
-            prompt.shared, prompt.shared_digest = prompt.length, prompt.digest
-        for entry in graph.added(node):
-            prompt._add(entry)
-        if node.step.op == "merge" and node.tree.conflicts:
-            prompt._close_calls()
-            prompt._push(Message("user", rendering.conflicts(node.tree.conflicts)))
-        # A node remembers one reader. The tip and a fork's parent are where this one comes back.
-        if node.prompt is None or node is session or node is _fork_point(session):
-            node.prompt = prompt.__copy__()  # type: ignore[attr-defined]
-    prompt._yield_turn()
+        prompt.add_node(node)
+        # A node remembers one audience. The tip and a fork's parent are where this one comes back.
+        if node.prompt is None or node is tip or node is fork_point:
+            node.prompt = prompt.copy()
+    prompt.yield_turn()
     return prompt
 
 
 def _branches_off(node: Node) -> bool:
     """Whether other requests are likely to start with all that comes before this node."""
     # A fan-out labels every branch, also over Sessions that parted earlier or share nothing.
-    by_hand = node.step.op == "fork" and not node.branch.endswith("]")
-    return by_hand or (bool(node.parents) and node.parents[0].uses > 1)
-
-
-def _fork_point(session: Node) -> Node | None:
-    return session.parents[0] if session.step.op in ("fork", "say") else None
+    forked_by_hand = node.step.op == "fork" and not node.branch.endswith("]")
+    has_siblings = bool(node.parents) and node.parents[0].uses > 1
+    return forked_by_hand or has_siblings

@@ -44,11 +44,25 @@ _decode = msgspec.msgpack.Decoder(_Payload).decode
 
 
 def encode_node(parents: Sequence[str], step: Step) -> bytes:
-    links = [*parents, *[chunk.id for chunk in step.chunks]]
-    links += [tree.id for tree in (step.tree, step.base) if tree is not None]
-    counts = len(parents), len(step.chunks), step.tree is not None
-    sandbox = step.sandbox and describe_sandbox(step.sandbox)
-    fields = (step.op, *counts, step.receipt, step.usage, step.meta, step.branch, sandbox)
+    """The links are the parents, the chunks, the tree and the base. The payload counts them."""
+    links = list(parents)
+    for chunk in step.chunks:
+        links.append(chunk.id)
+    if step.tree is not None:
+        links.append(step.tree.id)
+    if step.base is not None:
+        links.append(step.base.id)
+    fields: _Payload = (
+        step.op,
+        len(parents),
+        len(step.chunks),
+        step.tree is not None,
+        step.receipt,
+        step.usage,
+        step.meta,
+        step.branch,
+        None if step.sandbox is None else describe_sandbox(step.sandbox),
+    )
     return _objects.encode(_objects.NODE, links, msgspec.msgpack.encode(fields))
 
 
@@ -60,24 +74,21 @@ class Encoded:
     def __init__(self, data: bytes) -> None:
         _, links, payload = _objects.decode(data)
         self._fields = _decode(payload)
-        parents, chunks = self._fields[1:3]
-        self.parents, self.chunks = links[:parents], links[parents : parents + chunks]
-        self._trees = links[parents + chunks :]
+        parent_count, chunk_count = self._fields[1:3]
+        first_tree = parent_count + chunk_count
+        self.parents = links[:parent_count]
+        self.chunks = links[parent_count:first_tree]
+        self._trees = links[first_tree:]
 
     def step(self, chunks: dict[str, ChunkData], read: Read, home: object) -> Step:
+        """Its step, given its chunks by id. The trees are read when they are used."""
         op, _, _, has_tree, receipt, usage, meta, branch, sandbox = self._fields
         trees = [Tree.stored(id, read, home) for id in self._trees]
-        return Step(
-            op,
-            tuple([chunks[id] for id in self.chunks]),
-            trees.pop(0) if has_tree else None,
-            receipt,
-            usage,
-            meta,
-            branch,
-            None if sandbox is None else restore_sandbox(sandbox),
-            trees[0] if trees else None,
-        )
+        tree = trees.pop(0) if has_tree else None
+        base = trees[0] if trees else None
+        own_chunks = tuple([chunks[id] for id in self.chunks])
+        placement = None if sandbox is None else restore_sandbox(sandbox)
+        return Step(op, own_chunks, tree, receipt, usage, meta, branch, placement, base)
 
 
 def read_steps(nodes: dict[str, Encoded], read: Read, home: object) -> dict[str, Step]:

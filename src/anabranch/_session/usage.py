@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import msgspec
 
+from anabranch._text import count
+
 
 class Usage(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Requests, tokens and cost in US dollars. `cost` is None where a price is unknown.
@@ -26,12 +28,13 @@ class Usage(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: Usage) -> Usage:
+        cost = None if self.cost is None or other.cost is None else self.cost + other.cost
         return Usage(
             self.requests + other.requests,
             self.input_tokens + other.input_tokens,
             self.cached_tokens + other.cached_tokens,
             self.output_tokens + other.output_tokens,
-            None if self.cost is None or other.cost is None else self.cost + other.cost,
+            cost,
         )
 
     def __iter__(self) -> Iterator[tuple[str, float | None]]:
@@ -42,7 +45,7 @@ class Usage(msgspec.Struct, frozen=True, array_like=True, gc=False):
         cached = f" ({self.cached_tokens:,} cached)" if self.cached_tokens else ""
         cost = "cost unknown" if self.cost is None else f"${self.cost:,.4f}"
         return (
-            f"{self.requests:,} request{'s' * (self.requests != 1)}, "
+            f"{count(self.requests, 'request')}, "
             f"{self.input_tokens:,} tokens in{cached}, {self.output_tokens:,} out, {cost}"
         )
 

@@ -1,4 +1,11 @@
-"""Users' typed values, to and from the JSON that is recorded."""
+"""Users' typed values, to and from the JSON that is recorded.
+
+Code must get the same value live as on replay, and nothing may be unpickled from a store. So a
+value always reaches code through its recorded JSON, and a `Codec` gives it its type again. Where
+that would lose something, `Codec.holds` says so.
+
+Pydantic does the work, and is imported only when a value needs it, since it is slow to import.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +45,8 @@ class Codec:
         """Names the type in another process that has the same code."""
         if isinstance(annotation, type):
             self.key = f"{annotation.__module__}:{annotation.__qualname__}"
-        if _by_key.setdefault(self.key, self).annotation != annotation:
+        first_of_its_name = _by_key.setdefault(self.key, self)
+        if first_of_its_name.annotation != annotation:
             _ambiguous.add(self.key)
 
     @staticmethod
@@ -85,7 +93,8 @@ def _spell(annotation: Any) -> str:
 
     A model is told it after a wrong answer, so it is part of a recorded request.
     """
-    origin, inner = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    inner = get_args(annotation)
     if origin is Annotated:
         return _spell(inner[0])
     if origin is Literal:
@@ -96,7 +105,9 @@ def _spell(annotation: Any) -> str:
         return f"{_spell(origin)}[{', '.join(map(_spell, inner))}]"
     if annotation is type(None):
         return "None"
-    return "..." if annotation is ... else str(getattr(annotation, "__name__", annotation))
+    if annotation is ...:
+        return "..."
+    return str(getattr(annotation, "__name__", annotation))
 
 
 _by_key: WeakValueDictionary[str, Codec] = WeakValueDictionary()
@@ -106,6 +117,7 @@ _ambiguous: set[str] = set()
 
 def type_key(decode: Callable[[str], Any] | None) -> str | None:
     """The name of the type that a Session decodes its output to."""
+    # A typed decoder is a method of a Codec, or of something that has one.
     owner = getattr(decode, "__self__", None)
     codec = getattr(owner, "codec", owner)
     return canonical(codec.key) if isinstance(codec, Codec) else None
@@ -141,11 +153,12 @@ def dump(value: object) -> str:
         try:
             plain = to_jsonable_python(value, by_alias=True, fallback=str, bytes_mode="base64")
         except ValueError:
-            plain = _spelled(value)
+            plain = _printed(value)
         return scrub(canonical(json.dumps(plain, ensure_ascii=False)))
 
 
-def _spelled(value: object) -> str:
+def _printed(value: object) -> str:
+    """Text for a value that has no JSON form at all."""
     from pprint import pformat
 
     try:  # `repr` takes quadratic time in the depth

@@ -8,9 +8,9 @@ from anabranch._files.entry import Entry
 from anabranch._session.graph import Node
 
 
-def versions(session: Node) -> Iterator[tuple[str, Entry | None]]:
+def versions(tip: Node) -> Iterator[tuple[str, Entry | None]]:
     """Each change along the chain of first parents, newest first."""
-    node: Node | None = session
+    node: Node | None = tip
     while node is not None:
         parent = node.parents[0] if node.parents else None
         before = node.step.base if parent is None else parent.tree
