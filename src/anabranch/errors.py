@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    # The one import that points up, and only for this annotation: users' type checkers must see
+    # that `error.session` is a Session, and a Session's own methods raise these errors.
     from anabranch._session.session import Session
 
 

@@ -51,9 +51,9 @@ def new_session(args: Args) -> Session:
     if args.files == "":  # an unset shell variable, which would mean the current folder
         raise UsageError("--files is empty. Name a folder; the current one is `.`.")
     if args.sandbox is not None:
-        from anabranch.sandboxes._pool import _BUILTIN
+        from anabranch.sandboxes._pool import BUILTIN
 
-        _plugins.find("sandboxes", args.sandbox.partition(":")[0], _BUILTIN)
+        _plugins.find("sandboxes", args.sandbox.partition(":")[0], BUILTIN)
     parts = [] if (prompt := _prompt(args)) is None else [prompt]
     return Session(*parts, files=args.files, sandbox=args.sandbox)
 

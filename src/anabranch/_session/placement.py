@@ -47,11 +47,11 @@ class Sandbox:
             raise UsageError(f'A sandbox is a name such as "local" or an ab.Sandbox, not {spec!r}.')
         if isinstance(read_only, str | os.PathLike):
             raise UsageError(f"read_only is a list of folders. Write read_only=[{read_only!r}].")
-        self.spec = spec
-        self.network = bool(network)
         self.env: Mapping[str, str | Secret] = dict(env or {})
         self.read_only = tuple(os.path.abspath(os.path.expanduser(path)) for path in read_only)
         self.options: Mapping[str, object] = options
+        self.spec = spec
+        self.network = bool(network)
         if not all(isinstance(value, str | Secret) for value in self.env.values()):
             raise UsageError("Each value of a sandbox's env is a string or an ab.Secret.")
         common = {"network": self.network, "env": self.env, "read_only": self.read_only}

@@ -1,4 +1,9 @@
-"""One command from start to end: lend a box, bring it to the tree, run, see what changed."""
+"""One command from start to end: lend a box, bring it to the tree, run, see what changed.
+
+A box can die at any point. Until the command has started, another box serves as well. After that,
+it is run again only if it can change nothing but its workspace, and only once, since it may be
+what killed the box.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, ToolError
 from anabranch.sandboxes._options import Limits, check_variable, parse, repeatable
 from anabranch.sandboxes._output import Capture, CommandResult
-from anabranch.sandboxes._pool import Slot, Turn, pool_for
+from anabranch.sandboxes._pool import BoxSlot, Loan, pool_for
 from anabranch.sandboxes._protocol import Chain, Command, Lost
 
 MAX_COMMAND_BYTES = 100_000
@@ -25,7 +30,7 @@ _ATTEMPTS = 3
 
 
 @dataclass(repr=False)
-class Execution:
+class CommandExecution:
     """A command and, once it has run, its effects. They are here even if it was cancelled."""
 
     text: str
@@ -41,10 +46,12 @@ class Execution:
     @classmethod
     def of(
         cls, text: str, stdin: object, timeout: object, sandbox: Sandbox, origin: str | None
-    ) -> Execution:
+    ) -> CommandExecution:
+        """Checks what a tool gave, and the sandbox's settings."""
         if not isinstance(text, str) or "\0" in text:
             raise ToolError("A command is text without NUL characters.")
-        if len((text := canonical(text)).encode()) > MAX_COMMAND_BYTES:
+        text = canonical(text)
+        if len(text.encode()) > MAX_COMMAND_BYTES:
             raise ToolError(
                 f"A command may have {MAX_COMMAND_BYTES:,} bytes. Write it to a file and run that."
             )
@@ -63,33 +70,38 @@ class Execution:
 
     async def run(self, tree: Tree, chain: Chain) -> CommandResult:
         # On a thread: the first use imports an SDK or tries out a mechanism.
-        pool, turn = await _bridge.in_thread(lambda: pool_for(self.sandbox)), Turn()
+        pool = await _bridge.in_thread(lambda: pool_for(self.sandbox))
+        loan = Loan()
         try:
-            return await pool.use(chain, turn, lambda slot: self._in(slot, turn, tree, chain))
+            return await pool.use(chain, loan, lambda slot: self._run_in(slot, loan, tree, chain))
         except OSError as error:
             if error.errno == errno.ENAMETOOLONG:
                 raise ToolError("A path in the workspace is too long for the sandbox.") from None
             raise SandboxError(scrub(f"The sandbox's files cannot be used: {error}")) from error
 
-    def _in(self, slot: Slot, turn: Turn, tree: Tree, chain: Chain) -> CommandResult:
+    def _run_in(self, slot: BoxSlot, loan: Loan, tree: Tree, chain: Chain) -> CommandResult:
         notes: list[str] = []
         starts = 0
         for attempt in range(1, _ATTEMPTS + 1):
-            out, err = Capture(self.max_output), Capture(self.max_output)
-            where = self.sandbox, self.origin, out, err, turn.stop
-            command = Command(self.text, self.stdin, self.env, self.timeout, *where)
-            had_scratch, started, code = slot.chain is chain, False, None
+            out = Capture(self.max_output)
+            err = Capture(self.max_output)
+            had_scratch = slot.chain is chain
+            started = False
+            code = None
             try:
                 mirror = slot.enter(chain, self.sandbox)
                 mirror.bring_to(tree)
-                if started := turn.begin():
-                    self.confinement, starts = slot.backend.confinement(self.sandbox), starts + 1
-                    code = mirror.box.execute(command)
+                started = loan.begin()
+                if started:
+                    self.confinement = slot.backend.confinement(self.sandbox)
+                    starts += 1
+                    code = mirror.box.execute(self._command(out, err, loan))
                 changed, refused = mirror.snapshot()
                 break
             except Lost as error:
                 slot.close()
-                if turn.stop.is_set() or (started and (starts > 1 or not repeatable(self.sandbox))):
+                may_run_again = not started or (starts <= 1 and repeatable(self.sandbox))
+                if loan.stop.is_set() or not may_run_again:
                     raise ToolError(
                         scrub(f"The sandbox died while the command ran ({error}). ")
                         + "The files are as they were before it; its other effects are unknown."
@@ -101,13 +113,36 @@ class Execution:
             except SandboxError as error:
                 raise SandboxError(f"{scrub(str(error))} {err.text()[-300:]}".strip()) from None
         self.edits = _scrubbed(changed, tree)
-        stderr = err.text()
-        for note in (*notes, *refused[:5]):
-            stderr += "\n" * (stderr[-1:] not in "\n") + f"[{canonical(scrub(note))}]\n"
-        return CommandResult(_TIMED_OUT if code is None else code, out.text(), stderr, code is None)
+        stderr = _with_notes(err.text(), [*notes, *refused[:5]])
+        if code is None:
+            return CommandResult(_TIMED_OUT, out.text(), stderr, timed_out=True)
+        return CommandResult(code, out.text(), stderr)
+
+    def _command(self, out: Capture, err: Capture, loan: Loan) -> Command:
+        return Command(
+            text=self.text,
+            stdin=self.stdin,
+            env=self.env,
+            timeout=self.timeout,
+            sandbox=self.sandbox,
+            origin=self.origin,
+            stdout=out,
+            stderr=err,
+            stop=loan.stop,
+        )
+
+
+def _with_notes(stderr: str, notes: list[str]) -> str:
+    """Each note goes in brackets, on a line of its own."""
+    for note in notes:
+        if stderr and not stderr.endswith("\n"):
+            stderr += "\n"
+        stderr += f"[{canonical(scrub(note))}]\n"
+    return stderr
 
 
 def _scrubbed(edits: dict[str, Entry | None], tree: Tree) -> dict[str, Entry | None]:
+    """The edits with no secret in a file's content, or in a new file's name."""
     clean: dict[str, Entry | None] = {}
     for path, entry in edits.items():
         if entry is not None:

@@ -1,4 +1,11 @@
-"""Keeps a box and a tree in step, moving only what differs."""
+"""Keeps a box and a tree in step, moving only what differs.
+
+A box serves one branch after another, and copying a whole workspace for each command would cost
+more than the command. So the mirror remembers which tree the box holds, and sends the difference.
+Afterwards it finds what the command changed as git does: by each file's `stat`, not its content.
+
+Whatever else is in the workspace is scratch. It is listed, so that it can leave with its chain.
+"""
 
 from __future__ import annotations
 
@@ -28,17 +35,23 @@ class Mirror:
         self._touched: set[str] = set()
         """Files that the chain's commands changed in any way, if only their mode or time."""
         self._stale: set[str] = set()
+        """Files that an earlier chain touched. They are written afresh, so that it cannot show."""
         self._rules: dict[str, tuple[Stat, bytes]] = {}
+        """Each folder's .gitignore, with the state in which it was read."""
 
     def switch(self, chain: Chain) -> None:
+        """Hands the box to another chain, without the scratch of the one that had it."""
+        # A folder with no tracked file is scratch as a whole.
         bare = {folder for folder in self._known if self._tree.folder(folder) is None}
         scratch = [path for path in (*self._untracked, *bare) if _split(path)[0] not in bare]
         self.box.switch(chain, scratch)
         self._stale |= self._touched
-        self._untracked, self._touched = [], set()
+        self._untracked = []
+        self._touched = set()
         self._known = {f: files for f, files in self._known.items() if f not in bare}
 
     def bring_to(self, tree: Tree) -> None:
+        """Makes the box's tracked files those of this tree."""
         wanted = {path: new for path, _, new in tree.changes(self._tree)}
         wanted |= {path: entry for path in self._stale if (entry := tree.get(path))}
         if wanted:
@@ -50,24 +63,28 @@ class Mirror:
             for path, state in self.box.put(remove, write).items():
                 folder, name = _split(path)
                 self._known.setdefault(folder, {})[name] = state
-        self._tree, self._stale = tree, set()
+        self._tree = tree
+        self._stale = set()
 
     def snapshot(self) -> tuple[dict[str, Entry | None], list[str]]:
         """What the last command changed, and why any file that it wrote could not be kept."""
-        before, notes = self._known, list[str]()
-        self._known, self._untracked = {}, []
+        before = self._known
+        self._known = {}
+        self._untracked = []
+        notes: list[str] = []
         changed = dict(self._scan(before, notes))
         self._refuse_excess(changed, notes)
         edits: dict[str, Entry | None] = {}
         for (path, state), data in zip(changed.items(), self.box.get([*changed]), strict=True):
             folder, name = _split(path)
             self._known[folder][name] = state
-            mode: Mode = "link" if S_ISLNK(state[0]) else "exec" if state[0] & S_IXUSR else "file"
-            entry, old = Entry(Blob(data), mode), self._tree.get(path)
+            entry = Entry(Blob(data), _mode_of(state))
+            old = self._tree.get(path)
             if old is None or old.plain != entry:
                 edits[path] = entry
         for folder, files in before.items():
-            if (now := self._known.get(folder, {})) is not files:
+            now = self._known.get(folder, {})
+            if now is not files:
                 edits |= {_join(folder, name): None for name in files.keys() - now.keys()}
         self._touched.update(changed)
         self._tree = self._tree.update(edits)
@@ -81,7 +98,8 @@ class Mirror:
         while stack:
             # Rules are None in an ignored folder, which is entered only for its tracked files.
             folder, rules = stack.pop()
-            listing, known = self.box.list(folder), before.get(folder, {})
+            listing = self.box.list(folder)
+            known = before.get(folder, {})
             if folder and not walk.MARKS.isdisjoint(listing):
                 rules = None
             if rules is not None and ".gitignore" in listing:
@@ -94,7 +112,8 @@ class Mirror:
                 if known.get(name) == state:
                     same[name] = state
                     continue
-                path, mode = _join(folder, name), state[0]
+                path = _join(folder, name)
+                mode = state[0]
                 slash = "/" if S_ISDIR(mode) else ""
                 ignored = rules is None or walk.ignored(rules, path, name, slash)
                 if not ignored and not _fits(path + slash):
@@ -108,12 +127,15 @@ class Mirror:
                     self._untracked.append(path)
 
     def _with_rules(self, folder: str, state: Stat, rules: walk.Rules) -> walk.Rules:
+        """The rules with those of a folder's .gitignore, which is in this state."""
         if not S_ISREG(state[0]) or state[1] > _MAX_RULES_BYTES:
             return rules
-        if self._rules.get(folder, [None])[0] != state:
+        read_in, data = self._rules.get(folder, (None, b""))
+        if read_in != state:
             (data,) = self.box.get([_join(folder, ".gitignore")])
-            self._rules[folder] = state, data
-        return (("", len(_join(folder, "")), walk.parse(self._rules[folder][1])), *rules)
+            self._rules[folder] = (state, data)
+        prefix = _join(folder, "")
+        return (("", len(prefix), walk.parse(data)), *rules)
 
     def _refuse_excess(self, changed: dict[str, Stat], notes: list[str]) -> None:
         """Leaves what is past the limits as scratch. One build product must not lose the rest."""
@@ -130,7 +152,8 @@ class Mirror:
                 del changed[path]
                 refused.append(path)
             else:
-                count, size = count + 1, size + own
+                count += 1
+                size += own
         if refused:
             self._untracked += refused
             more = f" and {len(refused) - 1:,} more" if refused[1:] else ""
@@ -139,6 +162,12 @@ class Mirror:
                 f"MiB, and a workspace {limits.MAX_FILES:,} files and "
                 f"{limits.MAX_TOTAL_BYTES >> 30} GiB. List what is not needed in .gitignore."
             )
+
+
+def _mode_of(state: Stat) -> Mode:
+    if S_ISLNK(state[0]):
+        return "link"
+    return "exec" if state[0] & S_IXUSR else "file"
 
 
 def _fits(path: str) -> bool:

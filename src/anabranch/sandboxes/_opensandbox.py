@@ -45,9 +45,11 @@ logging.getLogger("opensandbox").addHandler(logging.NullHandler())
 _KINDS = {b"d": S_IFDIR, b"f": S_IFREG, b"l": S_IFLNK}
 _PATIENCE_SECONDS = 300
 """For a container to start, and for a step of ours beyond the command's own time."""
+_STOP_SECONDS = 20
+"""For a command to end once it was told to."""
 
 
-class _Options(msgspec.Struct, frozen=True):
+class _OpenSandboxOptions(msgspec.Struct, frozen=True):
     domain: str | None = None
     api_key: Secret | None = None
     cpu: Amount = 1
@@ -62,7 +64,8 @@ class OpenSandbox:
     def __init__(self, image: str, /, **options: object) -> None:
         if not image:
             raise UsageError("Name the image too, as in opensandbox:python:3.12-slim.")
-        self._image, self._options = image, parse(_Options, options, "opensandbox")
+        self._image = image
+        self._options = parse(_OpenSandboxOptions, options, "opensandbox")
         self.concurrency = self._options.concurrency
 
     def confinement(self, sandbox: Sandbox) -> str:
@@ -120,8 +123,12 @@ def _advice(error: SandboxException) -> str:
 
 
 class Container:
+    """A box. Each step reports the whole workspace's listing, so `list` needs no request."""
+
     def __init__(self, remote: SandboxSync, keep_alive: float, network: bool) -> None:
-        self._remote, self._keep_alive, self._network = remote, keep_alive, network
+        self._remote = remote
+        self._keep_alive = keep_alive
+        self._network = network
         self._commands = 0
         self._folders: dict[str, dict[str, Stat]] = {}
 
@@ -139,15 +146,19 @@ class Container:
             self.step(_scripts.CLEAN, {"remove": _list(scratch)})
 
     def put(self, remove: Sequence[str], write: Iterable[File]) -> Mapping[str, Stat]:
-        buffer, written = io.BytesIO(), []
+        buffer = io.BytesIO()
+        written = []
         with tarfile.open(
             fileobj=buffer, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT, encoding="utf8"
         ) as archive:
             for path, mode, data in write:
                 member = tarfile.TarInfo(f"./{path}")
                 if mode == S_IFLNK:
-                    member.type, member.linkname, data = tarfile.SYMTYPE, unraw(data), b""
-                member.mode, member.size = S_IMODE(mode), len(data)
+                    member.type = tarfile.SYMTYPE
+                    member.linkname = unraw(data)
+                    data = b""
+                member.mode = S_IMODE(mode)
+                member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))
                 written.append(path)
         doomed = sorted({*remove, *(p for path in written for p in self._in_the_way(path))})
@@ -162,12 +173,14 @@ class Container:
         return self.list(folder).get(name)
 
     def _in_the_way(self, path: str) -> Iterator[str]:
+        """What must go before a file is written: itself, its bytecode, a file on its path."""
         if self._state(path):
             yield path
-        if path.endswith(".py") and self._state(cache := join(dirname(path), "__pycache__")):
-            yield from (
-                f"{cache}/{n}" for n in self.list(cache) if n.startswith(split(path)[1][:-2])
-            )
+        folder, name = split(path)
+        cache = join(folder, "__pycache__")
+        if name.endswith(".py") and self._state(cache):
+            stem = name.removesuffix("py")
+            yield from (f"{cache}/{other}" for other in self.list(cache) if other.startswith(stem))
         while path := dirname(path):
             if (state := self._state(path)) and not S_ISDIR(state[0]):
                 yield path
@@ -189,10 +202,12 @@ class Container:
 
         # On a thread of its own, because the SDK waits for ever on a container that fell silent.
         threading.Thread(target=run, name="anabranch-opensandbox", daemon=True).start()
-        deadline, stopping = time.monotonic() + command.timeout + _PATIENCE_SECONDS, False
+        deadline = time.monotonic() + command.timeout + _PATIENCE_SECONDS
+        stopping = False
         while not wait([job], timeout=0.05).done:
             if command.stop.is_set() and not stopping:
-                stopping, deadline = True, time.monotonic() + 20
+                stopping = True
+                deadline = time.monotonic() + _STOP_SECONDS
                 with _or_lost():
                     self._remote.files.write_file(f"{_scripts.FOLDER}/{stop}", b"\n", mode=644)
             if time.monotonic() > deadline:
@@ -200,7 +215,8 @@ class Container:
         results = job.result()
         with _or_lost():
             for name, output in (("stdout", command.stdout), ("stderr", command.stderr)):
-                head, tail = results[f"{name}.head"], results[f"{name}.tail"]
+                head = results[f"{name}.head"]
+                tail = results[f"{name}.tail"]
                 output.write(head)
                 output.skip(max(int(results[f"{name}.size"]) - len(head) - len(tail), 0))
                 output.write(tail)
@@ -240,14 +256,17 @@ class Container:
     def _results(
         self, script: str, files: Mapping[str, bytes], seconds: float = 0
     ) -> dict[str, bytes]:
+        """Runs a script, gives the files that it left, and takes note of the new listing."""
         self.step(script + _scripts.REPORT, files, seconds)
-        results, self._folders = self._download(), {}
+        results = self._download()
+        self._folders = {}
         with _or_lost():
             for line in results["listing"].split(b"\0")[:-1]:
                 kind, mode, size, inode, changed, path = line.split(b" ", 5)
                 folder, name = split(unraw(path))
-                state = _KINDS.get(kind, 0) | int(mode, 8), int(size), int(inode)
-                self._folders.setdefault(folder, {})[name] = *state, *map(int, changed.split(b"."))
+                st_mode = _KINDS.get(kind, 0) | int(mode, 8)
+                state = (st_mode, int(size), int(inode), *map(int, changed.split(b".")))
+                self._folders.setdefault(folder, {})[name] = state
         return results
 
     def _download(self) -> dict[str, bytes]:

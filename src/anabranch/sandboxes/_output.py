@@ -33,7 +33,8 @@ class Capture:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.keeps = limit // 2 + _MARGIN
-        self._head, self._tail = bytearray(), bytearray()
+        self._head = bytearray()
+        self._tail = bytearray()
         self._size = 0
 
     def write(self, data: bytes) -> None:
@@ -48,11 +49,13 @@ class Capture:
 
     def text(self) -> str:
         half = self._limit // 2
-        if self._size == len(self._head) + len(self._tail):
+        has_every_byte = self._size == len(self._head) + len(self._tail)
+        if has_every_byte:
             whole = scrub_bytes(bytes(self._head + self._tail))
             if len(whole) <= self._limit:
                 return whole.decode(errors="replace")
-            head, tail = whole[:half], whole[-half:]
+            head = whole[:half]
+            tail = whole[-half:]
         else:
             head = scrub_bytes(bytes(self._head))[:-_MARGIN][:half]
             tail = scrub_bytes(bytes(self._tail))[_MARGIN:][-half:]

@@ -1,4 +1,12 @@
-"""Lends boxes to commands: few of them, kept warm, and replaced when they die."""
+"""Lends boxes to commands: few of them, kept warm, and replaced when they die.
+
+A run may have a thousand branches, and a box is dear to open. So a branch owns no box. It borrows
+one for each command, preferably the one that still has its chain's scratch.
+
+Boxes block, so each command has a thread, and a thread cannot be cancelled. A caller that is
+cancelled asks it to stop instead. It waits only if the command has begun, since then there are
+changes to collect; a box that is still being opened is left to finish on its own.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +29,16 @@ from anabranch.sandboxes._protocol import Backend, Chain
 
 T = TypeVar("T")
 
-_BUILTIN = {
+BUILTIN = {
     "local": "anabranch.sandboxes._local.backend:Local",
     "opensandbox": "anabranch.sandboxes._opensandbox:OpenSandbox",
 }
 
 _lock = threading.Lock()
-_pools: dict[Sandbox, Pool] = {}
+_pools: dict[Sandbox, BoxPool] = {}
 
 
-class Turn:
+class Loan:
     """One use of a slot, as both its thread and its caller see it."""
 
     def __init__(self) -> None:
@@ -44,15 +52,16 @@ class Turn:
         return not self.stop.is_set()
 
 
-class Slot:
+class BoxSlot:
     """One of a pool's places for a box."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._mirror: Mirror | None = None
         self._served: weakref.ref[Chain] | None = None
-        self.turn: Turn | None = None
+        self.loan: Loan | None = None
         self.switched = threading.Event()
+        """Set once the current loan has put the scratch of the chain before it aside."""
 
     @property
     def chain(self) -> Chain | None:
@@ -71,45 +80,49 @@ class Slot:
         return self._mirror
 
     def close(self) -> None:
-        mirror, self._mirror, self._served = self._mirror, None, None
+        mirror = self._mirror
+        self._mirror = None
+        self._served = None
         if mirror is not None:
             # A box that cannot be closed has usually died, and the cause of that matters more.
             with suppress(Exception):
                 mirror.box.close()
 
 
-class Pool:
+class BoxPool:
     """The boxes of one back end."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._gate = Gate(backend.concurrency)
         self._lock = threading.Lock()
-        self._latest: weakref.WeakKeyDictionary[Chain, Turn] = weakref.WeakKeyDictionary()
-        self._slots: list[Slot] = []
-        self._idle: list[Slot] = []
+        self._latest: weakref.WeakKeyDictionary[Chain, Loan] = weakref.WeakKeyDictionary()
+        self._slots: list[BoxSlot] = []
+        self._idle: list[BoxSlot] = []
         """Longest unused first."""
 
-    async def use(self, chain: Chain, turn: Turn, work: Callable[[Slot], T]) -> T:
+    async def use(self, chain: Chain, loan: Loan, work: Callable[[BoxSlot], T]) -> T:
         """Runs `work` on a thread. Cancelling stops it, and waits if its command has begun."""
         await self._gate.acquire()
         try:
-            return await _bridge.in_thread(lambda: self._work(chain, turn, work))
+            return await _bridge.in_thread(lambda: self._work(chain, loan, work))
         except asyncio.CancelledError:
-            turn.stop.set()
-            while turn.began and not turn.ended.done():
+            loan.stop.set()
+            while loan.began and not loan.ended.done():
                 with suppress(asyncio.CancelledError):
-                    await asyncio.shield(asyncio.wrap_future(turn.ended))
+                    await asyncio.shield(asyncio.wrap_future(loan.ended))
             raise
 
-    def _work(self, chain: Chain, turn: Turn, work: Callable[[Slot], T]) -> T:
+    def _work(self, chain: Chain, loan: Loan, work: Callable[[BoxSlot], T]) -> T:
         with self._lock:
-            earlier, self._latest[chain] = self._latest.get(chain), turn
+            earlier = self._latest.get(chain)
+            self._latest[chain] = loan
         if earlier:  # If it was cancelled, it may still be making its box ready.
             earlier.ended.result()
         with self._lock:
             slot = self._choose(chain)
-            slot.turn, slot.switched = turn, threading.Event()
+            slot.loan = loan
+            slot.switched = threading.Event()
             evicting = [s.switched for s in self._slots if s.chain is chain and s is not slot]
         try:
             for switched in evicting:  # Its scratch is being put aside this very moment.
@@ -123,37 +136,40 @@ class Pool:
             with self._lock:
                 self._idle.append(slot)
             self._gate.release()
-            turn.ended.set_result(None)
+            loan.ended.set_result(None)
 
-    def _choose(self, chain: Chain) -> Slot:
+    def _choose(self, chain: Chain) -> BoxSlot:
+        """The chain's own box, else one that no chain needs, else another chain's or a new one."""
         own = [slot for slot in self._idle if slot.chain is chain]
         spare = [slot for slot in reversed(self._idle) if slot.chain is None]
         full = len(self._slots) >= self.backend.concurrency
+        # Another chain's box is taken if that costs it nothing, or if there is no choice.
         taken = self._idle if self.backend.keeps_scratch or full else []
         if candidates := own or spare or taken:
             slot = candidates[0]
             self._idle.remove(slot)
             return slot
-        self._slots.append(Slot(self.backend))
+        self._slots.append(BoxSlot(self.backend))
         return self._slots[-1]
 
     def close(self) -> None:
-        turns = [slot.turn for slot in self._slots if slot.turn]
-        for turn in turns:
-            turn.stop.set()
-        wait([turn.ended for turn in turns], timeout=10)
+        loans = [slot.loan for slot in self._slots if slot.loan]
+        for loan in loans:
+            loan.stop.set()
+        wait([loan.ended for loan in loans], timeout=10)
         for slot in self._slots:
             slot.close()
 
 
-def pool_for(sandbox: Sandbox) -> Pool:
+def pool_for(sandbox: Sandbox) -> BoxPool:
     """Placements that differ only in what each command is told share their boxes."""
     options = {k: v for k, v in sandbox.options.items() if k not in Limits.__struct_fields__}
     key = Sandbox(sandbox.spec, **options)  # type: ignore[arg-type]
     with _lock:
         if key not in _pools:
             name, _, argument = sandbox.spec.partition(":")
-            _pools[key] = Pool(_plugins.find("sandboxes", name, _BUILTIN)(argument, **options))
+            make_backend = _plugins.find("sandboxes", name, BUILTIN)
+            _pools[key] = BoxPool(make_backend(argument, **options))
         return _pools[key]
 
 
@@ -164,6 +180,7 @@ def close_pools() -> None:
 
 
 def _disown() -> None:
+    """A forked child must neither use nor close its parent's boxes."""
     global _lock
     _lock = threading.Lock()
     _pools.clear()

@@ -1,4 +1,11 @@
-"""The files and commands of one tool call."""
+"""The files and commands of one tool call.
+
+The tree is the truth, and a box is only borrowed for a command. So reading and writing need no
+sandbox at all, and paths are resolved here as the shell there would resolve them.
+
+Ignored files, such as what an install left, are not in the tree. They follow one straight chain of
+commands: each command leaves a token in its Session, and only the first to take it gets them.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +21,7 @@ from anabranch._net.gate import Gate
 from anabranch._secrets import scrub, scrub_bytes
 from anabranch._session.placement import Sandbox
 from anabranch.errors import ToolError, UsageError
-from anabranch.sandboxes._execute import Execution
+from anabranch.sandboxes._execute import CommandExecution
 from anabranch.sandboxes._output import CommandResult
 from anabranch.sandboxes._protocol import ROOT, Chain
 
@@ -40,7 +47,17 @@ class WorkspaceState:
     confinement: str = ""
     """How the latest command was confined."""
 
+    def take_chain(self) -> Chain:
+        """The chain for the next command: the latest one's, unless another branch has taken it."""
+        # One atomic pop, so that of two takers only one gets the chain.
+        held = vars(self.scratch) if isinstance(self.scratch, _Token) else {}
+        token = _Token(os.urandom(8).hex())
+        token.chain = held.pop("chain", None) or Chain()
+        self.scratch = token
+        return token.chain
+
     def entry(self, path: str) -> Entry:
+        """The file at a resolved path, which must be there."""
         if entry := self.tree.get(path):
             return entry
         if self.tree.folder(path) is not None:
@@ -60,7 +77,7 @@ class WorkspaceState:
             "'src/main.py'."
         )
         names: list[str] = []
-        ahead: list[str] = []
+        ahead: list[str] = []  # the names still to follow, the next one last
 
         def enter(text: str) -> None:
             parts = [part for part in text.split("/") if part not in ("", ".")]
@@ -74,7 +91,8 @@ class WorkspaceState:
         enter(given)
         links = 0
         while ahead:
-            if (name := ahead.pop()) == "..":
+            name = ahead.pop()
+            if name == "..":
                 if not names:
                     raise outside
                 names.pop()
@@ -84,7 +102,8 @@ class WorkspaceState:
                 raise ToolError(f"A path may be at most {limits.MAX_DEPTH} folders deep.")
             entry = self.tree.get("/".join(names))
             if entry and entry.mode == "link" and (ahead or follow):
-                if (links := links + 1) > _MAX_LINKS:
+                links += 1
+                if links > _MAX_LINKS:
                     raise ToolError(f"{given[:300]!r} leads into a loop of links.")
                 names.pop()
                 enter(limits.unraw(entry.blob.read()))
@@ -117,8 +136,10 @@ class Workspace:
         found = self._state.resolve(path)
         if self._state.tree.folder(found) is not None:
             raise ToolError(f"{found or '.'!r} is a folder. Name a file in it.")
-        if isinstance(data, str | bytes | bytearray):
-            data = scrub(data) if isinstance(data, str) else scrub_bytes(bytes(data))
+        if isinstance(data, str):
+            data = scrub(data)
+        elif isinstance(data, bytes | bytearray):
+            data = scrub_bytes(bytes(data))
         try:
             self._state.tree = self._state.tree.write(scrub(found), data)
         except UsageError as error:
@@ -126,7 +147,8 @@ class Workspace:
 
     def delete(self, path: str | os.PathLike[str]) -> None:
         """Removes a file. For a link, the link itself goes."""
-        self._state.entry(found := self._state.resolve(path, follow=False))
+        found = self._state.resolve(path, follow=False)
+        self._state.entry(found)  # raises unless it is a file
         self._state.tree = self._state.tree.update({found: None})
 
     def run(
@@ -143,18 +165,14 @@ class Workspace:
         self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
     ) -> CommandResult:
         """The async form of `run`. Cancelling it ends every process of the command."""
-        execution = Execution.of(command, stdin, timeout, self._state.sandbox, self._state.origin)
+        state = self._state
+        execution = CommandExecution.of(command, stdin, timeout, state.sandbox, state.origin)
         async with self._one_at_a_time:
-            token = _Token(os.urandom(8).hex())
-            # One atomic pop, so that of two takers only one gets the chain.
-            held = vars(self._state.scratch) if isinstance(self._state.scratch, _Token) else {}
-            token.chain = held.pop("chain", None) or Chain()
-            self._state.scratch = token
             try:
-                return await execution.run(self._state.tree, token.chain)
+                return await execution.run(state.tree, state.take_chain())
             finally:
-                self._state.tree = self._state.tree.update(execution.edits)
-                self._state.confinement = execution.confinement or self._state.confinement
+                state.tree = state.tree.update(execution.edits)
+                state.confinement = execution.confinement or state.confinement
 
     def __repr__(self) -> str:
         return f"<Workspace: {self._state.tree.count:,} files in {self._state.sandbox.spec}>"

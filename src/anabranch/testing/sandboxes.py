@@ -53,9 +53,8 @@ def _fork(workspace: Workspace) -> Workspace:
 
 
 def _next(workspace: Workspace) -> Workspace:
-    return Workspace(
-        state_of(workspace).tree, state_of(workspace).sandbox, scratch=state_of(workspace).scratch
-    )
+    state = state_of(workspace)
+    return Workspace(state.tree, state.sandbox, scratch=state.scratch)
 
 
 def _with(sandbox: Sandbox, **changes: Any) -> Sandbox:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from anabranch._files.entry import Conflict, Entry
 from anabranch._files.limits import unraw
@@ -18,6 +19,13 @@ _AS_IS = "as-is"
 _LISTED = 20
 
 
+class _Mark(NamedTuple):
+    """A conflict's marker: the index of its line, and the label on it."""
+
+    line: int
+    label: bytes | None
+
+
 @tool(repeatable=True)
 async def resolve_conflict(ctx: ToolContext, path: str, keep: str) -> str:
     """Settle a merge conflict by choosing one branch's side. To combine sides, edit the file.
@@ -26,32 +34,40 @@ async def resolve_conflict(ctx: ToolContext, path: str, keep: str) -> str:
         path: A file that is in conflict.
         keep: A branch's label, as read_file shows it, or "as-is" for the file as it is now.
     """
-    workspace = ctx.workspace
-    path = state_of(workspace).resolve(path, follow=False)
-    tree = state_of(workspace).tree
-    entry = tree.get(path)
+    state = state_of(ctx.workspace)
+    path = state.resolve(path, follow=False)
+    entry = state.tree.get(path)
     if entry is None or entry.conflict is None:
-        raise ToolError(f"{quote(path)} is not in conflict.{remaining(tree)}")
-    conflict, choices = entry.conflict, _choices(entry.conflict)
+        raise ToolError(f"{quote(path)} is not in conflict.{remaining(state.tree)}")
+    conflict = entry.conflict
+    choices = _choices(conflict)
     if keep != _AS_IS and keep not in choices:
         raise ToolError(f"No side is called {keep!r}. {explain(path, conflict)}")
 
     edits: dict[str, Entry | None]
     if keep == _AS_IS or conflict.kind == "text":
-        data = entry.blob.read() if keep == _AS_IS else _choose(entry.blob.read(), conflict, keep)
-        if data == entry.blob.read() and conflict.marked(data):
+        before = entry.blob.read()
+        data = before if keep == _AS_IS else _choose(before, conflict, keep)
+        if data == before and conflict.marked(data):
             raise ToolError(f"{quote(path)} has markers that this does not settle. Edit them out.")
         edits = {path: Entry(Blob(data), entry.mode)}
-    elif conflict.kind == "folder" and choices[keep]:
-        home = path.rpartition("~")[0]
-        folder = tree.folder(home)
-        edits = dict.fromkeys([path, *(dict(folder.items(home + "/")) if folder else ())])
-        edits[home] = choices[keep]
+    elif conflict.kind == "folder" and (file := choices[keep]):
+        edits = _move_back(state.tree, path, file)
     else:
         edits = {path: choices[keep]}
-    state_of(workspace).tree = tree.update(edits)
-    left = remaining(state_of(workspace).tree) or " No conflicts are left."
+    state.tree = state.tree.update(edits)
+    left = remaining(state.tree) or " No conflicts are left."
     return f"Kept {keep} for {quote(path)}.{left}"
+
+
+def _move_back(tree: Tree, aside: str, file: Entry) -> dict[str, Entry | None]:
+    """The edits that give a file its name again, in place of the folder that took it."""
+    home = aside.rpartition("~")[0]
+    edits: dict[str, Entry | None] = {aside: None}
+    if folder := tree.folder(home):
+        edits |= {path: None for path, _ in folder.items(f"{home}/")}
+    edits[home] = file
+    return edits
 
 
 def remaining(tree: Tree) -> str:
@@ -80,6 +96,7 @@ def explain(path: str, conflict: Conflict) -> str:
 
 
 def _choices(conflict: Conflict) -> dict[str, Entry | None]:
+    """The sides, each under a label of its own."""
     choices: dict[str, Entry | None] = {}
     for number, (label, entry) in enumerate(conflict.sides, 1):
         while label in choices or label == _AS_IS:
@@ -99,20 +116,26 @@ def _choose(data: bytes, conflict: Conflict, label: str) -> bytes:
     width = max([conflict.width, *map(len, re.findall(rb"(?m)^<{7,}(?= )", data))])
     marker = re.compile(rb"(<{%d}|={%d}|>{%d})(?: (.*?))?\r?\n?" % (width, width, width))
     out: list[bytes] = []
-    marks: list[tuple[int, bytes | None]] = []
+    marks: list[_Mark] = []  # of the block that is open
     for line in split(data):
         found = marker.fullmatch(line)
         if found and (marks or line.startswith(b"<")):
-            marks.append((len(out), found[2]))
+            marks.append(_Mark(len(out), found[2]))
         out.append(line)
         if found and marks and line.startswith(b">"):
-            # The last side's label is on the closing marker; every other's is above it. A bare
-            # line of equals signs may be the file's own, so two of them leave the block alone.
-            heads = [name for _, name in marks[:-1]]
-            if heads.count(None) == 1:
-                names = [marks[-1][1] if name is None else name for name in heads]
-                if label.encode() in names:
-                    side = names.index(label.encode())
-                    out[marks[0][0] :] = out[marks[side][0] + 1 : marks[side + 1][0]]
+            side = _side_called(label.encode(), marks)
+            if side is not None:
+                out[marks[0].line :] = out[marks[side].line + 1 : marks[side + 1].line]
             marks = []
     return b"".join(out)
+
+
+def _side_called(label: bytes, marks: list[_Mark]) -> int | None:
+    """Which of a block's markers opens the side with this label."""
+    # The last side's label is on the closing marker; every other's is above it. A bare line of
+    # equals signs may be the file's own, so two of them leave the block alone.
+    *heads, closing = [mark.label for mark in marks]
+    if heads.count(None) != 1:
+        return None
+    labels = [closing if head is None else head for head in heads]
+    return labels.index(label) if label in labels else None

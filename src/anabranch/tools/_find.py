@@ -10,10 +10,10 @@ from typing import TypeAlias
 from anabranch._files.entry import Entry
 from anabranch._files.limits import unraw
 from anabranch._files.text import decode, lines_of, shown
+from anabranch._files.tree import Tree
 from anabranch._flow.tool import ToolContext, tool
 from anabranch.errors import ToolError
-from anabranch.sandboxes import Workspace
-from anabranch.sandboxes._workspace import state_of
+from anabranch.sandboxes._workspace import WorkspaceState, state_of
 from anabranch.tools._conflicts import remaining
 from anabranch.tools._names import quote
 from anabranch.tools._text import PAGE
@@ -33,20 +33,15 @@ def list_files(ctx: ToolContext, path: str = ".", glob: str | None = None, offse
         glob: Only files that match, such as "*.py" or "src/**/test_*".
         offset: How many to skip, to go on with a long list.
     """
-    workspace = ctx.workspace
-    rows = (_row(name, entry) for name, entry in _under(workspace, path, glob))
+    state = state_of(ctx.workspace)
+    rows = (_row(name, entry) for name, entry in _under(state, path, glob))
     listing = _page(rows, offset, "No files.")
-    folder = state_of(workspace).tree.folder(found := state_of(workspace).resolve(path))
+    found = state.resolve(path)
+    folder = state.tree.folder(found)
     if folder and folder.count > _ROWS and not glob and not offset:
         # The first page may lie within one subfolder, and would hide the rest.
-        sizes = [
-            f"{quote(f'{found}/{name}/'.lstrip('/'))} ({child.count:,})"
-            for name, child in sorted(folder.names().items())
-            if not isinstance(child, Entry)
-        ]
-        inside = f" Folders: {', '.join(sizes)[:3_000]}" if sizes else ""
-        listing = f"[{folder.count:,} files.{inside}]\n{listing}"
-    conflicts = remaining(state_of(workspace).tree).strip()
+        listing = f"{_overview(folder, found)}\n{listing}"
+    conflicts = remaining(state.tree).strip()
     return f"[{conflicts} read_file explains each.]\n{listing}" if conflicts else listing
 
 
@@ -71,12 +66,13 @@ def search_files(
     matches = _compile(("(?i)" if ignore_case else "") + pattern)
     # Trying a whole file first is much faster. It is sound unless an anchor needs a line alone.
     anchored = any(anchor in pattern for anchor in ("\\A", "\\z", "(?-", "-m"))
-    may_match = None if anchored else _compile(("(?im)" if ignore_case else "(?m)") + pattern)
+    whole_file_flags = "(?im)" if ignore_case else "(?m)"
+    may_match = None if anchored else _compile(whole_file_flags + pattern)
     deadline = time.monotonic() + _SECONDS
     undecoded: list[str] = []
 
     def rows() -> Iterator[str]:
-        for name, entry in _under(ctx.workspace, path, glob):
+        for name, entry in _under(state_of(ctx.workspace), path, glob):
             text = None if entry.mode == "link" else decode(entry.blob.read())
             if time.monotonic() > deadline:
                 raise ToolError(f"The search took over {_SECONDS} s. Narrow its path or glob.")
@@ -113,13 +109,14 @@ def _compile(pattern: str) -> _Matcher:
         ) from None
 
 
-def _under(workspace: Workspace, path: str, glob: str | None) -> Iterator[tuple[str, Entry]]:
-    found = state_of(workspace).resolve(path)
-    folder = state_of(workspace).tree.folder(found)
+def _under(state: WorkspaceState, path: str, glob: str | None) -> Iterator[tuple[str, Entry]]:
+    """The files at or below a path. A glob may match the whole path, the rest of it or the name."""
+    found = state.resolve(path)
+    folder = state.tree.folder(found)
     if folder is None:
-        yield found, state_of(workspace).entry(found)
+        yield found, state.entry(found)
         return
-    prefix = found and found + "/"
+    prefix = f"{found}/" if found else ""
     globs = _spellings(glob) if glob else None
     for name, entry in folder.items(prefix):
         subjects = (name, name[len(prefix) :], name.rpartition("/")[2])
@@ -136,9 +133,21 @@ def _spellings(glob: str) -> set[str]:
     return globs | {each.replace("**/", "") for each in globs}
 
 
+def _overview(folder: Tree, path: str) -> str:
+    """A note of how many files a folder has, and each folder in it."""
+    sizes = []
+    for name, child in sorted(folder.names().items()):
+        if isinstance(child, Tree):
+            shown_path = f"{path}/{name}/".lstrip("/")
+            sizes.append(f"{quote(shown_path)} ({child.count:,})")
+    inside = f" Folders: {', '.join(sizes)[:3_000]}" if sizes else ""
+    return f"[{folder.count:,} files.{inside}]"
+
+
 def _row(name: str, entry: Entry) -> str:
     link = f" -> {quote(unraw(entry.blob.read()))}" if entry.mode == "link" else ""
-    return quote(name) + link + (f"  [{entry.conflict.kind} conflict]" if entry.conflict else "")
+    conflict = f"  [{entry.conflict.kind} conflict]" if entry.conflict else ""
+    return quote(name) + link + conflict
 
 
 def _page(rows: Iterator[str], offset: int, nothing: str) -> str:

@@ -1,4 +1,11 @@
-"""The `local` sandbox."""
+"""The `local` sandbox: a box is a temporary folder, and each command is confined as it starts.
+
+One working directory serves many chains, so that only their differences are written. What must not
+be shared (ignored files, `/tmp` and the home folder) lives in a stash for each chain, and is moved
+aside, never copied, when another chain gets the box.
+
+A command may have left a link anywhere, so paths here are made and removed through `disk`.
+"""
 
 from __future__ import annotations
 
@@ -40,12 +47,13 @@ _CONFINING = (Bubblewrap(), Landlock())
 _MECHANISMS: dict[str, Mechanism] = {each.name: each for each in (*_CONFINING, Unconfined())}
 _SHELL = next((path for path in ("/bin/bash", "/usr/bin/bash") if os.path.exists(path)), "/bin/sh")
 _UNTRACKABLE = (S_IFSOCK, 0)
+"""The state that is reported for our own links. Nothing tracks a socket."""
 
 _trash: SimpleQueue[str] = SimpleQueue()
 """Folders to remove. A finalizer may run on an event loop, so it leaves that to a worker."""
 
 
-class _Options(msgspec.Struct, frozen=True):
+class _LocalOptions(msgspec.Struct, frozen=True):
     concurrency: Count = max(4, os.cpu_count() or 1)
     memory_mb: Megabytes = 4096
 
@@ -63,7 +71,7 @@ class Local:
         if mechanism and mechanism not in _MECHANISMS:
             known = ", ".join(f"local:{name}" for name in _MECHANISMS)
             raise UsageError(f"There is no sandbox local:{mechanism}. Use one of: local, {known}.")
-        self.options = parse(_Options, options, "local")
+        self.options = parse(_LocalOptions, options, "local")
         self.concurrency = self.options.concurrency
         candidates = [_MECHANISMS[mechanism]] if mechanism else _CONFINING
         working = next((each for each in candidates if each.problem() is None), None)
@@ -125,19 +133,22 @@ class LocalBox:
             raise Lost("its folder was removed")
 
     def switch(self, chain: Chain, scratch: Sequence[str]) -> None:
-        backend, old = self._backend, self._stash
+        backend = self._backend
+        old = self._stash
         for path in scratch:
             disk.move(f"{self._root}/{path}", f"{old.folder}/{len(old.parked)}")
             old.parked.append(path)
         with backend.lock:
             self._stash = backend.stashes.pop(chain) if chain in backend.stashes else _Stash()
             os.rename(self._root, self._stash.places.workspace)
-            if (left := self._chain and self._chain()) and not old.is_empty():
-                backend.stashes[left] = old
+            leaving = self._chain() if self._chain else None
+            if leaving and not old.is_empty():
+                backend.stashes[leaving] = old
                 if len(backend.stashes) > MAX_STASHES:
                     del backend.stashes[next(iter(backend.stashes))]
-        self._root, self._chain = self._stash.places.workspace, weakref.ref(chain)
-        del old
+        self._root = self._stash.places.workspace
+        self._chain = weakref.ref(chain)
+        del old  # Unless it was kept, that puts its folder in the trash.
         _empty_trash()
 
     def put(self, remove: Sequence[str], write: Iterable[File]) -> Mapping[str, Stat]:
@@ -147,7 +158,8 @@ class LocalBox:
             with suppress(OSError):
                 while path := os.path.dirname(path):
                     os.rmdir(f"{self._root}/{path}")
-        written, ready = {}, {""}
+        written = {}
+        ready = {""}
         for path, mode, data in write:
             folder, _, name = path.rpartition("/")
             if folder not in ready:
@@ -171,12 +183,14 @@ class LocalBox:
         if name.endswith(".py") and disk.is_folder(cache := f"{folder}/__pycache__"):
             with suppress(OSError):
                 for compiled in os.listdir(cache):
-                    if compiled.startswith(name[:-2]):
+                    if compiled.startswith(name.removesuffix("py")):
                         os.unlink(f"{cache}/{compiled}")
 
     def execute(self, command: Command) -> int | None:
-        mechanism, stash = self._backend.mechanism, self._stash
-        project, view = environment_of(command.origin), mechanism.view(stash.places)
+        mechanism = self._backend.mechanism
+        stash = self._stash
+        project = environment_of(command.origin)
+        view = mechanism.view(stash.places)
         readable = [*project.readable, *_checked(command.sandbox.read_only, view)]
         self._unpark()
         if not stash.prepared:
@@ -196,16 +210,20 @@ class LocalBox:
         return code
 
     def _vacant(self, path: str) -> bool:
+        """Makes the folders of a path, and tells whether something can be put there."""
         fits = disk.make_folders(self._root, os.path.dirname(path), replace=False)
         return fits and not os.path.lexists(f"{self._root}/{path}")
 
     def _claim(self, path: str) -> bool:
-        if vacant := self._vacant(path):
+        """Marks a path as ours, if it is vacant."""
+        vacant = self._vacant(path)
+        if vacant:
             folder, _, name = path.rpartition("/")
             self._stash.ours.setdefault(folder, set()).add(name)
         return vacant
 
     def _unpark(self) -> None:
+        """Puts the chain's scratch back, wherever no tracked file has taken its place."""
         stash = self._stash
         for position, path in enumerate(stash.parked):
             parked = f"{stash.folder}/{position}"
@@ -216,6 +234,7 @@ class LocalBox:
         stash.parked.clear()
 
     def _link(self, project: Environment, view: Places) -> None:
+        """Makes the links through which commands find the project's environment."""
         links = self._stash.places.links
         for path, target in project.links.items():
             if target != f"{view.workspace}/{path}" and self._claim(path):

@@ -28,7 +28,8 @@ def root() -> str:
         if os.getpid() not in _roots or not os.path.exists(f"{_roots[os.getpid()]}/lock"):
             parent = os.path.realpath(tempfile.gettempdir())
             _sweep(parent)
-            path = _roots[os.getpid()] = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
+            path = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
+            _roots[os.getpid()] = path
             # Held until the process ends, however it ends. It gets its name only once it is held.
             fcntl.flock(os.open(f"{path}/new", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
             os.rename(f"{path}/new", f"{path}/lock")

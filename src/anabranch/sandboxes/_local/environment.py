@@ -1,4 +1,10 @@
-"""What of this machine a command may use: the system, a Python, and the project's packages."""
+"""What of this machine a command may use: the system, a Python, and the project's packages.
+
+A project's tests need its environment, which is ignored and so is not among the Session's files.
+It is shown to commands read-only, from the user's folder. But an environment often points back at
+that folder's code, by an editable install or a linked package. Those are found and pointed at the
+workspace instead, or every branch would test the user's files rather than its own.
+"""
 
 from __future__ import annotations
 
@@ -66,6 +72,7 @@ class Environment:
             self._find_node_modules(origin)
 
     def current(self) -> bool:
+        """Whether the folders that this was found in are as they were."""
         return all(_changed_at(path) == at for path, at in self._watched.items())
 
     def _watch(self, path: str) -> None:
@@ -114,8 +121,10 @@ class Environment:
         """Where in the workspace this path of the user's folder is, if it is the project's code."""
         if self.origin is None or not os.path.isabs(path) or "\0" in path:
             return None
-        path, origin = os.path.realpath(path), os.path.realpath(self.origin)
-        if not within(path, origin) or (self.venv and within(path, os.path.realpath(self.venv))):
+        path = os.path.realpath(path)
+        origin = os.path.realpath(self.origin)
+        is_in_venv = self.venv and within(path, os.path.realpath(self.venv))
+        if is_in_venv or not within(path, origin):
             return None
         return os.path.relpath(path, origin)
 
@@ -140,7 +149,8 @@ class Environment:
     def _add_package(self, package: str, source: str) -> None:
         if not (path := self._in_project(source)):
             return
-        if f"/{path}".endswith(suffix := "/" + package.replace(".", "/")):
+        suffix = "/" + package.replace(".", "/")
+        if f"/{path}".endswith(suffix):
             self.imports[path[: -len(suffix)] or "."] = None
         elif package.isidentifier():
             self.packages[package] = path

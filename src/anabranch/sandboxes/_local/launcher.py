@@ -16,15 +16,42 @@ if LINUX:
 
     libc = ctypes.CDLL(None, use_errno=True)
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_SET_SECCOMP, _SET_SUBREAPER, _NO_NEW_PRIVILEGES = 22, 36, 38
-_EXECUTE, _WRITE, _READ, _LIST, _TRUNCATE, _IOCTL = 1, 2, 4, 8, 1 << 14, 1 << 15
-_MAKE_DEVICE, _CONNECT = 1 << 6 | 1 << 11, 1 << 16
+# Landlock's system calls.
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+
+# Options of prctl.
+_SET_SECCOMP = 22
+_SET_SUBREAPER = 36
+_NO_NEW_PRIVILEGES = 38
+
+# Landlock's rights.
+_EXECUTE = 1
+_WRITE = 2
+_READ = 4
+_LIST = 8
+_TRUNCATE = 1 << 14
+_IOCTL = 1 << 15
+_MAKE_DEVICE = 1 << 6 | 1 << 11
+_CONNECT = 1 << 16
 _FOR_FILES = _EXECUTE | _WRITE | _READ | _TRUNCATE | _IOCTL
 _SCOPES = 3  # Abstract sockets and signals.
-_NEW_LISTENER, _RECEIVE, _SEND = 8, 0xC0502100, 0xC0182101
-_HERE, _NO_FOLLOW, _DENIED = 2**32 - 100, 0x100, 13
-_KILL, _PIPE, _FILE_SIZE = 9, 13, 25
+
+# Being asked by seccomp: the flag, and the two ioctl requests.
+_NEW_LISTENER = 8
+_RECEIVE = 0xC0502100
+_SEND = 0xC0182101
+
+# AT_FDCWD, AT_SYMLINK_NOFOLLOW and EACCES.
+_HERE = 2**32 - 100
+_NO_FOLLOW = 0x100
+_DENIED = 13
+
+# Signals.
+_KILL = 9
+_PIPE = 13
+_FILE_SIZE = 25
 
 
 Shape = tuple[int | None, int | None, int | bool]
@@ -52,7 +79,11 @@ def word(value: int, size: int = 8) -> bytes:
 
 def confine(readable: "list[bytes]", writable: "list[bytes]", seccomp: bytes) -> None:
     version = landlock_version()
-    handled = (1 << 15) - 1 | (_IOCTL if version >= 5 else 0) | (_CONNECT if version >= 9 else 0)
+    handled = (1 << 15) - 1  # Every right that version 3 knows.
+    if version >= 5:
+        handled |= _IOCTL
+    if version >= 9:
+        handled |= _CONNECT
     attributes = word(handled) + word(0) + word(_SCOPES if version >= 6 else 0)
     ruleset = call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     for paths, rights in ((readable, _EXECUTE | _READ | _LIST), (writable, ~_MAKE_DEVICE)):
@@ -61,12 +92,12 @@ def confine(readable: "list[bytes]", writable: "list[bytes]", seccomp: bytes) ->
             rule = word(allowed) + word(os.open(path, os.O_PATH), 4)
             call("syscall", _ADD_RULE, ruleset, 1, rule, 0)
     call("syscall", _RESTRICT_SELF, ruleset, 0)
-    call("capset", word(0x20080522, 4) + word(0, 4), bytes(24))
+    call("capset", word(0x20080522, 4) + word(0, 4), bytes(24))  # Drops every capability.
     steps = ctypes.create_string_buffer(seccomp)
     call("prctl", _SET_SECCOMP, 2, word(len(seccomp) // 8) + word(ctypes.addressof(steps)), 0, 0)
 
 
-class Guard:
+class AttributeGuard:
     """Refuses chmod, chown, utime and the like outside some folders. Landlock lets them pass.
 
     It stops mistakes. A program can swap a path between our look and the kernel's.
@@ -83,7 +114,9 @@ class Guard:
         buffer = ctypes.create_string_buffer(80)
         try:
             call("ioctl", self.listener, _RECEIVE, ctypes.addressof(buffer))
-            ints, words = memoryview(buffer.raw).cast("i"), memoryview(buffer.raw).cast("Q")
+            # A `struct seccomp_notif`: an id, a pid, a call's number and its arguments.
+            ints = memoryview(buffer.raw).cast("i")
+            words = memoryview(buffer.raw).cast("Q")
             allowed = self.allows(ints[2], self.shapes[ints[4]], words[4:].tolist())
             verdict = word(0, 4) + word(1, 4) if allowed else word(2**32 - _DENIED, 4) + word(0, 4)
             call("ioctl", self.listener, _SEND, word(words[0]) + word(0) + verdict)
@@ -95,7 +128,8 @@ class Guard:
         descriptor = _HERE if at is None else arguments[at] % 2**32
         if not isinstance(follows, bool):
             follows = not arguments[follows] & _NO_FOLLOW
-        process, name = b"/proc/%d/" % pid, b""
+        process = b"/proc/%d/" % pid
+        name = b""
         try:
             if named is not None and arguments[named]:
                 with open(process + b"mem", "rb", 0) as memory:
@@ -109,7 +143,8 @@ class Guard:
             name = process + name.removeprefix(b"/proc/self/")
         if not name and (start.startswith(b"/memfd:") or not start.startswith(b"/")):
             return True
-        folder, last = os.path.split(path := os.path.join(start, name))
+        path = os.path.join(start, name)
+        folder, last = os.path.split(path)
         real = os.path.realpath(path) if follows else os.path.join(os.path.realpath(folder), last)
         return (os.path.normpath(real) + b"/").startswith(self.folders)
 
@@ -157,7 +192,8 @@ def read(descriptor: int, size: int) -> bytes:
 
 def main(orders: int, faults: int) -> int:
     signals = __import__("_signal")  # `signal` imports enum, which doubles the time to start.
-    argv, env, folder, confinement = marshal.loads(read(orders, int.from_bytes(read(orders, 4))))
+    size = int.from_bytes(read(orders, 4))
+    argv, env, folder, confinement = marshal.loads(read(orders, size))
     os.set_inheritable(orders, False)
     os.set_inheritable(faults, False)
     if LINUX:
@@ -171,7 +207,7 @@ def main(orders: int, faults: int) -> int:
         *confinement, watch = confinement
         call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
         try:
-            guard = Guard(confinement[1], *watch)
+            guard = AttributeGuard(confinement[1], *watch)
         except OSError:  # Only one process may listen, and some container managers do.
             guard = None
     if (child := os.fork()) == 0:

@@ -1,4 +1,10 @@
-"""The three ways to start a command: under bubblewrap, under Landlock, or unconfined."""
+"""The three ways to start a command: under bubblewrap, under Landlock, or unconfined.
+
+bubblewrap confines best, but needs user namespaces, which containers often forbid. Landlock needs
+only a recent kernel, but cannot mount, so a command sees the real paths of its folders. Both of
+those add the filter in `seccomp.py`. Without bubblewrap, `launcher.py` starts the command, and
+ends whatever it leaves running.
+"""
 
 from __future__ import annotations
 
@@ -71,18 +77,23 @@ class Unconfined:
         return places
 
     def _rules(self, launch: Launch, network: bool) -> object:
+        """What the launcher is to confine the command with."""
         return None
 
     def run(self, launch: Launch, command: Command) -> int | None:
-        places, faults = launch.places, bytearray()
+        places = launch.places
+        faults = bytearray()
         # Outputs are recorded, so they must not depend on which folder was lent.
         labels = dict(zip(places, (".", "$TMPDIR", "~", "/sandbox/links"), strict=True))
         rules = self._rules(launch, command.sandbox.network)
         # As bytes: with no environment, the launcher may not share our idea of the encoding.
         env = {os.fsencode(name): os.fsencode(value) for name, value in launch.env.items()}
-        plan = [*map(os.fsencode, launch.argv)], env, os.fsencode(places.workspace), rules
+        argv = [os.fsencode(argument) for argument in launch.argv]
+        plan = (argv, env, os.fsencode(places.workspace), rules)
         with ExitStack() as stack:
-            (heard, orders), (ended, told) = _pipe(stack), _pipe(stack)
+            # The launcher gets `heard` and `told`, and we keep the other end of each.
+            heard, orders = _pipe(stack)
+            ended, told = _pipe(stack)
             with heard, told:
                 theirs = heard.fileno(), told.fileno()
                 process = spawn(
@@ -117,7 +128,9 @@ class Landlock(Unconfined):
     def problem(self) -> str | None:
         if self._version() < 3:  # Earlier ones let any file be truncated.
             return "it needs Linux 6.2 or later, with Landlock switched on"
-        return None if seccomp.program((), ipc=False) else "it needs x86-64 or 64-bit Arm"
+        if not seccomp.program((), ipc=False):
+            return "it needs x86-64 or 64-bit Arm"
+        return None
 
     def _rules(self, launch: Launch, network: bool) -> object:
         families = [seccomp.INET, seccomp.INET6, seccomp.NETLINK] if network else []
@@ -125,8 +138,12 @@ class Landlock(Unconfined):
             families.append(seccomp.UNIX)
         *writable, links = launch.places
         readable = [*system(), "/proc", "/sys/devices/system/cpu", links, *launch.readable]
-        paths = ([*map(os.fsencode, some)] for some in (readable, [*writable, *_DEVICES]))
-        return *paths, seccomp.program(families, ipc=False), seccomp.watch()
+        return (
+            [os.fsencode(path) for path in readable],
+            [os.fsencode(path) for path in (*writable, *_DEVICES)],
+            seccomp.program(families, ipc=False),
+            seccomp.watch(),
+        )
 
 
 class Bubblewrap:
@@ -158,7 +175,8 @@ class Bubblewrap:
         return ran.stderr.decode(errors="replace").strip()
 
     def problem(self) -> str | None:
-        return found if isinstance(found := self._probe(), str) else None
+        found = self._probe()
+        return found if isinstance(found, str) else None
 
     def view(self, places: Places) -> Places:
         return Places(ROOT, "/tmp", "/sandbox/home", "/sandbox/links")
@@ -177,7 +195,9 @@ class Bubblewrap:
                         _make_mount_point(real, os.path.relpath(path, inside), os.path.isdir(path))
         for name, value in launch.env.items():
             yield from ("--setenv", name, value)
-        yield from ("--chdir", ROOT, "--remount-ro", "/", *(["--share-net"] if network else []))
+        yield from ("--chdir", ROOT, "--remount-ro", "/")
+        if network:
+            yield "--share-net"
 
     def run(self, launch: Launch, command: Command) -> int | None:
         status = bytearray()
@@ -203,6 +223,7 @@ class Bubblewrap:
                 process = spawn(argv, [*descriptors.values()])
 
             def kill() -> None:
+                """Ends process 1 inside, which bubblewrap names in its first line of status."""
                 if not status:
                     status.extend(ended.read(4096))
                 while status and b"\n" not in status and (more := ended.read(4096)):
@@ -221,9 +242,10 @@ class Bubblewrap:
 def _make_mount_point(base: str, path: str, is_folder: bool) -> None:
     """bubblewrap would make it too, but through any link that an earlier command left there."""
     disk.make_folders(base, path if is_folder else os.path.dirname(path))
-    if not is_folder and (os.path.islink(f"{base}/{path}") or not os.path.isfile(f"{base}/{path}")):
-        disk.remove(f"{base}/{path}")
-        os.close(os.open(f"{base}/{path}", os.O_CREAT | os.O_EXCL, 0o644))
+    real = f"{base}/{path}"
+    if not is_folder and (os.path.islink(real) or not os.path.isfile(real)):
+        disk.remove(real)
+        os.close(os.open(real, os.O_CREAT | os.O_EXCL, 0o644))
 
 
 Mechanism = Bubblewrap | Landlock | Unconfined

@@ -1,4 +1,9 @@
-"""Feeding and draining a child process until it ends, or has to."""
+"""Feeding and draining a child process until it ends, or has to.
+
+`communicate` would keep all the output, could not be stopped from another thread, and would wait
+for pipes that a background process still holds. So one loop serves all the pipes, and the end of
+the process is told by a pipe of its own.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ from anabranch.sandboxes._protocol import Command
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 10.0
+_PIECE_BYTES = 65_536
 
 
 class Relabelled:
@@ -63,7 +69,9 @@ def supervise(
     `ended` is a pipe that closes when the process ends; what it carries goes to `report`.
     """
     assert process.stdin and process.stdout and process.stderr
-    deadline, killed, running = time.monotonic() + command.timeout, False, True
+    deadline = time.monotonic() + command.timeout
+    killed = False
+    running = True
     unsent = memoryview(command.stdin)
     streams = {
         process.stdout: Relabelled(command.stdout.write, labels),
@@ -78,18 +86,16 @@ def supervise(
         while (ready := selector.select(_POLL_SECONDS if running else 0)) or running:
             for key, _ in ready:
                 if key.fileobj is process.stdin:
-                    try:
-                        unsent = unsent[os.write(key.fd, unsent[:65_536]) :]
-                    except BrokenPipeError:
-                        unsent = unsent[:0]
+                    unsent = _send(key.fd, unsent)
                     if not unsent:
                         selector.unregister(process.stdin)
                         process.stdin.close()
-                elif data := os.read(key.fd, 65_536):
+                elif data := os.read(key.fd, _PIECE_BYTES):
                     key.data(data)
                 else:
                     selector.unregister(key.fileobj)
-                    running = running and key.fd != ended
+                    if key.fd == ended:
+                        running = False
             if running and not ready:  # A fork of this process may hold the pipe open.
                 running = process.poll() is None
             late = time.monotonic() > deadline
@@ -97,8 +103,18 @@ def supervise(
                 process.kill()
                 break
             if running and not killed and (late or command.stop.is_set()):
-                killed, deadline = True, time.monotonic() + _GRACE_SECONDS
+                killed = True
+                deadline = time.monotonic() + _GRACE_SECONDS
                 kill()
     for stream in streams.values():
         stream.write(b"")
     return None if killed else process.returncode
+
+
+def _send(descriptor: int, data: memoryview) -> memoryview:
+    """Writes what a pipe takes, and gives the rest. There is none once the reader has gone."""
+    try:
+        sent = os.write(descriptor, data[:_PIECE_BYTES])
+    except BrokenPipeError:
+        sent = len(data)
+    return data[sent:]

@@ -7,7 +7,11 @@ import os
 import struct
 from collections.abc import Iterable
 
-UNIX, INET, INET6, NETLINK = 1, 2, 10, 16
+UNIX = 1
+INET = 2
+INET6 = 10
+NETLINK = 16
+
 
 _IO_URING = (425, 426, 427)  # It opens sockets without the system call.
 _MACHINES = {
@@ -20,7 +24,11 @@ _NEWER = (463, 466, 469)  # setxattrat, removexattrat, file_setattr: programs fa
 # The calls that set a mode, an owner, a time or an attribute. For each, which argument is the
 # descriptor, which the path, and which the flags or else whether links are followed.
 _Shape = tuple[int | None, int | None, int | bool]
-_PATH, _LINK, _FILE, _AT = (None, 0, True), (None, 0, False), (0, None, True), (0, 1, True)
+_PATH = (None, 0, True)
+_LINK = (None, 0, False)
+_FILE = (0, None, True)
+_AT = (0, 1, True)
+
 _SETTERS: dict[str, tuple[int, dict[_Shape, tuple[int, ...]]]] = {
     "x86_64": (
         317,
@@ -45,9 +53,24 @@ _SETTERS: dict[str, tuple[int, dict[_Shape, tuple[int, ...]]]] = {
         },
     ),
 }
-_LOAD, _AND, _EQUAL, _AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
-_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
-_X32, _STREAM, _SEQPACKET = 0x40000000, 1, 5
+# BPF instructions.
+_LOAD = 0x20
+_AND = 0x54
+_EQUAL = 0x15
+_AT_LEAST = 0x35
+_RETURN = 0x06
+
+# Offsets in `struct seccomp_data`.
+_NUMBER = 0
+_ARCHITECTURE = 4
+_FIRST_ARGUMENT = 16
+_SECOND_ARGUMENT = 24
+
+_X32 = 0x40000000
+
+# Types of socket.
+_STREAM = 1
+_SEQPACKET = 5
 
 
 def _step(code: int, value: int, if_so: int = 0, if_not: int = 0) -> bytes:
@@ -61,6 +84,7 @@ _ABSENT = _step(_RETURN, 0x50000 | errno.ENOSYS)
 
 
 def _when(value: int, *steps: bytes) -> bytes:
+    """Steps that are skipped unless the loaded word is this value."""
     body = b"".join(steps)
     return _step(_EQUAL, value, 0, len(body) // 8) + body
 
