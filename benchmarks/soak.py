@@ -24,7 +24,7 @@ from pathlib import Path
 from aiohttp import web
 
 import anabranch as ab
-from anabranch._run import execution, pending
+from anabranch._run import order, verdicts
 from anabranch.sandboxes import confinement_available
 from anabranch.tools import shell, write_file
 
@@ -178,9 +178,9 @@ def soak(loop, numbers):
 
 def empty_bounded_caches():
     """Some take longer to fill than the soak runs, and would hide a small leak or look like one."""
-    assert len(pending.checks) <= 1000 and len(execution._models) <= 1000
-    pending.checks.clear()
-    execution._models.clear()
+    assert len(verdicts.checks) <= 1000 and len(order.known_models) <= 1000
+    verdicts.checks.clear()
+    order.known_models.clear()
     wrapper = type(lru_cache(print))
     for item in gc.get_objects():
         if type(item) is wrapper and item.cache_info().maxsize is not None:

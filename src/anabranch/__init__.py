@@ -3,20 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from anabranch._flow.agent import Agent
-from anabranch._flow.ask import aask, ask
-from anabranch._flow.compressor import Compressor
-from anabranch._flow.fanout import Failure, aparallel, arace, parallel, race
-from anabranch._flow.selector import Choice, Selector
-from anabranch._flow.step import asleep, now, random, sleep, step
-from anabranch._flow.timeout import timeout
-from anabranch._flow.tool import Tool, ToolContext, tool
-from anabranch._flow.view import View
+from anabranch._flow.agent.view import View
+from anabranch._flow.control.ask import aask, ask
+from anabranch._flow.control.branches import Failure
+from anabranch._flow.control.step import asleep, now, random, sleep, step
+from anabranch._flow.control.timeout import timeout
+from anabranch._flow.layers.agent import Agent
+from anabranch._flow.layers.compressor import Compressor
+from anabranch._flow.layers.parallel import aparallel, arace, parallel, race
+from anabranch._flow.layers.selector import Choice, Selector
+from anabranch._flow.tools.tool import Tool, ToolContext, tool
 from anabranch._flow.workflow import Sequential, Workflow, workflow
 from anabranch._run.budget import Budget
 from anabranch._run.events import Event
-from anabranch._run.run import Pending, Run, list_runs, load_run, load_session, save_session
+from anabranch._run.run import Pending, Run, list_runs, load_run, save_session
+from anabranch._run.run import notebook_views as _notebook_views
 from anabranch._run.start import areplay, arun, replay, run
+from anabranch._run.stored import load_session
 from anabranch._run.stream import Stream, stream
 from anabranch._secrets import Secret
 from anabranch._session.attachment import File
@@ -47,18 +50,20 @@ from anabranch.errors import (
 )
 from anabranch.models._model import Model
 
+_notebook_views.append(lambda run: import_module("anabranch._audit.notebook").run_html(run))
+
 # Imported on first use, which keeps `import anabranch` quick.
 _LAZY = {
     "Fact": "anabranch.memory",
     "Line": "anabranch._session.blame",
     "Files": "anabranch._files.view",
-    "Memory": "anabranch._flow.memory",
+    "Memory": "anabranch._flow.memory.memory",
     "Workspace": "anabranch.sandboxes",
 }
 
 if TYPE_CHECKING:
     from anabranch._files.view import Files
-    from anabranch._flow.memory import Memory
+    from anabranch._flow.memory.memory import Memory
     from anabranch._session.blame import Line
     from anabranch.memory import Fact
     from anabranch.sandboxes import Workspace

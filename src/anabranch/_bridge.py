@@ -6,7 +6,7 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from queue import Empty, SimpleQueue
@@ -18,6 +18,9 @@ from anabranch.errors import UsageError
 T = TypeVar("T")
 
 _IDLE_SECONDS = 2.0
+
+running_loop: Callable[[], asyncio.AbstractEventLoop | None]
+running_loop = asyncio._get_running_loop  # noqa: SLF001 - exported, and gives None without raising
 
 
 class _Lane:
@@ -78,7 +81,7 @@ if hasattr(os, "register_at_fork"):
 
 def check_may_block(instead: str) -> None:
     """Refuses a blocking call on the loop that would have to serve it."""
-    loop = asyncio._get_running_loop()
+    loop = running_loop()
     if loop is not None and (inside_workflow.get() or loop is _background):
         raise UsageError(
             f"A blocking call in async code would stop every other branch. "
@@ -128,7 +131,7 @@ def wait(work: Coroutine[Any, Any, T], instead: str = "acall") -> T:
         work.close()
         raise
     lane = _lane.get()
-    if lane is None or lane.loop is asyncio._get_running_loop():
+    if lane is None or lane.loop is running_loop():
         lane = _Lane(background_loop())
     call = _Call(work, lane)
     if lane.cancelled or lane.loop.is_closed():
@@ -207,6 +210,14 @@ async def in_thread(function: Callable[[], T]) -> T:
     if error is not None:
         raise error
     return value  # type: ignore[no-any-return]
+
+
+async def caught(work: Awaitable[T]) -> T | BaseException:
+    """The result or the exception. In a task, KeyboardInterrupt would stop the loop itself."""
+    try:
+        return await work
+    except BaseException as error:
+        return error
 
 
 async def stop(tasks: set[asyncio.Task[Any]]) -> None:

@@ -242,7 +242,7 @@ class Secret:
     @classmethod
     def env(cls, variable: str) -> Secret:
         """The secret that this environment variable holds."""
-        secret = cls.__new__(cls)
+        secret: Secret = cls.__new__(cls)
         secret._value = None
         secret.variable = variable
         hide(os.environ.get(variable, ""))

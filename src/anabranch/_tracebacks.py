@@ -12,12 +12,18 @@ _OURS = ("anabranch.", "aiohttp.", "asyncio.")
 """With what we wait in: a notebook takes seconds to colour the frames of an interrupted call."""
 _PLUMBING = (
     "anabranch._bridge",
-    "anabranch._flow.fanout",
-    "anabranch._flow.together",
+    "anabranch._flow.control.branches",
+    "anabranch._flow.control.together",
+    "anabranch._flow.layers.parallel",
+    "anabranch._flow.naming",
     "anabranch._flow.workflow",
+    "anabranch._run.calls",
     "anabranch._run.execution",
+    "anabranch._run.passes",
     "anabranch._run.scope",
     "anabranch._run.start",
+    "anabranch._run.turns",
+    "anabranch._run.watch",
 )
 """Modules that only pass a call along."""
 

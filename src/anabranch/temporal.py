@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from anabranch._bridge import in_thread, wait
 from anabranch._flow.workflow import Workflow
 from anabranch._plugins import extra
-from anabranch._run.execution import Execution, Runnable, check_flow, how_to_resume
-from anabranch._run.run import FINISHED, Run, StoreSpec
+from anabranch._run import faults
+from anabranch._run.order import Order, Runnable, check_flow, how_to_resume, title_of
+from anabranch._run.run import Run
 from anabranch._run.start import Options, plan
+from anabranch._run.stored import FINISHED, StoredRun, StoreSpec
 from anabranch._secrets import Secret, hide, scrub
 from anabranch._session.graph import MAIN
 from anabranch._session.session import Session
@@ -48,7 +50,9 @@ class Temporal:
         if isinstance(key := connection.get("api_key"), str | Secret):
             connection["api_key"] = key if isinstance(key, str) else key.reveal()
             hide(connection["api_key"])
-        self.address, self._queue, self._heartbeat = address, queue, heartbeat
+        self.address = address
+        self._queue = queue
+        self._heartbeat = heartbeat
         self._connection = connection
         self._client: Client | None = None
 
@@ -69,27 +73,26 @@ class Temporal:
         return self._client
 
     def _queue_of(self, flow: Runnable[Any]) -> str:
-        return self._queue or f"anabranch-{flow._flow_title()}"
+        return self._queue or f"anabranch-{title_of(flow)}"
 
-    async def _submit(self, execution: Execution) -> Run[Any]:
-        order, id = execution.order, execution.context.id
-        if execution.context.deps is not None:
+    async def _submit(self, order: Order) -> StoredRun:
+        id = order.id
+        if order.deps is not None:
             raise UsageError("deps cannot travel to a cluster. Give them to each worker instead.")
         client = await self._connect()
         from temporalio.service import RPCError
 
         from anabranch._cluster import driver
         from anabranch._cluster.messages import Job
-        from anabranch._cluster.stretches import Handover
+        from anabranch._cluster.stretches import hand_over
 
-        run = await Handover(order, execution.context, self.address).run()
-        run._typed = True
+        run = await hand_over(order, self.address)
         if run.status not in FINISHED:
             try:
                 await client.start_workflow(
                     driver.WORKFLOW,
                     Job(id, self._heartbeat),
-                    id=f"anabranch/{id}/{run._last.created:.3f}",
+                    id=f"anabranch/{id}/{run.row.created:.3f}",
                     task_queue=self._queue_of(order.flow),
                     task_timeout=driver.TASK_TIMEOUT,
                     start_signal=driver.SIGNAL,
@@ -105,7 +108,7 @@ class Temporal:
         self, flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]
     ) -> Run[T]:
         """The async form of `submit`."""
-        return await self._submit(plan(flow, session, options))
+        return Run(await self._submit(plan(flow, session, options)), typed=True)
 
     def submit(
         self, flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]
@@ -113,19 +116,32 @@ class Temporal:
         """Like `ab.run` on this cluster, but returns at once."""
         return wait(self.asubmit(flow, session, **options), "engine.asubmit")
 
-    async def _run(self, execution: Execution) -> Run[Any]:
-        run, pause = await self._submit(execution), 0.02
-        execution.context.emit("run_start", run.flow, MAIN, "")
+    async def _run(self, order: Order) -> Run[Any]:
+        run = await self._submit(order)
+        emit = partial(
+            order.announcer.emit, run=run.id, agent=run.state.flow, branch=MAIN, scope=""
+        )
+        emit("run_start")
+        pause = 0.02
         while not await in_thread(partial(_at_rest, run)):
-            await asyncio.sleep(pause := min(pause * 1.2, 0.25))
-        execution.context.emit("run_end", run.flow, MAIN, "", name=run.status, usage=run.usage)
-        if (error := run.error) is not None:
-            error.add_note(how_to_resume(run.id, run._state))
+            pause = min(pause * 1.2, 0.25)
+            await asyncio.sleep(pause)
+        emit("run_end", name=run.status, usage=run.row.usage)
+        state = run.state
+        if (fault := state.fault or state.refusal) is not None:
+            error = faults.revive(fault)
+            error.add_note(how_to_resume(run.id, state))
             raise error
-        return run
+        return Run(run, typed=True)
 
     async def awork(
-        self, flow: Workflow, *, store: StoreSpec = None, slots: int = 32, deps: object = None
+        self,
+        flow: Workflow,
+        *,
+        store: StoreSpec = None,
+        slots: int = 32,
+        deps: object = None,
+        upgrade: bool = False,
     ) -> None:
         """The async form of `work`. Cancel it to stop."""
         check_flow(flow)
@@ -134,10 +150,16 @@ class Temporal:
         client = await self._connect()
         from anabranch._cluster.worker import work
 
-        await work(client, self._queue_of(flow), flow, open_store(store), slots, deps)
+        await work(client, self._queue_of(flow), flow, open_store(store), slots, deps, upgrade)
 
     def work(
-        self, flow: Workflow, *, store: StoreSpec = None, slots: int = 32, deps: object = None
+        self,
+        flow: Workflow,
+        *,
+        store: StoreSpec = None,
+        slots: int = 32,
+        deps: object = None,
+        upgrade: bool = False,
     ) -> None:
         """Makes this process a worker for the runs of a workflow, until Ctrl-C.
 
@@ -146,14 +168,15 @@ class Temporal:
             store: The store that all of them share.
             slots: How many runs and branches it works on at once.
             deps: What its tools get as `ctx.deps`.
+            upgrade: Whether it upgrades the runs that were begun under other code.
         """
-        wait(self.awork(flow, store=store, slots=slots, deps=deps), "engine.awork")
+        wait(self.awork(flow, store=store, slots=slots, deps=deps, upgrade=upgrade), "engine.awork")
 
 
-def _at_rest(run: Run[Any]) -> bool:
+def _at_rest(run: StoredRun) -> bool:
     try:
-        status = run.status
-        settled = status == "paused" and len(run.pending) < len(run._state.pending)
-        return status != "running" and not settled and run.status == status
+        row = run.refresh().row
+        is_about_to_go_on = run.has_news and run.state.refusal is None
+        return run.status != "running" and not is_about_to_go_on and run.refresh().row == row
     except StoreError:  # the workers outlast a restart of the database, and so does this
         return False

@@ -17,7 +17,7 @@ from support.mcp_servers import installed, raw
 from support.provider import Provider, Raw
 
 import anabranch as ab
-from anabranch._flow.toolset import LEGAL_NAME
+from anabranch._flow.tools.toolset import LEGAL_NAME
 from anabranch.stores import care
 from anabranch.testing import ScriptedModel, call
 from anabranch.tools.mcp import MCP

@@ -1,8 +1,8 @@
-"""The stored-format fixture holds every kind of thing that can be stored, and it still replays.
+"""The fixtures hold every kind of thing that can be stored, and they still replay.
 
 Never change a released fixture, or the workflows below. For a new kind of record, add a run.
-To make the packs of a format N, with Temporal installed:
-`PYTHONPATH=tests python tests/release/test_every_record.py tests/stores/format-N`
+To make the packs of an edition N that is not yet released, with Temporal installed:
+`PYTHONPATH=tests python tests/release/test_every_record.py tests/stores/edition-N`
 """
 
 import ast
@@ -23,8 +23,9 @@ from support import ROOT
 from support.mcp_servers import raw
 
 import anabranch as ab
-from anabranch import _objects, audit
-from anabranch._run import pending, record
+from anabranch import _editions, _objects, audit
+from anabranch._run import record
+from anabranch._run.states import Kind, Stage, Topic
 from anabranch._session import chunk, step
 from anabranch._session.session import node_of
 from anabranch.memory import open_memory
@@ -34,7 +35,8 @@ from anabranch.testing import ScriptedModel, call
 from anabranch.tools import shell
 from anabranch.tools.mcp import MCP
 
-FIXTURE = sorted((ROOT / "tests/stores").glob("format-*"))[-1]
+FIRST = ROOT / "tests/stores/format-1"
+FIXTURES = [FIRST, *sorted(FIRST.parent.glob("edition-*"))]
 troubles = set()
 
 
@@ -146,6 +148,42 @@ class Doubtful(Pinned):
         return session
 
 
+@ab.tool
+async def notify(ctx: ab.ToolContext) -> None:
+    """Notify."""
+
+
+class Deployed(Pinned):
+    def __init__(self, prompt="Help."):
+        self.helper = ab.Agent(prompt)
+
+    async def forward(self, session):
+        try:
+            session = await self.helper.acall(session)
+            trouble("deployed", KeyError("key"))
+        finally:
+            session = await notify.acall(session)
+        return await pay.acall(session, amount=1)
+
+
+def approved(run):
+    run.approve(run.pending[0].id)
+    return run.id
+
+
+def deploy(start, given):
+    troubles.add("deployed")
+    given = given | {"deps": "deps"}
+    with suppress(KeyError):
+        ab.run(Deployed(), start, id="upgraded", **given)
+    approved(ab.run(Deployed(), id="upgraded", **given))
+    ab.run(Deployed("Help more."), id="upgraded", upgrade=True, **given)
+    ab.run(Deployed(), start, id="left", **given)
+    ab.run(
+        Deployed(), id=approved(ab.run(Deployed(), id="successor", reuse="left", **given)), **given
+    )
+
+
 def make(folder, store):
     from support.temporal import Server
 
@@ -177,6 +215,8 @@ def make(folder, store):
     ab.run(Doubtful(), typed, id="doubtful", **given)
     with ab.stream(ab.Agent("Dawdle."), start, id="interrupted", **given) as events:
         next(events)
+    deploy(start, given)
+    ab.run(Deployed(), start, id="waiting", **given)
 
     async def on_a_cluster(engine):
         worker = asyncio.ensure_future(engine.awork(Small(), store=store))
@@ -187,7 +227,7 @@ def make(folder, store):
 
     with Server(durable=False) as server:
         asyncio.run(on_a_cluster(Temporal(server.address)))
-    (folder / "kinds").mkdir(exist_ok=True)
+    (folder / "kinds").mkdir(parents=True, exist_ok=True)
     for run in ab.list_runs(store=store):
         care.pack(run.id, folder / f"kinds/{run.id}.pack", store=store)
     memory = sqlite3.connect(f"{store}/memory.sqlite")
@@ -196,12 +236,24 @@ def make(folder, store):
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    store = open_store(tmp_path_factory.mktemp("kinds"))
-    for pack in [FIXTURE / "paused.pack", *FIXTURE.glob("kinds/*.pack")]:
-        care.unpack(pack, store=store)
-    assert store.verify() == []
-    return store
+def stores(tmp_path_factory):
+    stores = {fixture: open_store(tmp_path_factory.mktemp("kinds")) for fixture in FIXTURES}
+    care.unpack(FIRST / "paused.pack", store=stores[FIRST])
+    for fixture, store in stores.items():
+        for pack in fixture.glob("kinds/*.pack"):
+            care.unpack(pack, store=store)
+        assert store.verify() == []
+    return stores
+
+
+@pytest.fixture
+def store(stores):
+    """The newest edition's."""
+    assert FIXTURES[-1].name == f"edition-{_editions.NEWEST.number}"
+    return stores[FIXTURES[-1]]
+
+
+every_fixture = pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
 
 
 @cache
@@ -222,16 +274,14 @@ def unused(kind, items):
     return {f.name for f in fields if all(getattr(item, f.name) == f.default for item in items)}
 
 
-def test_it_holds_every_kind_of_record_and_phase(store):
-    rows = [row for run in store.runs() for row in store.rows(run.id)]
+def test_it_holds_every_kind_of_record_and_phase(stores):
+    rows = [row for store in stores.values() for run in store.runs() for row in store.rows(run.id)]
     records = [record.decode(row.data, record.Record) for row in rows]
-    kinds = written(r"(?:Effect\(\w+, |_draw\(|_at_once\(|journalled\(|Record\(.*kind=)'(\w+)'")
-    assert {item.kind for item in records} == kinds
-    phases = written(r"(?:phase=|\.note\(|\.recorded\(|note_on\([\w.]+, )f?'(\w+)")
-    assert {item.phase.split(":")[0] for item in records} == {"", *phases}
-    waits = {f"{p}:{kind}" for p in ("pending", "settled") for kind in get_args(pending.Kind)}
+    assert {item.kind for item in records} == set(Kind)
+    assert {item.phase.split(":")[0] for item in records} == set(Stage)
+    waits = {f"{p}:{topic}" for p in ("pending", "settled") for topic in get_args(Topic)}
     assert waits <= {item.phase.rpartition(":")[0] for item in records}
-    uses = written(r"(?:self\._plain\(|self\._perform\(scope, |'memory', digest, name=)'(\w+)'")
+    uses = written(r"(?:self\._plain\(|self\._perform\(scope, |MEMORY, digest, name=)'(\w+)'")
     assert {item.name for item in records if item.kind == "memory"} == uses
     assert unused(record.Record, records) == set()
 
@@ -239,8 +289,8 @@ def test_it_holds_every_kind_of_record_and_phase(store):
 def test_it_holds_every_state_of_a_run(store):
     assert {run.status for run in ab.list_runs(store=store)} == {*get_args(Status)}
     states = [record.decode(run.data, record.State) for run in store.runs()]
-    # A run has no `spec`, and a `since` only while its branches are with workers.
-    assert unused(record.State, states) == {"spec", "since"}
+    # A run has no `spec`. It has the others only while a cluster or an upgrade is at work on it.
+    assert unused(record.State, states) == {"spec", "since", "refusal", "upgrade"}
 
 
 def test_it_holds_every_kind_of_object_node_chunk_and_file(store):
@@ -264,20 +314,25 @@ def test_it_holds_every_kind_of_object_node_chunk_and_file(store):
     assert result.conflicts == ("notes",)
 
 
-def test_its_runs_replay_resume_and_can_be_audited(store):
+@every_fixture
+def test_its_runs_replay_resume_and_can_be_audited(stores, fixture):
+    store = stores[fixture]
     flows = {"everything": Everything(), "retried": Small(), "rerun": Small(), "cluster": Small()}
+    if fixture != FIRST:
+        flows |= {"upgraded": Deployed("Help more."), "successor": Deployed()}
     for id, flow in (flows | {"doubtful": Doubtful()}).items():
         assert ab.replay(flow, id, store=store).result == ab.load_run(id, store=store).result
     for run in ab.list_runs(store=store):
         assert run.id in audit.why(run).to_json() and run.id in audit.timeline(run).to_json()
     copy = open_store(Path(store.url) / "copy")
-    care.unpack(FIXTURE / "kinds/failed.pack", store=copy)
+    care.unpack(fixture / "kinds/failed.pack", store=copy)
     assert ab.load_run("failed", store=copy).error.errno == 5
     assert ab.run(Small(), id="failed", store=copy, model=ScriptedModel(script)).status == "done"
 
 
-def test_an_old_memory(tmp_path):
-    shutil.copy(FIXTURE / "kinds/memory.sqlite", tmp_path)
+@every_fixture
+def test_an_old_memory(tmp_path, fixture):
+    shutil.copy(fixture / "kinds/memory.sqlite", tmp_path)
     (fact,) = open_memory(tmp_path, False).search("ada", "tea", 5)
     history = open_memory(tmp_path, False).history("ada", fact.id)
     assert [one.text for one in history] == ["Ada drinks green tea", "Ada drinks black tea"]

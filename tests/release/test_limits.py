@@ -11,7 +11,7 @@ from support import ROOT
 import anabranch as ab
 from anabranch import _text_input
 from anabranch._files import limits
-from anabranch._flow import memory
+from anabranch._flow.memory import memory
 from anabranch._run import scope
 from anabranch._session import attachment, rendering
 from anabranch.models import _remote

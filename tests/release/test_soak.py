@@ -1,12 +1,11 @@
 import subprocess
 import sys
-import weakref
 
 import pytest
 from support import ROOT
 
 import anabranch as ab
-from anabranch._run import execution, pending
+from anabranch._run import order, verdicts
 from anabranch.testing import ScriptedModel
 
 
@@ -19,16 +18,16 @@ def test_a_short_soak_leaks_nothing():
 
 
 def test_a_shared_model_does_not_keep_a_note_of_every_run(monkeypatch):
-    monkeypatch.setattr(execution, "_models", weakref.WeakValueDictionary())
-    monkeypatch.setattr(execution, "_MAX_MODELS", 3)
+    monkeypatch.setattr(order, "known_models", {})
+    monkeypatch.setattr(order, "_MAX_MODELS", 3)
     model, agent = ScriptedModel(lambda request: "Hello."), ab.Agent("Greet.")
     ab.run(ab.workflow(lambda session: session), ab.Session(), model="openai:named")
-    assert not execution._models
+    assert not order.known_models
     for _ in range(5):
         ab.run(agent, ab.Session("Hi."), model=model)
-    assert len(execution._models) == 3
-    monkeypatch.setattr(execution, "_MAX_MODELS", 0)
-    execution._models.clear()
+    assert len(order.known_models) == 3
+    monkeypatch.setattr(order, "_MAX_MODELS", 0)
+    order.known_models.clear()
     assert ab.run(agent, ab.Session("Hi."), model=model).result.text == "Hello."
 
 
@@ -38,4 +37,4 @@ def test_a_settled_approval_lets_go_of_its_tool():
     run = ab.run(flow, ab.Session())
     run.approve(run.pending[0].id)
     assert ab.run(flow, id=run.id).result.text == "Paid."
-    assert not [key for key in pending.checks if key.startswith(run.id)]
+    assert not [key for key in verdicts.checks if key.startswith(run.id)]

@@ -5,7 +5,7 @@ import pytest
 from support.core import using
 
 import anabranch as ab
-from anabranch._run.pending import checks
+from anabranch._run.verdicts import checks
 from anabranch.models import ToolCall
 from anabranch.testing import ScriptedModel, call
 

@@ -166,22 +166,21 @@ async def test_cancel_stops_the_model_call_and_ends_the_run():
 
 
 async def test_asyncio_timeout_cancels_a_slow_tool_at_once_and_its_outcome_is_unknown():
-    release, started, keys = threading.Event(), threading.Event(), []
+    started, keys = asyncio.Event(), []
 
-    def pay(ctx: ab.ToolContext) -> str:
+    async def pay(ctx: ab.ToolContext) -> str:
         keys.append(ctx.idempotency_key)
         started.set()
-        release.wait(60)
+        await asyncio.sleep(60 * (len(keys) == 1))
         return "paid"
 
     agent, model = ab.Agent("x", tools=[pay]), ScriptedModel(using(call("pay")))
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(None) as clock:
-            waiter = asyncio.create_task(asyncio.to_thread(started.wait))
+            waiter = asyncio.create_task(started.wait())
             waiter.add_done_callback(lambda _: clock.reschedule(0))
             await ab.arun(agent, GO, id="r", model=model)
     assert ab.load_run("r").status == "interrupted"
-    release.set()
     run = await ab.arun(agent, id="r")
     (item,) = run.pending
     assert (item.kind, item.tool, len(keys)) == ("unknown", "pay", 1)

@@ -100,5 +100,28 @@ def test_old_packs(fixture, kind, default_store, request):
     check(store)
 
 
+class KinderPost(Post):
+    def __init__(self):
+        self.secretary = ab.Agent("Send it, please.", tools=[ab.tool(send, version=2)])
+
+    def forward(self, session):
+        return self.secretary(session.say(f"It is {ab.now():%Y}.", author="clock"))
+
+
+@pytest.mark.parametrize("fixture", FORMATS, ids=lambda path: path.name)
+@pytest.mark.parametrize("approved_first", [True, False])
+def test_an_old_paused_run_can_be_upgraded(fixture, approved_first):
+    sent.clear()
+    run = ab.load_run(care.unpack(fixture / "paused.pack"))
+    (item,) = run.pending
+    options = {"id": "paused", "model": Scribe("openai:scribe"), "upgrade": True}
+    if not approved_first:
+        assert ab.run(KinderPost(), **options).pending == [item]
+    run.approve(item.id)
+    run = ab.run(KinderPost(), **options)
+    assert (run.result.text, run.usage.requests, sent) == ("It is sent.", 2, ["Zoë"])
+    assert ab.replay(KinderPost(), "paused").result == run.result
+
+
 if __name__ == "__main__":
     make(Path(sys.argv[1]))

@@ -381,8 +381,9 @@ def in_random_workflows(store, workflows, seed=0):
 
 
 def drive(function, *args):
-    """Calls a function of this module in a new process."""
-    code = f"import json, support.crashes as c; print(json.dumps(c.{function.__name__}(*{args!r})))"
+    """Calls a function of `support` in a new process."""
+    call = f"m.{function.__name__}(*{args!r})"
+    code = f"import json, {function.__module__} as m; print(json.dumps({call}))"
     done = subprocess.run(
         [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", code],
         env={**os.environ, "PYTHONPATH": str(ROOT / "tests")},

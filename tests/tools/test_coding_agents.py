@@ -4,6 +4,7 @@ import pytest
 from support.folders import Link, contents, make
 
 import anabranch as ab
+from anabranch._flow.tools.tool import action_of
 from anabranch.testing import ScriptedModel, call
 from anabranch.tools import coding, shell
 
@@ -100,7 +101,7 @@ def test_an_agent_is_told_of_conflicts_and_resolves_them():
 
 def test_every_tool_is_repeatable_in_a_confined_sandbox():
     def repeatable(sandbox):
-        rules = {tool.name: tool._repeatable for tool in coding}
+        rules = {tool.name: action_of(tool)._repeatable for tool in coding}
         return {name for name, rule in rules.items() if (rule(sandbox) if callable(rule) else rule)}
 
     every = {tool.name for tool in coding}

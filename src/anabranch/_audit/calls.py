@@ -12,9 +12,9 @@ import msgspec
 
 from anabranch._audit.report import Report, Spent, money, quoted, table
 from anabranch._audit.trace import Trace, failure, spent
-from anabranch._flow.speaker import head_of
+from anabranch._flow.agent.speaker import head_of
 from anabranch._objects import TAG, Blob
-from anabranch._run.journal import Entry
+from anabranch._run.journal.trails import Entry
 from anabranch._run.record import Record, fingerprint
 from anabranch._session import message
 from anabranch._session.projection import Audience, Cut, project
@@ -23,7 +23,6 @@ from anabranch._text import brief
 from anabranch.errors import NotFound
 from anabranch.stores._transfer import reader
 
-_BOOKKEEPING = frozenset({"first", "decision", "now", "random", "timeout"})
 _FAN_OUTS = (":parallel", ":map", ":race")
 
 
@@ -44,6 +43,8 @@ class Call:
     usage: Spent
     error: str | None
     reused: bool
+    before_upgrade: bool = False
+    """Whether it was made by code that the run has since been upgraded from."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Timeline(Report):
         rows = [["call", "at", "took", "tokens", "branch", "agent", "what"]]
         for call in self.calls:
             note = f": {brief(call.error, 70)}" if call.error else " (reused)" * call.reused
+            if call.before_upgrade:
+                note += " (before the upgrade)"
             times = f"{call.started - self.calls[0].started:.2f} s", f"{call.seconds:.2f} s"
             tokens = f"{call.usage.tokens:,}" if call.usage.tokens else ""
             what = f"{call.kind} {call.name}{note}"
@@ -166,7 +169,7 @@ def _call(trace: Trace, entry: Entry, branch: str) -> Call:
         error = chunks[0].text
     return Call(
         call_id(entry),
-        item.kind,
+        item.kind.value,
         item.name,
         item.agent,
         node.branch if node else branch,
@@ -176,6 +179,7 @@ def _call(trace: Trace, entry: Entry, branch: str) -> Call:
         spent(item),
         error,
         item.reused,
+        trace.is_before_upgrade(entry),
     )
 
 
@@ -188,12 +192,7 @@ def calls_of(trace: Trace, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Ca
 
 
 def timeline(trace: Trace) -> Timeline:
-    entries = [
-        entry
-        for entry in trace.results
-        if entry.record.kind not in _BOOKKEEPING
-        and (entry.record.kind, entry.record.name) != ("memory", "plan")
-    ]
+    entries = [entry for entry in trace.results if entry.is_call]
     calls = [call for _, call in calls_of(trace, entries)]
     return Timeline(trace.id, tuple(sorted(calls, key=lambda call: call.started)))
 
@@ -242,7 +241,8 @@ def request(trace: Trace, call: str) -> Request:
             f"{call!r} names no model call of run {trace.id}. Give a call's id from the run's "
             "timeline, or the id of the Session that holds the model's reply."
         )
-    item, spec = entry.record, spec_of(trace, entry.record)
+    item = trace.original(entry).record
+    spec = spec_of(trace, item)
     seen_by = Audience(spec["agent"], head_of(spec), cut_of(item))
     prompt = project(trace.sessions[item.input or ""], seen_by)
     return Request(

@@ -10,7 +10,7 @@ from anabranch import _objects
 from anabranch._audit.calls import Call, call_id, calls_of, cut_of, spec_of
 from anabranch._audit.report import Report, quoted, short
 from anabranch._audit.trace import Role, Trace, wording
-from anabranch._run.journal import Entry
+from anabranch._run.journal.trails import Entry
 from anabranch._session import graph, rendering
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node
@@ -44,12 +44,14 @@ class Original:
     tool: str | None
     text: str
 
-    @classmethod
-    def _of(cls, chunk: ChunkData) -> Original:
-        return cls(chunk.id, chunk.kind, chunk.author, chunk.detail.tool or None, wording(chunk))
 
-    def _title(self) -> str:
-        return f"{self.kind}{f' of {self.tool}' if self.tool else ''} by {self.author}"
+def _original(chunk: ChunkData) -> Original:
+    return Original(chunk.id, chunk.kind, chunk.author, chunk.detail.tool or None, wording(chunk))
+
+
+def _title(chunk: Original) -> str:
+    tool = f" of {chunk.tool}" if chunk.tool else ""
+    return f"{chunk.kind}{tool} by {chunk.author}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Recalled(Report):
                 yield f"  {fact.id}: {', '.join(notes)}"
                 yield from quoted(fact.text, 4)
                 for source in fact.sources[-3:]:
-                    yield f"    source, {source._title()}: {brief(source.text)}"
+                    yield f"    source, {_title(source)}: {brief(source.text)}"
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ class Dropped(Report):
             if item.summary is not None:
                 yield from ("  the summary", *quoted(item.summary, 4))
             for chunk in item.chunks:
-                yield f"  {short(chunk.id)}  {chunk._title()}{', as above' * (chunk.id in shown)}"
+                yield f"  {short(chunk.id)}  {_title(chunk)}{', as above' * (chunk.id in shown)}"
                 yield from () if chunk.id in shown else quoted(chunk.text, 4)
                 shown.add(chunk.id)
 
@@ -164,7 +166,7 @@ def _fact(trace: Trace, item: dict[str, Any]) -> Fact:
     ids = [id for id in item.get("chunks") or () if _objects.is_id(id)]
     found = trace.store.read(ids)
     sources = tuple(
-        Original._of(ChunkData.stored(id, found[id], reader(trace.store), trace.store))
+        _original(ChunkData.stored(id, found[id], reader(trace.store), trace.store))
         for id in ids
         if found.get(id, b"").startswith(_objects.CHUNK)
     )
@@ -194,7 +196,7 @@ def omitted_at(trace: Trace, node: Node) -> Omission | None:
 
 
 def _originals(entries: Iterable[graph.PlacedChunk]) -> tuple[Original, ...]:
-    return tuple(Original._of(entry.chunk) for entry in entries)
+    return tuple(_original(entry.chunk) for entry in entries)
 
 
 def _unseen(trace: Trace) -> Iterator[Omission]:
@@ -202,17 +204,17 @@ def _unseen(trace: Trace) -> Iterator[Omission]:
     groups: dict[tuple[Any, ...], tuple[Node, dict[ChunkData, None], dict[str, None]]] = {}
     agents: dict[str | None, str] = {}
     for entry in trace.results:
-        item = entry.record
+        item = trace.original(entry).record
         if item.kind != "model" or not (any(cut := cut_of(item)) or clips):
             continue
         if item.spec not in agents:
             agents[item.spec] = spec_of(trace, item)["agent"]
-        agent, node = agents[item.spec], trace.place(item) or trace.input
+        agent, node = agents[item.spec], trace.place(entry.record) or trace.input
         for position, said in enumerate(graph.conversation(trace.sessions[item.input or ""])):
             if how := hiding(said, position, agent, cut):
                 key = how, agent, node.branch, trace.roles[node.id]
                 _, chunks, calls = groups.setdefault(key, (node, {}, {}))
                 chunks[said.chunk] = calls[call_id(entry)] = None
     for (kind, agent, branch, role), (node, chunks, calls) in groups.items():
-        originals = tuple(map(Original._of, chunks))
+        originals = tuple(map(_original, chunks))
         yield Omission(kind, agent, branch, node.id, role, originals, None, tuple(calls))

@@ -8,9 +8,11 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from anabranch._run import record
-from anabranch._run.journal import Entry, read_entries
+from anabranch._run.journal.paths import generation_of
+from anabranch._run.journal.trails import Entry, read_entries
 from anabranch._run.record import Record, State
-from anabranch._run.run import Run
+from anabranch._run.run import Run, stored_of
+from anabranch._run.states import RESULT, Kind
 from anabranch._session.chunk import ChunkData
 from anabranch._session.decoding import load_graph
 from anabranch._session.graph import Node
@@ -24,6 +26,7 @@ Role: TypeAlias = Literal["earlier", "kept", "aside", "discarded", "open"]
 kept Session that adds nothing to it, such as a selector's. `open`: the run has no result yet."""
 
 _SHORTEST_PREFIX = 6
+_ABOUT_SCOPES = (Kind.END, Kind.CLEANUP, Kind.UPGRADE)
 
 
 class Trace:
@@ -35,8 +38,8 @@ class Trace:
                 f"An audit takes a Run, not {type(run).__name__}. Open one with ab.load_run(id)."
             )
         # The row comes first: a journal that is read later holds all that the row refers to.
-        self.id, self.store = run.id, run._store
-        self.row: RunRow = run._row
+        self.id, self.store = run.id, stored_of(run).store
+        self.row: RunRow = stored_of(run).refresh().row
         self.state = record.decode(self.row.data, State)
         if earlier and earlier.row.created != self.row.created:  # removed, and its id used again
             earlier = None
@@ -44,7 +47,11 @@ class Trace:
         old: list[Entry] = earlier.entries if earlier else []
         new = read_entries(self.store, run.id, after=old[-1].seq if old else 0)
         self.entries: list[Entry] = old + new
-        self.results = [entry for entry in self.entries if not entry.record.phase]
+        self.successors = {
+            e.record.origin: e for e in self.entries if e.is_result and e.record.origin
+        }
+        """By an effect's key, the result that took its place after an upgrade or a failure."""
+        self.results = [entry for entry in self.entries if self._is_shown(entry)]
         linked = (self.state, *[entry.record for entry in self.entries])
         ids = {id for item in linked for id in (item.input, item.node) if id}
         loaded = load_graph(ids, reader(self.store), self.store, known)
@@ -53,6 +60,37 @@ class Trace:
         self.result = self.sessions[self.state.node] if self.state.node else None
         self._finals = _finals(self.sessions.values())
         self.made_by = {self.final(e.record.node): e for e in self.results if e.record.node}
+
+    def _is_shown(self, entry: Entry) -> bool:
+        """A result that was carried is shown once, in its latest place."""
+        successor = self.successors.get(entry.key)
+        was_carried = successor is not None and successor.record.carried
+        return entry.is_result and entry.record.kind not in _ABOUT_SCOPES and not was_carried
+
+    def original(self, entry: Entry) -> Entry:
+        """The result as it was recorded when the effect was made."""
+        while entry.record.carried and entry.record.origin in self.by_key:
+            entry = self.by_key[entry.record.origin]
+        return entry
+
+    def latest(self, note: Entry) -> Entry | None:
+        """The result of the effect that a note is about, in its latest place."""
+        key = note.key_in(RESULT)
+        while key in self.successors and (
+            key not in self.by_key or self.successors[key].record.carried
+        ):
+            key = self.successors[key].key
+        return self.by_key.get(key)
+
+    def is_before_upgrade(self, entry: Entry) -> bool:
+        """Whether older code than the run's latest made this effect."""
+        original = self.original(entry)
+        return original.record.carried or generation_of(original.scope) <= self._last_old_generation
+
+    @cached_property
+    def _last_old_generation(self) -> int:
+        upgrades = [e.scope for e in self.entries if e.record.kind is Kind.UPGRADE]
+        return [-1, 0, *map(generation_of, upgrades)][-2]
 
     def final(self, id: str) -> str:
         """The id by which a Session is shown: a draft goes by that of its final form."""
@@ -108,9 +146,14 @@ class Trace:
     @cached_property
     def nodes(self) -> list[Node]:
         """Every Session but the drafts, parents first, and otherwise in the order of recording."""
-        ids = [id for e in self.entries for id in (e.record.input, e.record.node) if id]
+        shown = (e for e in self.entries if self._is_shown(e) or self._is_open_note(e))
+        ids = [id for e in shown for id in (e.record.input, e.record.node) if id]
         tips = [self.input, *[self.sessions[self.final(id)] for id in dict.fromkeys(ids)]]
         return self.lineage([*tips, self.result or self.input])
+
+    def _is_open_note(self, entry: Entry) -> bool:
+        """Whether it is a note on an effect that no other has taken the place of."""
+        return not entry.is_result and entry.key_in(RESULT) not in self.successors
 
     @cached_property
     def own(self) -> list[Node]:

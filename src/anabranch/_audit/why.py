@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from anabranch._audit.report import Report, Spent, abridged, money, short, table
 from anabranch._audit.trace import Trace, failure, spent, wording
-from anabranch._run.journal import Entry
-from anabranch._run.run import status_of
+from anabranch._run.journal.trails import Entry
+from anabranch._run.states import VOID, Stage
+from anabranch._run.stored import status_of
 from anabranch._session import graph
 from anabranch._session.graph import Node
 from anabranch._session.merge_files import merge_files
@@ -201,7 +202,8 @@ def remarks(trace: Trace, node: Node) -> Iterator[Step]:
     for entry in trace.notes.get(node.id, ()):
         item = entry.record
         if error := failure(item):
-            again = "tried afresh on resume" * (entry.key_in("void") in trace.by_key)
+            void = trace.by_key.get(entry.key_in(VOID))
+            again = "tried afresh on resume" if void and not void.record.value else ""
             yield Step("failure", item.agent, node.branch, node.id, error, again, (), spent(item))
         elif item.kind == "decision":
             yield decision(node, item.value)
@@ -220,10 +222,10 @@ def verdicts(trace: Trace) -> tuple[dict[str, list[Step]], dict[str, list[Step]]
     acted_on: dict[str, list[Step]] = defaultdict(list)
     waiting: dict[str, list[Step]] = defaultdict(list)
     for entry in trace.entries:
-        if not entry.record.phase.startswith("settled"):
+        if entry.phase.stage is not Stage.SETTLED:
             continue
-        asked = trace.by_key[entry.key_in(entry.record.phase.replace("settled", "pending", 1))]
-        latest = trace.by_key.get(entry.key_in(""), asked).record
+        asked = trace.by_key[entry.key_in(entry.phase.at(Stage.PENDING))]
+        latest = (trace.latest(entry) or asked).record
         node, steps = trace.place(latest) or trace.input, acted_on if latest.node else waiting
         word, info = entry.record.value, asked.record.info or {}
         name = entry.record.name

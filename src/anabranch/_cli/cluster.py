@@ -8,7 +8,7 @@ import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from anabranch._cli.commands import Args, Commands
+from anabranch._cli.commands import Args, Commands, add_upgrade_flag
 from anabranch._cli.loading import load_flow
 from anabranch._cli.output import note
 
@@ -21,6 +21,7 @@ def register(commands: Commands) -> None:
     parser = commands.add("worker", worker, summary, run=False, json=False)
     parser.add_argument("flow", metavar="FLOW", help="file.py:Name or module:Name")
     add_flag(parser, required=True)
+    add_upgrade_flag(parser)
     parser.add_argument("--slots", type=int, default=32, help="branches at once (default: 32)")
 
 
@@ -45,4 +46,4 @@ def worker(args: Args) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     note(f"Working on {args.flow} for {args.temporal}, in {args.store.url}. Ctrl-C stops.")
     with suppress(KeyboardInterrupt):
-        engine.work(flow, store=args.store, slots=args.slots)
+        engine.work(flow, store=args.store, slots=args.slots, upgrade=args.upgrade)

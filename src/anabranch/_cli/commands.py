@@ -88,6 +88,11 @@ def _parse_intermixed(parser: argparse.ArgumentParser, argv: list[str]) -> Args:
     return args
 
 
+def add_upgrade_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "go on with a run although its code has changed, keeping what has happened"
+    parser.add_argument("--upgrade", action="store_true", help=meaning)
+
+
 def spell(args: Args, *words: str) -> str:
     """A command to copy, for the same store as this one."""
     store = () if args.location is None else ("--store", args.store.url)

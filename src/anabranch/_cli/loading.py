@@ -14,9 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from anabranch._flow.workflow import Workflow, workflow
+from anabranch._flow.workflow import Workflow, remember_source, workflow
 from anabranch._run import events
-from anabranch._run.run import Run
+from anabranch._run.run import Run, stored_of
 from anabranch.errors import NotFound, UsageError
 
 
@@ -40,7 +40,7 @@ def load_flow(spec: str) -> Workflow[Any]:
             raise NotFound(f"{problem}. Its workflows are: {_candidates(module)}.")
         found = getattr(found, part)
     flow = _as_flow(found, name, module)
-    flow._given_source = f"{place}:{name}"
+    remember_source(flow, f"{place}:{name}")
     return flow
 
 
@@ -66,7 +66,7 @@ def flow_of(run: Run[Any], given: str | None) -> Workflow[Any]:
     if given is not None:
         return load_flow(given)
     way = "Name the workflow with --flow file.py:Name."
-    if (source := run._state.source) is None:
+    if (source := stored_of(run).refresh().state.source) is None:
         raise UsageError(f"Run {run.id} does not know where its code is. {way}")
     try:
         return load_flow(source)

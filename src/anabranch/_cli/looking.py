@@ -10,7 +10,8 @@ from anabranch._cli import auditing, output
 from anabranch._cli.commands import Args, Commands, spell
 from anabranch._cli.output import indented, note, say, say_json, table
 from anabranch._cli.reports import describe_pending, listing, outcome, summary
-from anabranch._run.run import Run, list_runs, load_run, load_session, status_of
+from anabranch._run.run import Run, list_runs, load_run, stored_of
+from anabranch._run.stored import load_session, status_of
 from anabranch._session import graph
 from anabranch._session.chunk import ChunkData
 from anabranch._session.session import Session, node_of
@@ -56,7 +57,7 @@ def runs(args: Args) -> None:
 
 
 def _row(run: Run[Any]) -> tuple[str, ...]:
-    row, started = run._last, f"{run.created.astimezone():%Y-%m-%d %H:%M}"
+    row, started = stored_of(run).row, f"{run.created.astimezone():%Y-%m-%d %H:%M}"
     return (
         run.id,
         status_of(row),
@@ -100,11 +101,11 @@ def show(args: Args) -> None:
 
 def _latest(run: Run[Any]) -> Session[Any]:
     """Where a run without a result has got to."""
-    from anabranch._run.journal import read_entries
+    from anabranch._run.journal.trails import read_entries
 
-    records = (entry.record for entry in reversed(read_entries(run._store, run.id)))
+    records = (entry.record for entry in reversed(read_entries(stored_of(run).store, run.id)))
     id = next(filter(None, (item.node or item.input for item in records)), None)
-    return run.input if id is None else load_session(id, store=run._store)
+    return run.input if id is None else load_session(id, store=stored_of(run).store)
 
 
 def _chunk(chunk: ChunkData) -> dict[str, object]:

@@ -12,7 +12,7 @@ from anabranch._text import one_line
 from anabranch.errors import NotFound, UsageError
 
 if TYPE_CHECKING:
-    from anabranch._flow.memory import Memory
+    from anabranch._flow.memory.memory import Memory
     from anabranch.memory import Fact
 
 _OPERANDS = {"list": None, "search": "QUERY", "history": "FACT", "forget": "FACT"}
@@ -58,7 +58,7 @@ def memory(args: Args) -> None:
 
 
 def _memories(args: Args, *, embeds: bool) -> list[Memory]:
-    from anabranch._flow.memory import Memory
+    from anabranch._flow.memory.memory import Memory
     from anabranch.memory import open_memory
     from anabranch.stores._protocol import full_url
 

@@ -8,14 +8,15 @@ from typing import Any
 from anabranch._cli.commands import Args, spell
 from anabranch._cli.output import indented
 from anabranch._run import faults
-from anabranch._run.run import Pending, Run, status_of
+from anabranch._run.run import Pending, Run, stored_of
+from anabranch._run.stored import status_of
 from anabranch._session.session import Session, node_of
 from anabranch._text import one_line
 
 
 def listing(run: Run[Any]) -> dict[str, Any]:
     """What is known of a run from its row alone, as it was when it was loaded."""
-    row = run._last
+    row = stored_of(run).row
     return {
         "id": run.id,
         "status": status_of(row),
@@ -26,7 +27,7 @@ def listing(run: Run[Any]) -> dict[str, Any]:
 
 
 def summary(run: Run[Any]) -> dict[str, Any]:
-    state = run._state
+    state = stored_of(run).refresh().state
     return {
         **listing(run),
         "source": state.source,

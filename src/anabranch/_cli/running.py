@@ -12,16 +12,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, redi
 from typing import Any, TextIO
 
 from anabranch._cli import asking, cluster, failures, inputs
-from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, spell
+from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, add_upgrade_flag, spell
 from anabranch._cli.loading import flow_of, load_flow
 from anabranch._cli.output import note, say, say_json
 from anabranch._cli.reports import describe_pending, summary
 from anabranch._flow.workflow import Workflow
 from anabranch._run import start
 from anabranch._run.events import Event
-from anabranch._run.execution import run_id
+from anabranch._run.order import run_id
 from anabranch._run.record import State
-from anabranch._run.run import FINISHED, Run, load_run
+from anabranch._run.run import Run, load_run, stored_of
+from anabranch._run.stored import FINISHED
 from anabranch._session.session import Session, node_of
 from anabranch._text import count
 from anabranch.errors import Error, UsageError
@@ -36,13 +37,15 @@ def register(commands: Commands) -> None:
     resumed = commands.add("resume", resume, "go on with a run that stopped")
     replayed = commands.add("replay", replay, "execute a run again from its record, offline")
     again = commands.add("rerun", rerun, "start a new run that computes only what changed")
-    again.add_argument(
-        "--redo",
-        metavar="TOOL",
-        action="append",
-        default=[],
-        help="let this tool be called anew although it is not repeatable",
-    )
+    for parser in (resumed, again):
+        parser.add_argument(
+            "--redo",
+            metavar="TOOL",
+            action="append",
+            default=[],
+            help="let this tool be called anew although it is not repeatable",
+        )
+    add_upgrade_flag(resumed)
     commands.add("cancel", cancel, "end a run for good")
     for parser in (new, again):
         inputs.add_input_flags(parser)
@@ -84,12 +87,15 @@ def resume(args: Args) -> int:
         return _conclude(args, stored)
     with _stdout_kept(args):
         flow = flow_of(stored, args.flow)
-    return _execute(args, flow, None, args.id)
+    return _execute(args, flow, None, args.id, upgrade=args.upgrade, redo=args.redo)
 
 
 def rerun(args: Args) -> int:
     id, earlier = run_id(args.new_id), load_run(args.id, store=args.store)
-    if args.store.run(id) and load_run(id, store=args.store)._state.reuse != earlier.id:
+    if (
+        args.store.run(id)
+        and stored_of(load_run(id, store=args.store)).refresh().state.reuse != earlier.id
+    ):
         raise UsageError(f"There is already a run {id}. Give the new one another --id.")
     with _stdout_kept(args):
         flow = flow_of(earlier, args.flow)
@@ -140,7 +146,9 @@ def _execute(
     args: Args, flow: Workflow[Any], session: Session | None, id: str, **options: Any
 ) -> int:
     """Runs until the end, or until it waits for something that nobody settles here."""
-    recorded = load_run(id, store=args.store)._state if args.store.run(id) else State()
+    recorded = (
+        stored_of(load_run(id, store=args.store)).refresh().state if args.store.run(id) else State()
+    )
     options |= {"model": inputs.model(args), "budget": inputs.budget(args, recorded.budget)}
     if address := args.temporal or recorded.engine:
         options["engine"] = cluster.engine_at(address)
@@ -191,7 +199,7 @@ def _conclude(args: Args, ran: Run[Any]) -> int:
         say(ran.result.text)
     sys.stdout.flush()
     note(f"Run {ran.id} is {status}: {ran.usage}.")
-    if (earlier := ran._state.reuse) is not None:
+    if (earlier := stored_of(ran).refresh().state.reuse) is not None:
         calls, saved = count(ran.reused.requests, "model call"), count(ran.reused.tokens, "token")
         price = f" (${ran.reused.cost:,.4f})" if ran.reused.cost else ""
         note(f"It reused {calls} of {earlier}, which saved {saved}{price}.")

@@ -11,7 +11,7 @@ import secrets
 from anabranch import _plugins, _secrets, _text_input
 from anabranch._bridge import wait
 from anabranch._cli import cluster, inputs
-from anabranch._cli.commands import Args, Commands
+from anabranch._cli.commands import Args, Commands, add_upgrade_flag
 from anabranch._cli.loading import load_flow
 from anabranch._cli.output import note
 from anabranch.errors import UsageError
@@ -45,6 +45,7 @@ def register(commands: Commands) -> None:
     ):
         add(flag, metavar="N", type=_whole, default=default, help=f"{meaning} (default: {default})")
     cluster.add_flag(parser)
+    add_upgrade_flag(parser)
     parser.set_defaults(prompt=None, prompt_file=None, files=None)
 
 
@@ -104,6 +105,7 @@ def serve(args: Args) -> None:
         sandbox=args.sandbox,
         engine=None if args.temporal is None else cluster.engine_at(args.temporal),
         max_runs=args.max_runs,
+        upgrade=args.upgrade,
     )
     runner, place = Runner(terms), f"[{host}]" if ":" in host else host
     # With a token of the operator's, a proxy in front may pass on a name of its own.
@@ -114,7 +116,7 @@ def serve(args: Args) -> None:
     # What cannot be reached should fail here, and not in every request.
     args.store.run("-")
     if terms.engine is not None:
-        wait(terms.engine._connect())
+        wait(terms.engine._connect())  # noqa: SLF001 - no promise to users
     with server.listen(host, args.port) as listener:
         note(f"Serving {args.flow} as {runner.name}, from {args.store.url}. Ctrl-C stops.")
         address = f"http://{place}:{listener.getsockname()[1]}/"

@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from anabranch._flow.agent import Agent
-from anabranch._flow.workflow import Place, Workflow, find_workflows
+from anabranch._flow.layers.agent import Agent
+from anabranch._flow.naming import Names, Position, positions_below
+from anabranch._flow.workflow import Workflow, find_workflows
 from anabranch._run.scope import Scope
 from anabranch._session.session import Session, local_of, with_decoder
 from anabranch._session.values import decoder, type_key
@@ -36,11 +37,12 @@ class Catalog:
 
     def describe(self, scope: Scope, flow: Workflow, session: Session) -> dict[str, Any] | None:
         """What another worker needs to run this branch, or None if it cannot be told."""
-        frames, names = [], scope.names
+        frames = []
+        names: Names | None = scope.names
         while names is not None:
-            top: Place = next(iter(names[0].values()))
+            top = next(iter(names.positions.values()))
             frames.append([self._keys.get(id(top.flow)), top.dotted])
-            names = names[1]
+            names = names.outer
         decode = local_of(session).decode
         output = "" if decode is None else type_key(decode)
         if isinstance(flow, Agent):  # which never reads its input's output
@@ -57,8 +59,8 @@ class Catalog:
         try:
             for key, dotted in described["frames"]:
                 top = self._flows[key]
-                places = {id(top): Place(top, None, dotted), **top._flow_places(dotted, scope)}
-                scope.names = places, scope.names
+                below = positions_below(top, dotted, scope)
+                scope.names = Names({id(top): Position(top, None, dotted), **below}, scope.names)
             decode = decoder(described["output"])
             if described["output"] and decode is None:
                 return None

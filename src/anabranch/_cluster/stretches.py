@@ -3,108 +3,131 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections import deque
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from anabranch._bridge import despite_cancellation
+from anabranch._bridge import despite_cancellation, in_thread
 from anabranch._cluster.catalog import Catalog
 from anabranch._cluster.dispatch import Suspender
 from anabranch._cluster.messages import Branch, Wait
-from anabranch._flow.fanout import run_branch
-from anabranch._run import record
-from anabranch._run.context import Context, Group
-from anabranch._run.execution import Execution, Order, owned, restore
+from anabranch._flow.control.branches import run_branch
+from anabranch._run import faults, record
+from anabranch._run.context import Context
+from anabranch._run.execution import Execution, Host, take_over
+from anabranch._run.journal import paths
+from anabranch._run.order import Order
+from anabranch._run.ownership import Ownership
+from anabranch._run.passes import Ending, Passes, under_edition
 from anabranch._run.record import State
-from anabranch._run.run import FINISHED, Run, load_run
-from anabranch._run.scope import Paused, Scope
-from anabranch._run.writer import Writer
+from anabranch._run.scope import Dispatcher, Group, Paused, Scope
+from anabranch._run.stored import FINISHED, StoredRun
+from anabranch._run.watch import Watch
 from anabranch._session.decoding import load_graph
 from anabranch._session.graph import Node
-from anabranch._session.session import Session, session_of
+from anabranch._session.session import Session, session_of, with_owner
+from anabranch._text import one_line
 from anabranch.errors import RunBusy, StoreError
+from anabranch.models._model import ITS_KEY
 from anabranch.stores._protocol import Lease, RunRow, Status, Store
 from anabranch.stores._transfer import reader
 
 _PASSING = (StoreError, RunBusy, asyncio.CancelledError)
 """Troubles of this worker, not of the run. Temporal gives the work out again."""
 
+_log = logging.getLogger("anabranch.worker")
+
 
 def _count_waiting(state: State) -> None:
     if state.since is not None:
-        state.seconds, state.since = state.seconds + max(0.0, time.time() - state.since), None
+        state.seconds += max(0.0, time.time() - state.since)
+        state.since = None
 
 
-class Handover(Execution):
-    """Records a run as the cluster's, ready for a worker."""
-
-    def __init__(self, order: Order, context: Context, address: str) -> None:
-        super().__init__(order, context)
+class _Submitter(Host):
+    def __init__(self, address: str) -> None:
         self._address = address
 
-    async def run(self) -> Run[Any]:
-        try:
-            async with self._owning(self._open) as opened:
-                if isinstance(opened, Run):
-                    return opened
-        except RunBusy:
-            if not load_run(self.context.id, store=self.store)._state.engine:
-                raise
-        return load_run(self.context.id, store=self.store)
+    def acquire(self, order: Order, state: State, row: RunRow | None) -> Lease:
+        return order.store.acquire(order.id)
 
-    def _acquire(self, state: State, row: RunRow | None) -> Lease:
-        return self.store.acquire(self.context.id)
-
-    def _adopt(self, state: State) -> None:
+    def adopt(self, state: State) -> None:
         state.engine = self._address
+        if state.model_lacks == ITS_KEY:  # keys belong to each worker
+            state.model_lacks = None
 
-    def _restore(self, state: State, row: RunRow | None) -> None:
-        pass
+
+async def hand_over(order: Order, address: str) -> StoredRun:
+    """Records a run as the cluster's, ready for a worker."""
+    owner = Ownership(order.store)
+    load = partial(StoredRun.load, order.id, order.store)
+    try:
+        async with owner.during(partial(take_over, order, _Submitter(address), owner)):
+            pass
+    except RunBusy:
+        if not (await in_thread(load)).state.engine:
+            raise
+    return await in_thread(load)
 
 
-class Top(Execution):
-    """The run's own workflow, as far as it gets without waiting."""
+class Top(Host):
+    """A worker that runs the run's own workflow, as far as it gets without waiting."""
 
-    def __init__(self, order: Order, context: Context, catalog: Catalog) -> None:
-        super().__init__(order, context)
+    def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._wait = Wait()
+        self._suspender: Suspender | None = None
+        self._wait: Wait | None = None
 
-    async def advance(self) -> Wait:
+    async def advance(self, order: Order) -> Wait:
         try:
-            await self.run()
+            run = await Execution(order, self).run()
         except Exception:
-            if not self._wait.failed:
+            if self._wait is None or not self._wait.failed:
                 raise
-        return self._wait
+            return self._wait
+        return self._wait or Wait(person=await in_thread(lambda: run.status == "paused"))
 
-    def _acquire(self, state: State, row: RunRow | None) -> Lease:
+    def acquire(self, order: Order, state: State, row: RunRow | None) -> Lease:
         # Temporal has chosen this worker. One that it gave up on may only be frozen.
-        return self.store.acquire(self.context.id, steal=True)
+        return order.store.acquire(order.id, steal=True)
 
-    def _adopt(self, state: State) -> None:
+    def adopt(self, state: State) -> None:
         _count_waiting(state)
 
-    def _restore(self, state: State, row: RunRow | None) -> None:
-        super()._restore(state, row)
-        self.context.dispatcher = self._suspender = Suspender(self.context, self._catalog, "")
+    def dispatcher(self, context: Context) -> Dispatcher:
+        self._suspender = Suspender(context, self._catalog, "")
+        return self._suspender
 
-    async def _work(self, job: Any, state: State) -> Session | BaseException:
-        outcome = await super()._work(job, state)
-        await self._suspender.flush()
-        return outcome
-
-    def _conclude(self, state: State, outcome: Session | BaseException, root: Scope) -> Status:
-        if isinstance(outcome, _PASSING) and self._ended_by is None:
+    def conclude(self, ending: Ending, state: State) -> Status | None:
+        outcome = ending.outcome
+        if isinstance(outcome, _PASSING):
             return "interrupted"
-        if isinstance(outcome, Paused) and (wait := self._suspender.wait_for(root.waiting)):
-            self._wait, state.since, state.pending = wait, time.time(), ()
-            return "running"
-        status = super()._conclude(state, outcome, root)
-        self._wait = Wait(person=status == "paused", failed=status == "failed")
-        return status
+        if isinstance(outcome, Exception):
+            return self._conclude_failure(ending, outcome, state)
+        if isinstance(outcome, Paused) and self._suspender is not None:
+            self._wait = self._suspender.wait_for(ending.waiting)
+        if self._wait is None:
+            return None
+        state.since = time.time()
+        state.retry = ()
+        return "running"
+
+    def _conclude_failure(self, ending: Ending, error: Exception, state: State) -> Status | None:
+        if not ending.changes_nothing:
+            self._wait = Wait(failed=True)
+            return None
+        _log.warning("Run %s: %s", ending.context.id, one_line(faults.describe(error), 1000))
+        # It has no earlier status to go back to, and its submitter may be waiting to hear.
+        if state.pending:  # a worker with other code may come
+            state.refusal = faults.capture(error)
+            return "paused"
+        state.fault = faults.capture(error)
+        self._wait = Wait(failed=True)
+        return "failed"
 
 
 class Sessions:
@@ -122,54 +145,69 @@ class Sessions:
         return session_of(loaded[id])
 
 
-class Part(Execution):
+class Part:
     """One branch, as far as it gets without waiting."""
 
-    def __init__(
-        self, order: Order, context: Context, catalog: Catalog, sessions: Sessions, branch: Branch
-    ) -> None:
-        super().__init__(order, context)
-        self._catalog, self._sessions, self._branch = catalog, sessions, branch
-
-    def _open_part(self) -> tuple[State, Session] | None:
-        context, store, path = self.context, self.store, self._branch.scope
-        row = store.run(context.id)
-        if row is None or row.cancel or row.status in FINISHED:
-            return None
-        self._lease = store.acquire(context.id, path, steal=True)
-        state = record.decode(row.data, State)
-        _count_waiting(state)
-        restore(context, store, state, row, path)
-        return state, self._sessions.load(self._branch.session)
+    def __init__(self, order: Order, catalog: Catalog, sessions: Sessions, branch: Branch) -> None:
+        self._order = order
+        self._catalog = catalog
+        self._sessions = sessions
+        self._branch = branch
+        self._owner = Ownership(order.store)
+        self._suspender: Suspender | None = None
 
     async def advance(self) -> Wait:
-        async with self._owning(self._open_part) as opened:
+        async with self._owner.during(self._open) as opened:
             return Wait() if opened is None else await self._advance(*opened)
 
-    async def _advance(self, state: State, session: Session) -> Wait:
-        context, branch = self.context, self._branch
-        assert self._lease is not None
-        suspender = context.dispatcher = Suspender(context, self._catalog, branch.scope)
-        if suspender.has_stopped(branch.scope):
-            return Wait()
-        writer = context.writer = Writer(self.store, self._lease)
-        parent = Scope(context, branch.group)
-        parent.depth = branch.group.count("/")
-        scope, session = Scope(context, branch.scope, parent), owned(session, context)
-        outcome: Session | BaseException = session
-        # Where this worker lacks the workflow, the branch stops at once and its parent runs it.
-        if (restored := self._catalog.restore(branch.described, scope, session)) is not None:
-            flow, session = restored
-            body = partial(run_branch, flow, session, Group(None, False))
-            outcome = await self._work(scope.enter(body), state)
-        context.liveness.live = False
-        await suspender.flush()
-        trouble = next((e for e in (context.fatal, outcome) if isinstance(e, _PASSING)), None)
-        wait = suspender.wait_for(parent.waiting) if isinstance(outcome, Paused) else None
-        stopped = [] if trouble or wait else [suspender.stop_note(branch.scope)]
-        written = writer.write([record.row_of(branch.scope, note) for note in stopped])
+    def _open(self) -> tuple[State, Session, Passes] | None:
+        order = self._order
+        path = self._branch.scope
+        row = order.store.run(order.id)
+        if row is None or row.cancel or row.status in FINISHED:
+            return None
+        self._owner.lease = order.store.acquire(order.id, path, steal=True)
+        state = record.decode(row.data, State)
+        state.upgrade |= order.upgrade
+        _count_waiting(state)
+        passes = Passes(order, state, self._owner, path)
+        if Suspender(passes.load(), self._catalog, path).has_stopped(path):
+            return None
+        return state, self._sessions.load(self._branch.session), passes
+
+    async def _advance(self, state: State, session: Session, passes: Passes) -> Wait:
+        path = self._branch.scope
+        watch = Watch(self._order.store, state.seconds)
+        ending = await passes.run(partial(self._start, state, session), watch)
+        assert self._suspender is not None
+        outcome = ending.outcome
+        troubles = (one for one in (ending.context.fatal, outcome) if isinstance(one, _PASSING))
+        trouble = next(troubles, None)
+        wait = self._suspender.wait_for(ending.waiting) if isinstance(outcome, Paused) else None
+        notes = [] if trouble or wait else [self._suspender.stop_note(path)]
+        written = ending.writer.write([record.row_of(path, note) for note in notes])
         await despite_cancellation(written)
-        if trouble is not None and self._ended_by is None:
+        self._owner.awaits_stragglers = trouble is not None
+        if trouble is not None and not watch.cancelled:
             raise trouble
         written.result()
         return wait or Wait(failed=isinstance(outcome, Exception))
+
+    def _start(
+        self, state: State, session: Session, context: Context
+    ) -> tuple[Scope, Coroutine[Any, Any, Session]]:
+        branch = self._branch
+        top = Scope(context, branch.group)
+        top.depth = branch.group.count("/")
+        top.dispatcher = self._suspender = Suspender(context, self._catalog, branch.scope)
+        scope = Scope(context, branch.scope, top, paths.split(branch.scope)[1])
+        scope.find_place()
+        work = partial(self._work, scope, with_owner(session, context.liveness))
+        return top, under_edition(context, state.edition, work)
+
+    async def _work(self, scope: Scope, session: Session) -> Session:
+        restored = self._catalog.restore(self._branch.described, scope, session)
+        if restored is None:  # this worker lacks the workflow, so the parent runs the branch
+            return session
+        group = Group(None, stops_on_failure=False)
+        return await scope.run(partial(run_branch, *restored, group))

@@ -18,9 +18,8 @@ from anabranch._cluster.messages import Job, Wait
 from anabranch._cluster.stretches import Part, Sessions, Top
 from anabranch._flow.workflow import Workflow
 from anabranch._run import faults
-from anabranch._run.context import Context
-from anabranch._run.execution import Order
-from anabranch._run.run import load_run
+from anabranch._run.order import Order
+from anabranch._run.stored import StoredRun
 from anabranch.errors import NotFound
 from anabranch.stores._protocol import Store
 
@@ -30,7 +29,7 @@ _GRACE = timedelta(seconds=20)
 def _idle(store: Store, job: Job) -> Wait | None:
     """What a run waits for, if there is nothing for a worker to do."""
     try:
-        run = load_run(job.run, store=store)
+        run = StoredRun.load(job.run, store)
     except NotFound:
         if job.if_settled:  # it was removed while it was paused
             return Wait()
@@ -40,8 +39,7 @@ def _idle(store: Store, job: Job) -> Wait | None:
         ) from None
     if run.status == "failed":  # only a person's resume tries it again
         return Wait(failed=True)
-    unanswered = run.status == "paused" and len(run.pending) == len(run._state.pending)
-    return Wait(person=True) if unanswered and not run._row.cancel else None
+    return Wait(person=True) if run.status == "paused" and not run.has_news else None
 
 
 async def _beat(seconds: float) -> None:
@@ -51,21 +49,27 @@ async def _beat(seconds: float) -> None:
 
 
 async def work(
-    client: Client, queue: str, flow: Workflow, store: Store, slots: int, deps: object
+    client: Client,
+    queue: str,
+    flow: Workflow,
+    store: Store,
+    slots: int,
+    deps: object,
+    upgrade: bool,
 ) -> None:
     """Works until it is cancelled. Work under way then has a while to finish."""
-    catalog, sessions = Catalog(flow), Sessions(store)
+    catalog = Catalog(flow)
+    sessions = Sessions(store)
 
     @activity.defn(name=ACTIVITY)
     async def advance(job: Job) -> Wait:
-        order, context = Order(flow, None, store), Context(job.run)
-        context.deps = deps
+        order = Order(flow, None, job.run, store, deps=deps, upgrade=upgrade)
         beating = asyncio.create_task(_beat(job.heartbeat / 4))
         try:
             if job.branch is not None:
-                return await Part(order, context, catalog, sessions, job.branch).advance()
+                return await Part(order, catalog, sessions, job.branch).advance()
             idle = await in_thread(partial(_idle, store, job))
-            return idle or await Top(order, context, catalog).advance()
+            return idle or await Top(catalog).advance(order)
         except Exception as error:
             raise ApplicationError(faults.describe(error)) from None
         finally:

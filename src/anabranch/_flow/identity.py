@@ -26,6 +26,15 @@ def underlying(function: Callable[..., Any]) -> Any:
     return inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
 
 
+def is_wrapped(function: Callable[..., Any]) -> bool:
+    """Whether a decorator's code runs before the code that `underlying` gives."""
+    while isinstance(function, partial):
+        function = function.func
+    return hasattr(
+        function if inspect.isroutine(function) else type(function).__call__, "__wrapped__"
+    )
+
+
 def source_text(function: Callable[..., Any]) -> str | None:
     try:
         return textwrap.dedent(inspect.getsource(underlying(function)))
@@ -37,7 +46,7 @@ def code_identity(function: Callable[..., Any], source: str | None) -> str:
     """The text that stands for a function's behaviour."""
     inner = underlying(function)
     bound = plain([function.args, function.keywords]) if isinstance(function, partial) else ""
-    if getattr(inner, "__module__", "").startswith("anabranch."):
+    if (getattr(inner, "__module__", None) or "").startswith("anabranch."):
         # Ours change only with their `version`, so that an upgrade does not break old runs.
         return f"{bound}"
     if source is None and hasattr(inner, "__code__"):  # typed at a prompt
@@ -52,6 +61,8 @@ def _compiled(code: Any) -> str:
 
 def hints(function: Callable[..., Any]) -> dict[str, Any]:
     inner = underlying(function)
+    if not hasattr(inner, "__annotations__"):  # it is written in C
+        return {}
     nearby = {}
     for cell in getattr(inner, "__closure__", None) or ():
         with suppress(ValueError):  # a cell that is not filled yet

@@ -5,8 +5,6 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-import threading
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
 from typing import (
@@ -15,37 +13,33 @@ from typing import (
     Concatenate,
     Generic,
     Literal,
-    NamedTuple,
     ParamSpec,
     TypeAlias,
     TypeVar,
+    cast,
     overload,
 )
 
-from anabranch._bridge import check_may_block, in_thread, wait
+from anabranch._bridge import check_may_block, wait
+from anabranch._flow.control.branches import Errors, Failure, fan_out
+from anabranch._flow.naming import Member, move_in, name_of, positions_below, sketcher
+from anabranch._flow.tools.delegate import WorkflowTool
+from anabranch._flow.tools.toolset import Toolset
 from anabranch._run import faults
-from anabranch._run.scope import Scope, current, operation
+from anabranch._run.calls import call_in_scope, operation
+from anabranch._run.order import title_of
+from anabranch._run.scope import Scope, current
+from anabranch._run.upgrade.alignment import LAYER, Sketch
 from anabranch._session.session import Session, T_co, require_session
 from anabranch._tracebacks import shorten
 from anabranch.errors import Error, UsageError
 
-if TYPE_CHECKING:
-    from anabranch._flow.fanout import Failure
-    from anabranch._flow.toolset import Toolset
-
 P = ParamSpec("P")
 T = TypeVar("T")
-Errors: TypeAlias = Literal["raise", "collect"]
 Layer: TypeAlias = "Callable[[Session], Session[T] | Awaitable[Session[T]]]"
 """A workflow, or a function that can be made one."""
 
-
-class Place(NamedTuple):
-    """Where a workflow is in the tree."""
-
-    flow: Workflow
-    attribute: str | None
-    dotted: str
+_DEEPEST_CONTAINER = 4
 
 
 class _Docstring:
@@ -68,13 +62,13 @@ class Workflow(Generic[T_co]):
     description: str = _Docstring()  # type: ignore[assignment]
     """What selectors and agents are told about it; by default the docstring."""
     # Private names start with `_flow_`, which leaves the plain ones to subclasses.
-    _given_source: str | None = None
+    _flow_given_source: str | None = None
 
     if TYPE_CHECKING:
         forward: Callable[..., Session[T_co] | Awaitable[Session[T_co]]]
 
     def __call__(self, session: Session, /, *args: object, **kwargs: object) -> Session[T_co]:
-        name = self._flow_label(current.get())
+        name = name_of(self, current.get())
         check_may_block(f"{name if name.isidentifier() else 'flow'}.acall")
         return wait(self.acall(session, *args, **kwargs))
 
@@ -83,21 +77,18 @@ class Workflow(Generic[T_co]):
     ) -> Coroutine[object, None, Session[T_co]]:
         """The async form of a call. Several can be gathered."""
         require_session(session)
-        name = self._flow_label(current.get())
-        return operation(name, lambda scope: self._flow_call(scope, session, args, kwargs), session)
+        body = partial(self._flow_call, session=session, args=args, kwargs=kwargs)
+        return operation(name_of(self, current.get()), body, session, sketcher(self, session))
 
     async def _flow_call(
-        self,
-        scope: Scope,
-        session: Session,
-        args: tuple[object, ...] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, scope: Scope, session: Session, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> Session[T_co]:
-        self._move_in(scope)
+        move_in(self, scope)
         scope.branch = session.branch
+        scope.unfold()
         scope.emit("agent_start")
         try:
-            result = await self._flow_forward(scope, session, *args, **kwargs or {})
+            result = await self._flow_forward(scope, session, *args, **kwargs)
             if not isinstance(result, Session):
                 raise UsageError(
                     f"{scope.agent} returned {type(result).__name__}, but a workflow returns a "
@@ -119,59 +110,40 @@ class Workflow(Generic[T_co]):
             raise UsageError(f"{type(self).__name__} needs a method `forward(self, session)`.")
         return await call_in_scope(scope, self.forward, session, *args, **kwargs)
 
+    def _flow_refuse_forward(self, kind: str) -> None:
+        """For the layers whose work is the library's, and that would never call it."""
+        if hasattr(self, "forward"):
+            raise UsageError(
+                f"{type(self).__name__} has a `forward`, but an ab.{kind} never calls one. "
+                f"Subclass ab.Workflow, keep the {kind} in an attribute, and call it there."
+            )
+
     def _flow_title(self) -> str:
-        """Its name where nothing else names it."""
         return self.name if isinstance(self.name, str) and self.name else type(self).__name__
 
-    def _flow_place(self, scope: Scope | None) -> Place | None:
-        names = scope.names if scope else None
-        while names is not None:
-            if found := names[0].get(id(self)):
-                return found  # type: ignore[no-any-return]
-            names = names[1]
-        return None
+    def _flow_source(self) -> str | None:
+        return self._flow_given_source or _source_of(type(self))
 
-    def _flow_label(self, scope: Scope | None) -> str:
-        """Its `name`, else the attribute that holds it, else its title."""
-        place = None if self.name else self._flow_place(scope)
-        return (place and place.attribute) or self._flow_title()
+    def _flow_sketch(self, session: Session) -> Sketch:
+        return LAYER
 
-    def _move_in(self, scope: Scope) -> None:
-        """Names the scope after this workflow, and makes its children known by name."""
-        place = self._flow_place(scope)
-        if place is None:
-            place = Place(self, None, ".".join(filter(None, (scope.agent, self._flow_title()))))
-            if children := self._flow_places(place.dotted, scope):
-                scope.names = {id(self): place, **children}, scope.names
-        scope.agent = place.dotted
+    def _flow_names(self) -> set[str]:
+        below = positions_below(self, "").values()
+        return {one.flow.name or one.name or title_of(one.flow) for one in below}
 
-    def _flow_members(self) -> Iterator[tuple[str, Workflow, str | None]]:
-        """Each child: its name here, itself, and the name that it goes by, if that names it."""
-        for attribute, value in list(getattr(self, "__dict__", {}).items()):
-            yield from ((name, flow, name) for name, flow in find_workflows(attribute, value))
-        for kind in type(self).__mro__[:-3]:
-            for attribute, value in vars(kind).items():
-                if attribute not in self.__dict__ and not attribute.startswith("__"):
-                    yield from ((n, flow, n) for n, flow in find_workflows(attribute, value))
-
-    def _flow_places(self, dotted: str, scope: Scope | None = None) -> dict[int, Place]:
-        # Breadth first: a workflow that is held twice takes the name nearest the top.
-        places: dict[int, Place] = {}
-        queue: deque[tuple[Workflow, str]] = deque([(self, dotted)])
-        while queue:
-            parent, prefix = queue.popleft()
-            for name, flow, attribute in parent._flow_members():
-                if flow is not self and id(flow) not in places and not flow._flow_place(scope):
-                    places[id(flow)] = Place(flow, attribute, f"{prefix}.{name}".lstrip("."))
-                    queue.append((flow, places[id(flow)].dotted))
-        return places
+    def _flow_members(self) -> Iterator[Member]:
+        attributes = list(getattr(self, "__dict__", {}).items())
+        for kind in type(self).__mro__[:-3]:  # up to Workflow
+            inherited = (item for item in vars(kind).items() if item[0] not in self.__dict__)
+            attributes += (item for item in inherited if not item[0].startswith("__"))
+        for attribute, value in attributes:
+            for name, flow in find_workflows(attribute, value):
+                yield Member(name, flow, name)
 
     def named_children(self) -> dict[str, Workflow]:
         """Every workflow below this one, by dotted name."""
-        return {place.dotted: place.flow for place in self._flow_places("").values()}
-
-    def _flow_source(self) -> str | None:
-        return self._given_source or source_of(type(self))
+        below = positions_below(self, "").values()
+        return {position.dotted: cast("Workflow", position.flow) for position in below}
 
     def _flow_summary(self) -> str:
         return f"{type(self).__name__}("
@@ -179,10 +151,11 @@ class Workflow(Generic[T_co]):
     def _flow_tree(self, above: tuple[int, ...]) -> str:
         if id(self) in above:
             return f"{self._flow_summary()}...)"
-        lines = [
-            f"\n({name}): {flow._flow_tree((*above, id(self)))}".replace("\n", "\n  ")
-            for name, flow, _ in self._flow_members()
-        ]
+        lines = []
+        for member in self._flow_members():
+            child: Workflow = cast("Workflow", member.flow)
+            drawn = child._flow_tree((*above, id(self)))
+            lines.append(f"\n({member.key}): {drawn}".replace("\n", "\n  "))
         return self._flow_summary() + "".join(lines) + ("\n)" if lines else ")")
 
     def __repr__(self) -> str:
@@ -190,8 +163,6 @@ class Workflow(Generic[T_co]):
 
     def as_tool(self, *, name: str | None = None, description: str | None = None) -> Toolset:
         """This workflow as a tool. It is given a task and the caller's files, not its history."""
-        from anabranch._flow.delegate import WorkflowTool
-
         return WorkflowTool(self, name, description)
 
     @overload
@@ -210,8 +181,6 @@ class Workflow(Generic[T_co]):
         self, sessions: Iterable[Session], *, limit: int | None = None, errors: Errors = "raise"
     ) -> Coroutine[Any, Any, Any]:
         """The async form of `map`."""
-        from anabranch._flow.fanout import fan_out
-
         if isinstance(sessions, str) or not isinstance(sessions, Iterable):
             raise UsageError(f"map takes a list of Sessions, not one {type(sessions).__name__}.")
         return fan_out("map", [(self, session) for session in sessions], limit, errors)
@@ -252,32 +221,18 @@ def _instead_of(result: object) -> str:
 def find_workflows(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Workflow]]:
     if isinstance(value, Workflow):
         yield name, value
-    elif isinstance(value, list | tuple | dict) and depth < 4:
+    elif isinstance(value, list | tuple | dict) and depth < _DEEPEST_CONTAINER:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(item, Workflow | list | tuple | dict):
                 yield from find_workflows(f"{name}.{key}", item, depth + 1)
 
 
-async def call_in_scope(
-    scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Calls a user's function, plain or async, as the owner of the scope."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-
-    def own_and_call() -> Any:
-        scope.owner = threading.get_ident()
-        return function(*args, **kwargs)
-
-    task = scope.owner
-    try:
-        result = await in_thread(own_and_call)
-    finally:
-        scope.owner = task
-    return await result if inspect.isawaitable(result) else result
+def remember_source(flow: Workflow[Any], source: str) -> None:
+    """Notes the name by which the command line found a workflow, for its runs to record."""
+    flow._flow_given_source = source  # noqa: SLF001 - the one way to set it
 
 
-def source_of(definition: Any) -> str | None:
+def _source_of(definition: Any) -> str | None:
     """How the command line can find a class or function again."""
     module = sys.modules.get(getattr(definition, "__module__", ""))
     name = getattr(definition, "__qualname__", "<")
@@ -300,7 +255,7 @@ class _Function(Workflow[T]):
         return self.name or self._function_name
 
     def _flow_source(self) -> str | None:
-        return self._given_source or source_of(self.forward)
+        return self._flow_given_source or _source_of(self.forward)
 
     def _flow_summary(self) -> str:
         return f"{self._function_name}("
@@ -313,8 +268,11 @@ def workflow(
     if isinstance(function, Workflow):
         return function
     if isinstance(function, type) or not callable(function):
-        hint = " Make an instance of it." if isinstance(function, type) else ""
-        hint = " Spread the list with `*`." if isinstance(function, list | tuple) else hint
+        hint = ""
+        if isinstance(function, type):
+            hint = " Make an instance of it."
+        elif isinstance(function, list | tuple):
+            hint = " Spread the list with `*`."
         raise UsageError(
             f"Expected a workflow, an agent or a function, not {function!r:.80}.{hint}"
         )
@@ -331,9 +289,18 @@ class Sequential(Workflow[T_co]):
     def __init__(self, *flows: Any) -> None:  # type: ignore[misc]
         self._flows = [workflow(flow) for flow in flows]
 
-    def _flow_members(self) -> Iterator[tuple[str, Workflow, str | None]]:
+    def _flow_members(self) -> Iterator[Member]:
         # A position is no name: the first agents of two chains are not the same agent.
-        yield from ((flow.name or str(i), flow, None) for i, flow in enumerate(self._flows))
+        for position, flow in enumerate(self._flows):
+            yield Member(flow.name or str(position), flow, None)
+
+    async def _flow_forward(
+        self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if type(self).forward is not Sequential.forward:
+            return await super()._flow_forward(scope, session, *args, **kwargs)
+        # Ours makes one call at a time and cancels none, so their ends need no record.
+        return await self.forward(session, *args, **kwargs)
 
     async def forward(self, session: Session) -> Session[T_co]:
         """Calls each in turn."""

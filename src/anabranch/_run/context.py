@@ -1,22 +1,22 @@
-"""What all the scopes of one execution share."""
+"""What all the scopes of one pass through a workflow share."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any
 
-from anabranch._run import events, faults
 from anabranch._run.budget import Budget
-from anabranch._run.events import Event, EventType, Listener
+from anabranch._run.events import Announcer
+from anabranch._run.family import Family
+from anabranch._run.journal.index import Journal
+from anabranch._run.journal.writer import Writer
+from anabranch._run.reuse import Reusable
+from anabranch._run.stragglers import Stragglers
+from anabranch._run.upgrade.translation import Translation
 from anabranch._session.usage import NOTHING
+from anabranch.errors import Error
 from anabranch.models._model import Model
-
-if TYPE_CHECKING:
-    from anabranch._run.journal import Journal
-    from anabranch._run.reuse import Reusable
-    from anabranch._run.scope import Scope
-    from anabranch._run.writer import Writer
 
 MAX_TOOL_THREADS = 256
 
@@ -30,76 +30,108 @@ class Liveness:
         self.live = True
 
 
-class Dispatcher(Protocol):
-    """Lets work wait, or happen, outside this process. Both methods may raise `Paused`."""
-
-    async def place(self, scope: Scope, flow: Any, session: Any, group: Group) -> None:
-        """Returns if this branch is to run here."""
-
-    def hold(self, scope: Scope, until: float) -> None:
-        """Returns if this wait is to be spent here."""
-
-
-class Group(NamedTuple):
-    """What the branches of one fan-out have in common."""
-
-    limit: int | None
-    stops_on_failure: bool
-
-
 class Context:
-    """One execution of a workflow. A bare call has neither a journal nor a writer."""
+    """One pass through `forward`. A bare call has no journal, and a replay has no writer."""
 
-    def __init__(self, id: str = "", *, on_event: Listener | None = None) -> None:
+    def __init__(self, id: str = "", announcer: Announcer | None = None) -> None:
         self.id = id
+        self.announcer = announcer or Announcer()
+        self.liveness = Liveness()
+
         self.journal: Journal | None = None
         self.writer: Writer | None = None
+        self.stragglers: Stragglers | None = None
+        self.finished = False
+        """Whether the run was done or cancelled before this pass, so that it is only replayed."""
+
+        self.family: Family | None = None
         self.reusable: Reusable | None = None
+        self.redo: frozenset[str] = frozenset()
+        self.translation: Translation | None = None
+
         self.model: Model | None = None
-        self.dispatcher: Dispatcher | None = None
-        self.budget = Budget()
+        self.model_lacks: str | None = None
+        """What the run's model had at the start, and this process cannot give it."""
         self.deps: Any = None
-        self.listeners = [*events.everywhere, *([on_event] if on_event else [])]
-        self.ready: Callable[[], Awaitable[object]] | None = None
-        """Awaited before live work starts, so that a run does not outpace its stream."""
-        self.liveness = Liveness()
-        self.spent = self.reused = NOTHING
+        self.lacks_deps = False
+
+        self.budget = Budget()
+        self.spent = NOTHING
+        self.reused = NOTHING
         self.in_flight = 0
-        self.fatal: BaseException | None = None
-        """An error that ends the run even if the workflow catches it."""
-        self.unsafe: dict[Scope, asyncio.Future[None]] = {}
-        """Calls under way to tools that are not repeatable."""
         self.threads = asyncio.Semaphore(MAX_TOOL_THREADS)
-        self.clock = 0
-        self._failures: list[tuple[str, BaseException, Scope, int]] = []
-        self._seq = 0
+        self.unsafe: dict[str, asyncio.Future[None]] = {}
+        """By scope, the calls under way to tools that are not repeatable."""
+
+        self.checking = False
+        """Whether live work must wait until the code has asked for all that is recorded."""
+        self.held = False
+        """Whether any did wait, so that this pass is not the last."""
+        self.has_stopped_any = False
+        """Whether any scope was ever halted or cancelled. Until then, none need be looked for."""
+        self.abort: Callable[[], object] = _nothing
+        """Cancels the pass, from any thread."""
+        self.is_interrupted: Callable[[], object] = _nothing
+
+        self.restarting = False
+        self.refused = False
+        self.mismatched = False
+        self._fatal: BaseException | None = None
 
     @property
     def replaying(self) -> bool:
         return self.journal is not None and self.writer is None
 
-    def emit(self, type: EventType, agent: str, branch: str, scope: str, **fields: Any) -> None:
-        event = Event(type, self._seq, self.id, agent, branch, scope, **fields)
-        self._seq += 1
-        for listener in self.listeners:
-            try:
-                listener(event)
-            except Exception as error:
-                # Not raised here, where it would pass for the failure of a model or a tool.
-                self.fatal = self.fatal or error
+    @property
+    def fatal(self) -> BaseException | None:
+        """An error that ends the pass even if the workflow catches it."""
+        return self._fatal or self.announcer.failure
 
-    def blame(self, key: str, error: BaseException, scope: Scope) -> None:
-        """Notes that the record with this key is the cause of an exception."""
-        if self.journal is not None:
-            self._failures.append((key, error, scope, self.clock))
+    def end_with(self, error: BaseException) -> BaseException:
+        """Makes an error fatal, unless another is already. Returns the one to raise."""
+        self._fatal = self.fatal or error
+        return self._fatal
 
-    def to_retry(self, error: BaseException, within: str = "") -> tuple[str, ...]:
-        """The failures that the workflow did not deal with before it ended with this error."""
-        chain = {id(cause) for cause in faults.causes(error)}
-        keys = (
-            key
-            for key, failure, scope, clock in self._failures
-            if scope.path.startswith(within)
-            and (id(failure) in chain or all(s.last_began <= clock for s in scope.upwards()))
-        )
-        return tuple(dict.fromkeys(keys))
+    def refuse(self, error: Error, *, mismatch: bool = False) -> BaseException:
+        """Ends the pass because of how it was started, which says nothing about the run itself.
+
+        `mismatch` says that the code differs from the record, which an upgrade may get past.
+        """
+        if self.fatal is None:
+            self.refused = True
+            self.mismatched = mismatch
+        return self.end_with(error)
+
+    def restart(self) -> BaseException:
+        """Ends the pass so that another can begin with what this one found out."""
+        if self.fatal is None:
+            self.restarting = True
+            self.abort()
+        return self.end_with(asyncio.CancelledError())
+
+    async def written(self, write: Awaitable[None]) -> None:
+        """Waits for a write. The run cannot go on without it, whatever the workflow catches."""
+        try:
+            await write
+        except Exception as error:
+            raise self.end_with(error) from error.__cause__
+
+    async def catch_up(self) -> None:
+        """Waits until the store has all that has steered the code. A check writes nothing."""
+        if self.writer is not None and not self.checking:
+            await self.written(self.writer.catch_up())
+
+    def look_if_checked(self) -> None:
+        """Ends the check once nothing recorded is left to compare the code with."""
+        assert self.journal is not None
+        if self.journal.places.unread or self.fatal is not None:
+            return
+        if self.held:
+            self.restart()
+        else:
+            self.checking = False
+            self.announcer.release()
+
+
+def _nothing() -> None:
+    pass

@@ -1,70 +1,109 @@
-"""Explains how a request differs from the one on record."""
+"""Explains how the code differs from the record, and names the way on."""
 
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
-from anabranch import _objects
-from anabranch._objects import Blob, Stored
-from anabranch._run.journal import Entry
+from anabranch._run.context import Context
+from anabranch._run.journal.trails import Trail
 from anabranch._run.record import Record
-from anabranch._run.scope import Scope
+from anabranch._run.states import Kind
 from anabranch._session import graph
-from anabranch._session.decoding import load_graph
-from anabranch._session.graph import Node
+from anabranch._session.graph import MAIN, Node
 from anabranch._session.session import Session, node_of
+from anabranch._text import brief
 from anabranch.errors import Diverged
-from anabranch.stores._transfer import reader
 
-_MAX_LINES, _MAX_WIDTH = 24, 300
+_MAX_LINES = 24
+_MAX_WIDTH = 300
+_NO_PART_OF_A_REQUEST = ("from", "schema", "problem")
+
+
+class Request(NamedTuple):
+    """What the code asks for."""
+
+    path: str
+    record: Record
+    spec: bytes | None
+    session: Session | None
+    number: int
+    """Counts the effects of its kind in its scope."""
+
+
+def way_on(id: str, *, finished: bool) -> str:
+    if finished:
+        return f"To keep what is unchanged and compute the rest: anabranch rerun {id}"
+    return (
+        "To keep what has happened and go on under this code, pass upgrade=True: "
+        f"anabranch resume {id} --upgrade"
+    )
+
+
+def differs(context: Context, branch: str, request: Request, other: Trail | None) -> Diverged:
+    """The error for a request that stands where `other` is recorded, or where nothing may be."""
+    item = request.record
+    where = item.agent if branch == MAIN else f"{item.agent} in {branch}"
+    name = f" ({item.name})" if item.name else ""
+    heading = f"run {context.id}, {where}, {item.kind} call {request.number}{name}"
+    if other is None:
+        lines = [f"{heading} is not in the record."]
+    else:
+        lines = [f"{heading} differs from the record.", *_changes(context, other, request)]
+    lines.append(way_on(context.id, finished=context.finished))
+    return Diverged("\n".join(lines), session=request.session)
+
+
+def left_out(context: Context, agent: str, trail: Trail) -> Diverged:
+    return Diverged(
+        f"run {context.id}, {agent} no longer makes its recorded call of {trail.record.name}.\n"
+        + way_on(context.id, finished=context.finished)
+    )
+
+
+def unmatched(id: str, new: str, lost: Trail) -> Diverged:
+    """The error for a new call that is not repeatable, while an old one is nowhere in the code."""
+    item = lost.record
+    arguments = brief((item.info or {}).get("args", ""), 200)
+    return Diverged(
+        f"Run {id} has called {item.name}({arguments}), which is not repeatable. This code "
+        f"comes to a new call of {new} without having made that one, so it may be the same effect. "
+        f'If it is not, allow it: redo=["{new}"], or --redo {new}.'
+    )
+
+
+def _changes(context: Context, other: Trail, request: Request) -> list[str]:
+    import difflib
+
+    journal = context.journal
+    assert journal is not None
+    old = other.record
+    spec = journal.spec_of(old) if old.spec else None
+    node = journal.load([old.input])[old.input] if old.input else None
+    was = _lines(other.scope, old, spec, node)
+    node = None if request.session is None else node_of(request.session)
+    now = _lines(request.path, request.record, request.spec, node)
+
+    diff = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
+    changes = [f"  {line[0]} {line[1:_MAX_WIDTH]}" for line in diff if line[0] != "@"]
+    return changes if len(changes) <= _MAX_LINES else [*changes[:_MAX_LINES], "  ..."]
 
 
 def _lines(scope: str, item: Record, spec: bytes | None, node: Node | None) -> list[str]:
-    fields: dict[str, Any] = {"place": scope, "effect": f"{item.kind} {item.name}".strip()}
-    if item.kind == "model":
-        fields["effect"] = "model"
-    fields |= json.loads(spec or "{}") | (item.info or {})
-    fields.pop("from", None)
+    # The run's model is no part of a request, so its name is no difference.
+    effect = "model" if item.kind is Kind.MODEL else f"{item.kind} {item.name}".strip()
+    fields: dict[str, Any] = {"place": scope, "effect": effect}
+    fields |= json.loads(spec or "{}")
+    fields |= item.info or {}
     lines = []
     for name, value in fields.items():
-        values = value if name == "tools" else [value]
-        texts = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
-        lines += [f"{name}: {line}" for text in texts for line in text.splitlines()]
+        if name in _NO_PART_OF_A_REQUEST:
+            continue
+        for one in value if name == "tools" else [value]:
+            text = one if isinstance(one, str) else json.dumps(one, ensure_ascii=False)
+            lines += [f"{name}: {line}" for line in text.splitlines()]
     if node is not None:
-        chunks = [entry.chunk for entry in graph.conversation(node)]
-        lines += [f"{c.author}: {line}" for c in chunks for line in c.text.splitlines()]
+        for entry in graph.conversation(node):
+            lines += [f"{entry.chunk.author}: {line}" for line in entry.chunk.text.splitlines()]
         lines.append(f"files: {node.tree.id}")
     return lines
-
-
-def diverged(
-    scope: Scope, item: Record, session: Session | None, roots: list[Stored], other: Entry | None
-) -> Diverged:
-    """The error for a request, with its spec in `roots`, where `other` is recorded."""
-    import difflib
-
-    context = scope.context
-    assert context.journal is not None
-    number = sum(n for what, n in scope.counts.items() if what[0] == item.kind)
-    what = f"{item.kind} call {number}" + (f" ({item.name})" if item.name else "")
-    branch = "" if scope.branch == "main" else f" in {scope.branch}"
-    lines = [f"run {context.id}, {scope.agent}{branch}, {what}"]
-    if other is None:
-        lines[0] += " is not in the record."
-    else:
-        read, old = reader(context.journal.store), other.record
-        was = _lines(
-            other.scope,
-            old,
-            _objects.decode(read([old.spec])[old.spec])[2] if old.spec else None,
-            load_graph([old.input], read, None)[old.input] if old.input else None,
-        )
-        spec = next((root.read() for root in roots if isinstance(root, Blob)), None)
-        now = _lines(scope.path, item, spec, None if session is None else node_of(session))
-        diff = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
-        changes = [f"  {line[0]} {line[1:_MAX_WIDTH]}" for line in diff if line[0] != "@"]
-        lines[0] += " differs from the record."
-        lines += changes[:_MAX_LINES] + ["  ..."] * (len(changes) > _MAX_LINES)
-    lines.append(f"To keep what is unchanged and compute the rest: anabranch rerun {context.id}")
-    return Diverged("\n".join(lines), session=session)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -69,3 +69,50 @@ Listener: TypeAlias = Callable[[Event], object]
 
 everywhere: list[Listener] = []
 """Listeners to every run of this process, bare calls included."""
+
+
+class Announcer:
+    """Numbers the events of one execution, and gives them to its listeners.
+
+    An execution may run `forward` once only to check it. So events can be held back until it is
+    known whether they count.
+    """
+
+    def __init__(self, listener: Listener | None = None) -> None:
+        self.listeners = [*everywhere, listener] if listener else [*everywhere]
+        self.ready: Callable[[], Awaitable[object]] | None = None
+        """Awaited before live work starts, so that a run does not outpace its stream."""
+        self.failure: Exception | None = None
+        """What a listener raised. Raised there, it would pass for a model's or a tool's failure."""
+        self._held: list[Event] | None = None
+        self._seq = 0
+
+    def emit(
+        self, type: EventType, run: str, agent: str, branch: str, scope: str, **fields: Any
+    ) -> None:
+        event = Event(type, self._seq, run, agent, branch, scope, **fields)
+        self._seq += 1
+        if self._held is None:
+            self._tell(event)
+        else:
+            self._held.append(event)
+
+    def _tell(self, event: Event) -> None:
+        for listener in self.listeners:
+            try:
+                listener(event)
+            except Exception as error:
+                self.failure = self.failure or error
+
+    def hold(self) -> None:
+        self._held = []
+
+    def release(self) -> None:
+        held = self._held or ()
+        self._held = None
+        for event in held:
+            self._tell(event)
+
+    def discard(self) -> None:
+        self._seq -= len(self._held or ())
+        self._held = None

@@ -2,341 +2,213 @@
 
 from __future__ import annotations
 
-import asyncio
-import os
-import threading
-import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Coroutine
 from functools import partial
-from typing import Any, Protocol, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
 
-import msgspec
-
-from anabranch._bridge import despite_cancellation, in_thread, stop
-from anabranch._objects import canonical
-from anabranch._run import budget, faults, record
-from anabranch._run.budget import Budget
+from anabranch import _editions
+from anabranch._bridge import despite_cancellation, in_thread
+from anabranch._run import faults, record, retry
 from anabranch._run.context import Context
-from anabranch._run.journal import Journal, read_entries
+from anabranch._run.order import Order, how_to_resume, prepare, remember_model
+from anabranch._run.ownership import Ownership
+from anabranch._run.passes import Ending, Passes, call_top, top_scope
 from anabranch._run.record import State
-from anabranch._run.reuse import Reusable
-from anabranch._run.run import FINISHED, Run, load_run, load_session
-from anabranch._run.scope import Paused, Scope, caught
-from anabranch._run.writer import Writer
+from anabranch._run.run import Run
+from anabranch._run.scope import Dispatcher, Paused, Scope
+from anabranch._run.stored import FINISHED, StoredRun
+from anabranch._run.watch import POLL_SECONDS, Watch
 from anabranch._session.graph import MAIN
-from anabranch._session.session import (
-    Session,
-    local_of,
-    node_of,
-    require_session,
-    with_decoder,
-    with_owner,
-)
-from anabranch._session.usage import NOTHING
-from anabranch._session.values import decoder, type_key
-from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
-from anabranch.models._model import Model, as_model, describe_model, restore_model
-from anabranch.stores._protocol import Batch, Lease, RunRow, Status, Store
+from anabranch._session.session import Session, local_of, node_of
+from anabranch._session.values import type_key
+from anabranch.errors import RunBusy, ToolError
+from anabranch.stores._protocol import Batch, Lease, RunRow, Status
 from anabranch.stores._transfer import commit
 
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
-_POLL_SECONDS = 0.2
-_MAX_ID = 200
+class Host:
+    """What differs between the processes that execute runs. This one is a caller of `ab.run`."""
 
-_models: WeakValueDictionary[tuple[str, str], Model] = WeakValueDictionary()
-"""The models that recent runs were given. These have their keys; a record does not."""
-_MAX_MODELS = 1000
-_models_lock = threading.Lock()
-
-
-class Runnable(Protocol[T_co]):
-    """What a run needs of a workflow."""
-
-    def acall(self, session: Session, /) -> Coroutine[Any, Any, Session[T_co]]: ...
-
-    def _flow_title(self) -> str: ...
-
-    def _flow_source(self) -> str | None: ...
-
-
-@dataclass
-class Order:
-    """What the caller asked for. None means: as recorded, or the default."""
-
-    flow: Runnable[Any]
-    session: Session | None
-    store: Store
-    model: str | Model | None = None
-    budget: Budget | None = None
-    reuse: str | None = None
-    redo: Sequence[str] = ()
-
-
-def check_flow(flow: object) -> None:
-    if isinstance(flow, type) or not hasattr(flow, "_flow_source"):
-        hint = "Make an instance of it." if isinstance(flow, type) else "Use @ab.workflow."
-        raise UsageError(f"A run needs a Workflow or an Agent, not {flow!r:.80}. {hint}")
-
-
-def run_id(id: str | None) -> str:
-    if id is None:
-        return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
-    if not (isinstance(id, str) and 0 < len(id) <= _MAX_ID and id.isprintable()):
-        raise UsageError(f"A run's id is 1 to {_MAX_ID} printable characters, not {id!r:.80}.")
-    return id
-
-
-def _remember(store: Store, id: str, model: Model) -> None:
-    with _models_lock:
-        _models.pop((store.url, id), None)
-        if model is not restore_model({"spec": model.spec}):  # a name alone needs no keeping
-            _models[store.url, id] = model
-        if len(_models) > _MAX_MODELS:
-            _models.pop(next(iter(_models), ("", "")), None)
-
-
-def prepare(order: Order, id: str, row: RunRow | None) -> tuple[State, Session]:
-    """The state to go on from and the input, with what the caller gave laid over the record."""
-    session = order.session
-    if row is not None:
-        state = record.decode(row.data, State)
-        if session is not None and require_session(session).id != state.input:
-            raise UsageError(
-                f"Run {id} was started with another input. Leave out the Session to resume it, "
-                f"or start a new run with another id and reuse={id!r}."
-            )
-    elif session is None and order.reuse is None:
-        raise NotFound(f"There is no run {id!r} in {order.store.url}. To start it, give a Session.")
-    else:
-        state = State(
-            format=record.FORMAT, flow=canonical(order.flow._flow_title()), reuse=order.reuse
-        )
-        if order.reuse is not None:
-            earlier = load_run(order.reuse, store=order.store)._state
-            state.input, state.model = earlier.input, earlier.model
-            state.input_type = earlier.input_type
-        if session is not None:
-            state.input, state.input_type = (
-                require_session(session).id,
-                type_key(local_of(session).decode),
-            )
-    if order.model is not None or state.model is None:
-        model = as_model(order.model)
-        state.model = describe_model(model)
-        _remember(order.store, id, model)
-    elif row is None and (known := _models.get((order.store.url, order.reuse or ""))):
-        _remember(order.store, id, known)
-    if order.budget is not None:
-        if not isinstance(order.budget, Budget):
-            raise UsageError(f"budget is an ab.Budget, not {order.budget!r:.80}.")
-        state.budget = msgspec.to_builtins(order.budget)
-    source = order.flow._flow_source()
-    state.source = canonical(source) if source else state.source
-    redo = [order.redo] if isinstance(order.redo, str) else order.redo
-    state.redo = tuple(sorted({*state.redo, *redo}))
-    if session is None:
-        session = load_input(order.store, state)
-    return state, session
-
-
-def load_input(store: Store, state: State) -> Session:
-    """A run's input, whose output has the type that it had when the run was started."""
-    session = load_session(state.input or "", store=store)
-    return with_decoder(session, decoder(state.input_type))
-
-
-def restore(
-    context: Context, store: Store, state: State, row: RunRow | None, part: str = ""
-) -> None:
-    """Gives a context the journal, model and budget of a stored run."""
-    entries = read_entries(store, context.id, scope=part) if row else []
-    context.journal = Journal(store, entries)
-    assert state.model is not None
-    context.model = _models.get((store.url, context.id)) or restore_model(state.model)
-    context.budget = Budget(**state.budget or {})
-    context.spent = row.usage if row else NOTHING
-    if state.reuse is not None:
-        reused = [entry.record for entry in entries if entry.record.reused]
-        context.reused = sum((item.usage for item in reused if item.usage), NOTHING)
-        context.reusable = Reusable(store, state.reuse, entries, state.redo)
-
-
-def how_to_resume(id: str, state: State) -> str:
-    way = f"anabranch resume {id}" if state.source else f"ab.run(flow, id={id!r})"
-    return f"In run {id}. To go on: {way}"
-
-
-def owned(session: Session, context: Context) -> Session:
-    """A copy that is marked as this run's, which leaves the original free for other uses."""
-    return with_owner(session, context.liveness)
-
-
-async def call(
-    context: Context, root: Scope, flow: Runnable[Any], session: Session
-) -> Session[Any]:
-    """Runs the workflow at the top of a context."""
-    marked = owned(session, context)
-    try:
-        result = await root.host(lambda: flow.acall(marked))
-    except (Exception, Paused):
-        if context.fatal is None:
-            raise
-    finally:
-        context.liveness.live = False
-    if context.fatal is not None:
-        raise context.fatal
-    return result
-
-
-class Execution:
-    """Runs in this process. A cluster's stretches are subclasses."""
-
-    def __init__(self, order: Order, context: Context) -> None:
-        self.order, self.context, self.store = order, context, order.store
-        self._lease: Lease | None = None
-        self._ended_by: Status | None = None
-
-    async def run(self) -> Run[Any]:
-        async with self._owning(self._open) as opened:
-            run = opened if isinstance(opened, Run) else await self._go(*opened)
-        if run._last.cancel and run._last.status == "paused":  # asked for since the last look
-            await run.acancel()
-        run._typed = True
-        return run
-
-    @asynccontextmanager
-    async def _owning(self, open: Callable[[], T]) -> AsyncIterator[T]:
-        """Calls a function that may take the lease, and gives that back whatever happens."""
-        opening = asyncio.ensure_future(in_thread(open))
-        try:
-            yield await asyncio.shield(opening)
-        finally:
-            await despite_cancellation(opening)
-            if self._lease is not None:
-                release = in_thread(partial(self.store.release, self._lease))
-                await despite_cancellation(asyncio.ensure_future(release))
-
-    def _open(self) -> Run[Any] | tuple[State, Session]:
-        id, store = self.context.id, self.store
-        row = store.run(id)
-        state, session = prepare(self.order, id, row)
-        if row is None or row.status not in FINISHED:
-            self._lease = self._acquire(state, row)
-            if (current := store.run(id)) != row:
-                row = current
-                state, session = prepare(self.order, id, row)
-        if row is not None and row.status in FINISHED:
-            return Run(store, row)
-        self._ended_by = "cancelled" if row and row.cancel else None
-        failed = {e.key: e for e in read_entries(store, id)} if state.retry else {}
-        entries = [failed[key] for key in state.retry if key in failed]
-        rows = [record.row_of(e.scope, record.note_on(e.record, "void")) for e in entries]
-        state.fault, state.retry = None, ()
-        self._adopt(state)
-        running: tuple[Status, bytes] = "running", record.encode(state)
-        commit(
-            store, Batch(run=id, lease=self._lease, rows=rows, state=running), [node_of(session)]
-        )
-        self._restore(state, row)
-        return state, session
-
-    def _acquire(self, state: State, row: RunRow | None) -> Lease:
+    def acquire(self, order: Order, state: State, row: RunRow | None) -> Lease:
         if state.engine and row is not None and row.status != "failed":
             raise RunBusy(
                 f"Run {row.id} belongs to the cluster at {state.engine}, which carries it on by "
                 f"itself. To wait for it: anabranch resume {row.id}"
             )
-        return self.store.acquire(self.context.id)
+        return order.store.acquire(order.id)
 
-    def _adopt(self, state: State) -> None:
-        state.engine = state.since = None
+    def adopt(self, state: State) -> None:
+        """Changes the state of a run that this process has just taken over."""
+        state.engine = None
+        state.since = None
 
-    def _restore(self, state: State, row: RunRow | None) -> None:
-        restore(self.context, self.store, state, row)
-        if self.order.model is not None:  # however many runs have started meanwhile
-            self.context.model = as_model(self.order.model)
+    def dispatcher(self, context: Context) -> Dispatcher | None:
+        return None
 
-    async def _go(self, state: State, session: Session) -> Run[Any]:
-        context, began = self.context, time.monotonic()
-        assert self._lease is not None
-        writer = context.writer = Writer(self.store, self._lease)
-        root = Scope(context)
-        context.emit("run_start", state.flow, MAIN, "")
-        outcome = await self._work(call(context, root, self.order.flow, session), state)
-        status = self._conclude(state, outcome, root)
-        state.seconds += time.monotonic() - began
-        result = outcome if isinstance(outcome, Session) else None
-        roots = [] if result is None else [node_of(result)]
-        written = writer.write([], roots, state=(status, record.encode(state)))
+    def poll_seconds(self) -> float:
+        return POLL_SECONDS
+
+    def conclude(self, ending: Ending, state: State) -> Status | None:
+        """The run's status, where this host judges an ending differently. It may change both."""
+        return None
+
+
+class Opened(NamedTuple):
+    """A run that this process owns, and has marked as running."""
+
+    state: State
+    session: Session
+    before: RunRow | None
+
+
+def take_over(order: Order, host: Host, owner: Ownership) -> Opened | StoredRun:
+    """Takes the lease and records the order, unless the run is finished. It blocks."""
+    store = order.store
+    row = store.run(order.id)
+    state, session = prepare(order, row)
+    if row is None or row.status not in FINISHED:
+        owner.lease = host.acquire(order, state, row)
+        if (current := store.run(order.id)) != row:
+            row = current
+            state, session = prepare(order, row)
+    if row is not None and row.status in FINISHED:
+        return StoredRun(store, row)
+    _editions.edition(state.edition)  # refuses one that is newer than this library
+    remember_model(order, state)
+    if state.format == 1:
+        state.retry = retry.of_format_1(store, order.id, state)
+    state.fault = None
+    state.refusal = None
+    host.adopt(state)
+    running: tuple[Status, bytes] = "running", record.encode(state)
+    commit(store, Batch(run=order.id, lease=owner.lease, state=running), [node_of(session)])
+    return Opened(state, session, row)
+
+
+class Execution:
+    def __init__(self, order: Order, host: Host | None = None) -> None:
+        self._order = order
+        self._host = host or Host()
+        self._owner = Ownership(order.store)
+
+    async def run(self) -> Run[Any]:
+        """Returns once the run is done, paused or cancelled. A failure is recorded, then raised."""
+        async with self._owner.during(self._open) as opened:
+            if isinstance(opened, StoredRun):
+                return Run(opened, typed=True)
+            stored, result = await self._go(*opened)
+        if stored.row.cancel and stored.row.status == "paused":  # asked for since the last look
+            await in_thread(stored.cancel)
+        return Run(stored, result, typed=True)
+
+    def _open(self) -> StoredRun | tuple[Opened, Passes]:
+        opened = take_over(self._order, self._host, self._owner)
+        if isinstance(opened, StoredRun):
+            return opened
+        passes = Passes(self._order, opened.state, self._owner, is_new=opened.before is None)
+        passes.load()
+        return opened, passes
+
+    async def _go(self, opened: Opened, passes: Passes) -> tuple[StoredRun, Session | None]:
+        order = self._order
+        state = opened.state
+        generation = state.generation
+        watch = Watch(order.store, state.seconds, self._host.poll_seconds)
+        watch.cancelled = opened.before is not None and opened.before.cancel
+
+        order.announcer.emit("run_start", order.id, state.flow, MAIN, "")
+        ending = await passes.run(partial(self._start, opened), watch)
+        state.seconds = watch.seconds
+        status = None if watch.cancelled else self._host.conclude(ending, state)
+        is_as_it_was = opened.before is not None and state.generation == generation
+        if status is None and is_as_it_was and ending.changes_nothing and not watch.cancelled:
+            status = await self._put_back(ending, opened)
+            raises = True
+        else:
+            status = await self._record(ending, state, status or _conclude(ending, state, watch))
+            raises = status in ("failed", "interrupted")
+        self._owner.awaits_stragglers = raises or status == "cancelled"
+
+        outcome = ending.outcome
+        failure = outcome if isinstance(outcome, BaseException) and raises else None
+        error = faults.describe(failure) if isinstance(failure, Exception) else ""
+        fields = {"name": status, "error": error, "usage": ending.context.spent}
+        order.announcer.emit("run_end", order.id, state.flow, MAIN, "", **fields)
+        if failure is not None:
+            if not ending.context.mismatched:
+                failure.add_note(how_to_resume(order.id, state))
+            raise failure
+        stored = await in_thread(partial(StoredRun.load, order.id, order.store))
+        return stored, outcome if isinstance(outcome, Session) else None
+
+    def _start(
+        self, opened: Opened, context: Context
+    ) -> tuple[Scope, Coroutine[Any, Any, Session]]:
+        top = top_scope(context)
+        if context.translation is None:
+            top.dispatcher = self._host.dispatcher(context)
+        return top, call_top(top, self._order.flow, opened.session, opened.state.edition)
+
+    async def _record(self, ending: Ending, state: State, status: Status) -> Status:
+        outcome = ending.outcome
+        roots = [node_of(outcome)] if isinstance(outcome, Session) else []
+        written = ending.writer.write([], roots, state=(status, record.encode(state)))
         await despite_cancellation(written)
         if (problem := written.exception()) and status != "failed":
-            status, outcome = "failed", problem
-        error = faults.describe(outcome) if status == "failed" else ""  # type: ignore[arg-type]
-        context.emit("run_end", state.flow, MAIN, "", name=status, error=error, usage=context.spent)
-        if isinstance(outcome, BaseException) and status in ("failed", "interrupted"):
-            outcome.add_note(how_to_resume(context.id, state))
-            raise outcome
-        row = await in_thread(partial(self.store.run, context.id))
-        assert row is not None
-        return Run(self.store, row, result)
+            ending.outcome = problem
+            return "failed"
+        return status
 
-    async def _work(
-        self, job: Coroutine[Any, Any, Session], state: State
-    ) -> Session | BaseException:
-        """The job's result, or why there is none. The job has ended either way."""
-        work = asyncio.ensure_future(caught(job))
-        try:
-            return await self._supervise(work, state)
-        except asyncio.CancelledError as interruption:
-            return interruption
-        finally:
-            work.cancel()
-            await despite_cancellation(work)
-            job.close()
+    async def _put_back(self, ending: Ending, opened: Opened) -> Status:
+        """Leaves the run as it was found, but for any effects that were made meanwhile."""
+        before = opened.before
+        assert before is not None
+        await despite_cancellation(ending.writer.finish_writing())
+        status: Status = "interrupted" if before.status == "running" else before.status
+        batch = Batch(run=before.id, lease=self._owner.lease, state=(status, before.data))
+        if not ending.writer.has_written:
+            batch.times = before.created, before.updated
+        await in_thread(partial(self._order.store.write, batch))
+        return status
 
-    async def _supervise(
-        self, work: asyncio.Task[Session | BaseException], state: State
-    ) -> Session | BaseException:
-        """Waits for the workflow, while watching for a cancellation and for the time to run out."""
-        limit = self.context.budget.seconds
-        deadline = float("inf") if limit is None else time.monotonic() + limit - state.seconds
-        while self._ended_by is None:
-            if (left := deadline - time.monotonic()) <= 0:
-                await stop({work})
-                return budget.exceeded("seconds", limit or 0)
-            if (await asyncio.wait([work], timeout=min(left, self._poll_seconds())))[0]:
-                return asyncio.CancelledError() if work.cancelled() else work.result()
-            with suppress(StoreError):  # the next write will report it
-                if row := await in_thread(partial(self.store.run, self.context.id)):
-                    self._notice(row)
-        return asyncio.CancelledError()
 
-    def _poll_seconds(self) -> float:
-        return _POLL_SECONDS
+def _conclude(ending: Ending, state: State, watch: Watch) -> Status:
+    outcome = ending.outcome
+    is_translating = ending.context.translation is not None
+    state.reused = ending.context.reused
+    if not isinstance(outcome, Session | Paused | Exception):
+        state.pending = ()
+        return "cancelled" if watch.cancelled else "interrupted"
 
-    def _notice(self, row: RunRow) -> None:
-        self._ended_by = "cancelled" if row.cancel else None
-        if row.usage.requests > self.context.spent.requests:  # other workers' calls
-            self.context.spent = row.usage
+    state.format = record.FORMAT
+    state.upgrade = is_translating
+    state.retry = ()
+    state.pending = ()
+    if isinstance(outcome, Session):
+        state.node = outcome.id
+        state.result_type = type_key(local_of(outcome).decode)
+        return "done"
+    if isinstance(outcome, Paused):
+        state.pending = ending.waiting
+        return "paused"
+    _prepare_retry(ending, outcome, state)
+    faults.scrub_messages(outcome)
+    state.fault = faults.capture(outcome)
+    return "failed"
 
-    def _conclude(self, state: State, outcome: Session | BaseException, root: Scope) -> Status:
-        state.reused, state.pending = self.context.reused, ()
-        if isinstance(outcome, Session):
-            state.node, state.result_type = outcome.id, type_key(local_of(outcome).decode)
-            return "done"
-        if isinstance(outcome, Paused):
-            state.pending = root.waiting
-            return "paused"
-        if not isinstance(outcome, Exception):
-            return self._ended_by or "interrupted"
-        faults.scrub_messages(outcome)
-        state.fault = faults.capture(outcome)
-        # Losing the store or the run, or changing the code, says nothing about the failures so far.
-        if outcome is not self.context.fatal and not isinstance(outcome, RunBusy):
-            state.retry = self.context.to_retry(outcome)
-        return "failed"
+
+def _prepare_retry(ending: Ending, error: Exception, state: State) -> None:
+    setback = ending.setback
+    journal = ending.context.journal
+    if setback is None or journal is None:
+        return
+    state.retry = ending.keys_to_retry
+    for path, position in setback.cleanups:
+        mark = retry.cleanup_record(path, position, journal.trails)
+        ending.writer.put_aside([record.row_of(path, mark)])
+    if (warning := retry.warning(setback)) is None:
+        return
+    if type(error) is ToolError:  # in its message, which is all that is stored of it
+        error.args = (f"{error}\n{warning}",)
+    else:
+        error.add_note(warning)

@@ -14,6 +14,7 @@ from anabranch._session.values import dump
 from anabranch.errors import Error
 
 _DEEPEST = 6
+"""How far into an exception's plain data secrets are looked for."""
 
 
 def _plain(value: Any) -> bool:
@@ -43,7 +44,8 @@ def capture(error: BaseException) -> Fault:
     args = list(error.args)
     members: tuple[Fault, ...] = ()
     if isinstance(error, ExceptionGroup):
-        args, members = [error.message], tuple(map(capture, error.exceptions))
+        args = [error.message]
+        members = tuple(map(capture, error.exceptions))
     elif _is_pydantic(kind):
         invalid: Any = error
         args = [invalid.title, json.loads(invalid.json(include_url=False, include_context=False))]
@@ -119,17 +121,24 @@ def _rebuild_invalid(kind: Any, title: str, problems: Any = ()) -> Exception:
     return error
 
 
-def causes(error: BaseException) -> Iterator[BaseException]:
-    """An exception, and all that it was raised from or groups together."""
+def causes(error: BaseException, *, stated_only: bool = False) -> Iterator[BaseException]:
+    """An exception, all that it groups together, and all that it was raised from.
+
+    `stated_only` leaves out those that were merely being handled when it was raised.
+    """
     seen: set[int] = set()
     stack: list[BaseException | None] = [error]
     while stack:
-        if (item := stack.pop()) is not None and id(item) not in seen:
-            seen.add(id(item))
-            yield item
-            stack += [item.__cause__, item.__context__]
-            if isinstance(item, BaseExceptionGroup):
-                stack += item.exceptions
+        item = stack.pop()
+        if item is None or id(item) in seen:
+            continue
+        seen.add(id(item))
+        yield item
+        stack.append(item.__cause__)
+        if not stated_only:
+            stack.append(item.__context__)
+        if isinstance(item, BaseExceptionGroup):
+            stack += item.exceptions
 
 
 def scrub_messages(error: BaseException) -> None:
@@ -139,7 +148,9 @@ def scrub_messages(error: BaseException) -> None:
         if isinstance(item, OSError):
             names += ["strerror", "filename", "filename2"]
         for name in names:
-            if (clean := _scrubbed(value := getattr(item, name))) is not value:
+            value = getattr(item, name)
+            clean = _scrubbed(value)
+            if clean is not value:
                 with suppress(AttributeError):  # a frozen dataclass
                     setattr(item, name, clean)
 

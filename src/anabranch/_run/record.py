@@ -1,18 +1,24 @@
-"""What a run stores: its state, and one record for each entry of its journal."""
+"""What a run stores: its state, and one record for each row of its journal."""
 
 from __future__ import annotations
 
+import json
 from hashlib import sha256
 from typing import Any, TypeVar
 
 import msgspec
 
 from anabranch import _objects
+from anabranch._objects import canonical
+from anabranch._run.states import Kind, Phase
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import StoreError
 from anabranch.stores._protocol import Row
 
-FORMAT = 1
+FORMAT = 2
+
+NO_FILES = b"-"
+"""The `files` of a tool call that never asked for its workspace."""
 
 
 class Fault(msgspec.Struct, frozen=True, array_like=True):
@@ -34,27 +40,37 @@ class Linked(msgspec.Struct, omit_defaults=True):
     spec: str | None = None
 
 
-_SHORT = dict(
-    zip(
-        "kind digest occurrence phase agent name started seconds value usage info variant".split(),  # noqa: SIM905
-        "kdopantsvuim",
-        strict=True,
-    )
-)
+_SHORT_NAMES = {
+    "kind": "k",
+    "digest": "d",
+    "occurrence": "o",
+    "phase": "p",
+    "agent": "a",
+    "name": "n",
+    "started": "t",
+    "seconds": "s",
+    "value": "v",
+    "usage": "u",
+    "info": "i",
+    "variant": "m",
+    "label": "l",
+    "files": "f",
+}
 
 
-class Record(Linked, omit_defaults=True, rename=_SHORT):
+class Record(Linked, omit_defaults=True, rename=_SHORT_NAMES, kw_only=True):
     """One effect, or a note about one.
 
     `input` is the Session that it was given, `node` the Session that it made, and `spec` a blob
     of JSON that describes the agent or tool.
     """
 
-    kind: str = ""
+    kind: Kind
     digest: bytes = b""
+    """Covers all that the result depends on."""
     occurrence: int = 0
     phase: str = ""
-    """Empty for the result. Else `intent:N`, `pending:KIND:N`, `settled:KIND:N` or `void`."""
+    """A `Phase`, as it is spelled. Empty for the result."""
     agent: str = ""
     name: str = ""
     started: float = 0.0
@@ -64,8 +80,19 @@ class Record(Linked, omit_defaults=True, rename=_SHORT):
     info: dict[str, Any] | None = None
     variant: bytes = b""
     """What must also match for a rerun to reuse it, though a resume may change it."""
+    label: bytes = b""
+    """Covers only the arguments or the question, so it outlasts a change of code."""
+    files: bytes = b""
+    """Of a tool: a digest of the files that it used, or `NO_FILES`. Format 1 did not record it."""
     fault: Fault | None = None
     reused: bool = False
+    """Whether a rerun took it from an earlier run."""
+    origin: str = ""
+    """The key of the effect of this run whose place it took, after an upgrade or a failure."""
+    carried: bool = False
+    """Whether it is that effect's result too, and so was not made or paid for again."""
+    once: bool = False
+    """Whether it is a call that began, of a tool that is not repeatable."""
     unsure: bool = False
     """A failed call that may have taken effect, so that only a person can have it tried again."""
 
@@ -74,18 +101,30 @@ class State(Linked, omit_defaults=True):
     """A run. `input` is the Session that it started from, and `node` its result."""
 
     format: int = 0
+    edition: int = 1
+    generation: int = 0
+    """Which version of the code the journal follows. Each upgrade starts another."""
+    upgrade: bool = False
+    """Whether an upgrade was asked for and is still to be completed, by whoever goes on."""
     flow: str = ""
     source: str | None = None
     """The workflow as `file.py:Name` or `module:Name`, where that is known."""
     model: dict[str, Any] | None = None
+    model_lacks: str | None = None
+    """What the model had that `model` cannot hold, in words: a key, or a class of its own."""
+    has_deps: bool = False
     budget: dict[str, Any] | None = None
     reuse: str | None = None
     redo: tuple[str, ...] = ()
+    reruns: tuple[str, ...] = ()
+    """The reruns that went on to call tools that are not repeatable while this was unfinished."""
     seconds: float = 0.0
     reused: Usage = NOTHING
     fault: Fault | None = None
+    refusal: Fault | None = None
+    """Why a cluster's worker left it paused, for whoever waits for it to raise."""
     retry: tuple[str, ...] = ()
-    """The keys of the failures that ended the run, which a resume tries afresh."""
+    """The keys of the failure that ended the run and of what followed from it."""
     pending: tuple[str, ...] = ()
     engine: str | None = None
     """The address of the cluster that carries it on, if one does."""
@@ -138,17 +177,35 @@ def fingerprint(*parts: object) -> bytes:
     return sha256(msgspec.msgpack.encode(parts, order="sorted")).digest()[:16]
 
 
-def key_of(scope: str, kind: str, digest: bytes, occurrence: int, phase: str = "") -> str:
-    return sha256(f"{scope}\0{kind}\0{occurrence}\0{phase}\0".encode() + digest).hexdigest()[:32]
+def normal_arguments(arguments: str) -> str:
+    """Arguments in one spelling, so that spacing and order do not make another request."""
+    try:
+        return canonical(json.dumps(json.loads(arguments or "{}"), sort_keys=True))
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def label_of(text: str) -> bytes:
+    """A record's `label`, from its normal arguments or its question."""
+    return fingerprint(text)[:8]
+
+
+def key_of(scope: str, record: Record, phase: Phase | str) -> str:
+    """The key of this record's effect, in a phase."""
+    place = f"{scope}\0{record.kind}\0{record.occurrence}\0{phase}\0"
+    return sha256(place.encode() + record.digest).hexdigest()[:32]
 
 
 def row_of(scope: str, record: Record) -> Row:
-    key = key_of(scope, record.kind, record.digest, record.occurrence, record.phase)
-    return Row(key, scope, encode(record))
+    return Row(key_of(scope, record, record.phase), scope, encode(record))
 
 
-def note_on(record: Record, phase: str, **fields: Any) -> Record:
+def note_on(record: Record, phase: Phase, **fields: Any) -> Record:
     """A record about the same effect, in another phase."""
     return Record(
-        kind=record.kind, digest=record.digest, occurrence=record.occurrence, phase=phase, **fields
+        kind=record.kind,
+        digest=record.digest,
+        occurrence=record.occurrence,
+        phase=str(phase),
+        **fields,
     )

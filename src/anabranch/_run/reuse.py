@@ -1,21 +1,29 @@
-"""What a rerun may take from the runs before it, and what it must not do again."""
+"""What a rerun may take from the runs before it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
-from anabranch._run import record
-from anabranch._run.journal import Entry, read_entries, steps_of
-from anabranch._run.record import State
+from anabranch._run.family import Family, Relative
+from anabranch._run.journal.trails import Trail, steps_of
+from anabranch._run.record import NO_FILES, Record
+from anabranch._run.states import Kind
+from anabranch._session.decoding import load_graph
+from anabranch._session.graph import Node
+from anabranch._session.session import Session, node_of
 from anabranch._session.step import Step
-from anabranch.stores import Store
+from anabranch.stores._protocol import Store
+from anabranch.stores._transfer import reader
 
 
-class Result(NamedTuple):
+class Taken(NamedTuple):
     run: str
-    entry: Entry
+    name: str
+    """How the rerun's record refers to it: its key, and its run if that is not the one reused."""
+    trail: Trail
+    step: Step | None
 
 
 class Reusable:
@@ -23,77 +31,70 @@ class Reusable:
 
     It looks past the run that is reused, since that may have stopped short of a call, or left it
     out, which an earlier one made.
-
-    Args:
-        run: The run that is reused.
-        own: What the rerun itself has recorded so far.
-        redo: The tools that may be called anew.
     """
 
-    def __init__(self, store: Store, run: str, own: Iterable[Entry], redo: Iterable[str]) -> None:
-        self._run, self._redo = run, frozenset(redo)
-        self._results: dict[tuple[str, bytes, bytes], dict[str, Result]] = defaultdict(dict)
-        self._calls: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        """By tool, the run and scope of each call that was started and has not been taken."""
+    def __init__(self, store: Store, family: Family) -> None:
+        self._store = store
+        self._family = family
+        self._inputs: dict[str, Node] = {}
+        self._results: dict[tuple[Kind, bytes, bytes], dict[str, tuple[str, Trail]]]
+        self._results = defaultdict(dict)
         self._winners: dict[str, int] = {}
-        self._removed: str | None = None
-        taken, seen, complete = _taken(own, run), set(), False
-        earlier: str | None = run
-        while earlier is not None and earlier not in seen:
-            seen.add(earlier)
-            if (row := store.run(earlier)) is None:
-                self._removed = None if complete else earlier
-                break
-            state, entries = record.decode(row.data, State), read_entries(store, earlier)
-            # Behind a run that is done, only what must not happen twice is worth loading.
-            wanted = [e for e in entries if e.record.kind == "tool"] if complete else entries
-            self._add(earlier, wanted, taken, state.retry)
-            taken |= _taken(entries, state.reuse or "")
-            earlier, complete = state.reuse, complete or row.status == "done"
-        left = (one.entry for results in self._results.values() for one in results.values())
-        self.steps: dict[str, Step] = steps_of(store, left)
+        is_behind_a_done_run = False
+        for ancestor in family.ancestors:
+            for trail in ancestor.trails.values():
+                # Behind a run that is done, only what must not happen twice is worth loading.
+                is_wanted = trail.record.kind is Kind.TOOL or not is_behind_a_done_run
+                if is_wanted and self._is_on_offer(ancestor, trail):
+                    self._add(ancestor.id, trail)
+            is_behind_a_done_run |= ancestor.row.status == "done"
+        offered = (trail for results in self._results.values() for _, trail in results.values())
+        self._steps = steps_of(store, (trail.record for trail in offered))
 
-    def _add(
-        self, run: str, entries: list[Entry], taken: set[tuple[str, str]], retry: Iterable[str]
-    ) -> None:
-        failed = {*retry, *(e.key_in("") for e in entries if e.record.phase == "void")}
-        for entry in entries:
-            item = entry.record
-            if (run, entry.key) in taken:
-                self._calls[item.name].discard((run, entry.scope))
-                continue
-            if item.kind == "tool" and (item.phase.startswith("intent") or item.reused):
-                self._calls[item.name].add((run, entry.scope))
-            if item.phase or item.fault is not None or entry.key in failed:
-                continue
-            if item.kind == "first" and not item.info:
-                self._winners.setdefault(entry.key, item.value)
-            results = self._results[item.kind, item.digest, item.variant]
-            results.setdefault(entry.key, Result(run, entry))
+    def _is_on_offer(self, ancestor: Relative, trail: Trail) -> bool:
+        item = trail.record
+        ended_the_run = trail.withdrawn or trail.key in ancestor.state.retry
+        if trail.result is None or item.fault is not None or ended_the_run:
+            return False
+        if (ancestor.id, trail.key) in self._family.taken:
+            return False
+        # A carried reply is the answer to older code's request, not to the one that it is under.
+        if trail.once or item.kind is Kind.ASK:
+            return trail.key not in ancestor.superseded
+        return not item.carried
 
-    def take(self, kind: str, digest: bytes, variant: bytes, key: str) -> tuple[str, Entry] | None:
-        """A result's name and entry: the one from the same place, if the code has not moved."""
-        results = self._results.get((kind, digest, variant))
-        if not results:
-            return None
-        run, entry = results.pop(key if key in results else next(iter(results)))
-        self._calls[entry.record.name].discard((run, entry.scope))
-        return entry.key if run == self._run else f"{entry.key}@{run}", entry
+    def _add(self, run: str, trail: Trail) -> None:
+        item = trail.record
+        if item.kind is Kind.FIRST and not item.info:
+            self._winners.setdefault(trail.key, item.value)
+        self._results[item.kind, item.digest, item.variant].setdefault(trail.key, (run, trail))
+
+    def take(self, request: Record, key: str, session: Session | None) -> Taken | None:
+        """A result for this request: the one from the same place, if the code has not moved."""
+        results = self._results.get((request.kind, request.digest, request.variant), {})
+        same_place = [key] if key in results else []
+        for candidate in chain(same_place, results):
+            if self._saw_the_same_files(results[candidate][1].record, request, session):
+                return self._take(*results.pop(candidate))
+        return None
+
+    def _take(self, run: str, trail: Trail) -> Taken:
+        self._family.taken.add((run, trail.key))
+        is_the_reused_run = run == self._family.ancestors[0].id
+        name = trail.key if is_the_reused_run else f"{trail.key}@{run}"
+        return Taken(run, name, trail, self._steps.get(trail.record.node or ""))
 
     def winner(self, key: str) -> int | None:
         """Who won the race at this place before."""
         return self._winners.get(key)
 
-    def objection(self, tool: str) -> str | None:
-        """Why a new call to this tool may repeat an earlier one, if it may."""
-        if tool in self._redo:
-            return None
-        if calls := self._calls.get(tool):
-            return f"run {min(calls)[0]} called it"
-        return self._removed and f"run {self._removed}, which may have called it, was removed"
-
-
-def _taken(entries: Iterable[Entry], reused: str) -> set[tuple[str, str]]:
-    """The run and key of each result that these entries took."""
-    names = ((e.record.info or {})["from"].partition("@") for e in entries if e.record.reused)
-    return {(run or reused, key) for key, _, run in names}
+    def _saw_the_same_files(self, found: Record, request: Record, session: Session | None) -> bool:
+        """A tool's request holds the files that it would be given, where its digest may not."""
+        if request.kind is not Kind.TOOL or NO_FILES in (request.files, found.files):
+            return True
+        if found.files:
+            return found.files == request.files
+        # Format 1 did not record whether a tool used its files, so it may have.
+        assert found.input is not None and session is not None
+        self._inputs |= load_graph([found.input], reader(self._store), self._store, self._inputs)
+        return self._inputs[found.input].tree.id == node_of(session).tree.id

@@ -1,98 +1,162 @@
-"""Scopes: the tree of calls, which gives every effect a place that no scheduling can change."""
+"""Scopes: the tree of calls, which gives every effect a place that no scheduling can change.
+
+A scope is reserved when a call is made, not when it is awaited, so its position is decided by the
+order of the code alone. Nothing that a scope starts outlives it.
+
+A pause travels up as `Paused`, and it also latches on each scope that it reaches. So neither
+`except Exception` nor `gather(return_exceptions=True)` can swallow it.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from anabranch._bridge import inside_workflow, stop
+from anabranch._bridge import inside_workflow, running_loop, stop
 from anabranch._objects import canonical
-from anabranch._run.context import Context, Dispatcher
+from anabranch._run import divergence, retry
+from anabranch._run.context import Context
 from anabranch._run.events import EventType
-from anabranch._run.record import Record, row_of
+from anabranch._run.journal.paths import child_path
+from anabranch._run.journal.places import Place
+from anabranch._run.record import row_of
+from anabranch._run.retry import Culprit, Setback, Source
+from anabranch._run.states import ScopeState
+from anabranch._run.upgrade.alignment import FIXED, Manner, Sketch
 from anabranch._session.graph import MAIN
-from anabranch._session.session import Session, local_of
+from anabranch._session.session import Session
 from anabranch.errors import UsageError
 
 T = TypeVar("T")
 Body = Callable[["Scope"], Awaitable[T]]
+Wrapper = Callable[["Scope", Body[Any]], Awaitable[Any]]
 
 current: ContextVar[Scope | None] = ContextVar("anabranch_scope", default=None)
-around: ContextVar[tuple[Callable[[Scope, Body[Any]], Awaitable[Any]], ...]]
-around = ContextVar("anabranch_around", default=())
+around: ContextVar[tuple[Wrapper, ...]] = ContextVar("anabranch_around", default=())
 """Wraps each call that is made directly in a `with` block."""
 
 MAX_DEPTH = 100
 
-_UNSCOPED = (
-    "This call comes from a thread or task that the workflow started itself, so it has no fixed "
-    "place in the run and could not be replayed. Fan out with ab.parallel or flow.map, or make the "
-    "function an @ab.workflow and gather its `acall`s."
-)
+GRACE_SECONDS = 2.0
+"""How long a tool that is not repeatable may go on when its branch is stopped by another's
+failure. Cutting it off would leave its outcome unknown."""
+
+HELD = "held"
+"""What a scope waits for when its live work is put off to the next pass."""
+
+_BEING_STOPPED = (ScopeState.HALTING, ScopeState.CANCELLED)
+_UNDER_WAY = (ScopeState.OPEN, *_BEING_STOPPED)
 
 
 class Paused(BaseException):
     """Unwinds a run that waits for a person. Not an `Exception`, so that handlers let it by."""
 
 
+class Group(NamedTuple):
+    """What the branches of one fan-out have in common."""
+
+    limit: int | None
+    stops_on_failure: bool
+
+
+class Dispatcher(Protocol):
+    """Lets work wait, or happen, outside this process. Both methods may raise `Paused`."""
+
+    def place(self, scope: Scope, flow: Any, session: Session, group: Group) -> None:
+        """Returns if this branch is to run here."""
+
+    def hold(self, scope: Scope, until: float) -> None:
+        """Returns if this wait is to be spent here."""
+
+
+class Attendant(Protocol):
+    """Stands between a user's async code and the calls that it makes. See `turns.py`."""
+
+    ends: list[str]
+
+    def called(self, child: Scope) -> None: ...
+
+    def attend(self, child: Scope, body: Body[T]) -> Coroutine[Any, Any, T]: ...
+
+
 def actor() -> object:
     """The task that is running, or else the thread."""
-    loop = asyncio._get_running_loop()
+    loop = running_loop()
     return asyncio.current_task(loop) if loop else threading.get_ident()
 
 
 class Scope:
-    """One call. Its path holds the position and name of each call above it: `0:Repair/2:coder/`."""
+    """One call."""
 
     __slots__ = (
         "agent",
+        "attendant",
         "branch",
-        "children",
+        "calls",
         "context",
         "counts",
-        "cut_short",
         "depth",
-        "ended",
-        "last_began",
-        "last_key",
+        "dispatcher",
+        "fans_out",
+        "handed_up",
+        "in_cleanup",
+        "last_returned",
         "loose",
         "names",
         "owner",
         "parent",
         "path",
-        "pinned",
+        "place",
+        "position",
         "running",
-        "stopping",
+        "setbacks",
+        "state",
+        "unfolded",
         "waiting",
     )
 
-    def __init__(self, context: Context, path: str = "", parent: Scope | None = None) -> None:
-        self.context, self.path, self.parent = context, path, parent
+    def __init__(
+        self, context: Context, path: str = "", parent: Scope | None = None, position: int = 0
+    ) -> None:
+        self.context = context
+        self.path = path
+        self.parent = parent
+        self.position = position
+        self.state = ScopeState.OPEN
+        self.place: Place | None = None
+        """What the journal holds of this call."""
+
         self.agent: str = parent.agent if parent else ""
         self.branch: str = parent.branch if parent else MAIN
         self.names: Any = parent.names if parent else None
+        """The dotted names of the workflows that are known here. See `_flow/naming.py`."""
         self.depth: int = parent.depth + 1 if parent else 0
         self.loose: bool = parent.loose if parent else False
         """Inside a tool or a step, whose code need not be deterministic."""
-        self.pinned: bool = parent.pinned if parent else False
-        """Inside a race or a deadline, which must be able to stop all that it started."""
+        self.in_cleanup: bool = parent.in_cleanup if parent else False
+        self.dispatcher: Dispatcher | None = parent.dispatcher if parent else None
+        """None where all work must stay in this process, as in a race, which must stop it."""
+
         self.owner: object = None
-        self.children = self.last_began = 0
-        self.last_key = ""
+        """The task or thread that may make calls from here."""
+        self.attendant: Attendant | None = None
+        self.fans_out = False
+        self.unfolded = False
+        """Whether a workflow's code runs here, which makes the same calls each time."""
+        self.calls = 0
         self.counts: dict[tuple[object, ...], int] = {}
         self.running: set[asyncio.Task[Any]] = set()
         self.waiting: tuple[str, ...] = ()
-        """What calls made from here are paused on. It latches, since `gather` can hide `Paused`."""
-        self.stopping = self.ended = False
-        self.cut_short = False
-        """Whether the workflow itself cancelled a call made from here, as a TaskGroup does."""
+        """What calls made from here are paused on."""
 
-    @property
-    def dispatcher(self) -> Dispatcher | None:
-        return None if self.pinned or self.loose else self.context.dispatcher
+        self.last_returned = -1
+        self.setbacks: list[Setback] = []
+        self.handed_up: tuple[Setback, ...] = ()
+        """Its own failure, or the failures that it collected, for its caller."""
 
     def upwards(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -100,18 +164,10 @@ class Scope:
             yield scope
             scope = scope.parent
 
-    def begin(self) -> None:
-        """Marks the start of a call or an effect."""
-        if self.waiting:
-            raise Paused
-        if self.context.fatal is not None:
-            raise self.context.fatal
-        self.context.clock = self.last_began = self.context.clock + 1
-
-    def paused_on(self, key: str) -> Paused:
-        """Notes what this call waits for, and gives the exception that unwinds it."""
-        self.waiting += (key,)
-        return Paused()
+    def emit(self, type: EventType, **fields: Any) -> None:
+        announcer = self.context.announcer
+        if announcer.listeners:
+            announcer.emit(type, self.context.id, self.agent, self.branch, self.path, **fields)
 
     def count(self, what: tuple[object, ...]) -> int:
         """How often this was counted here before."""
@@ -119,59 +175,183 @@ class Scope:
         self.counts[what] = seen + 1
         return seen
 
-    def child(self, name: str) -> Scope:
-        self.begin()
+    def check_may_go_on(self) -> None:
+        """Raises instead of a call or an effect, if the code swallowed the reason to stop."""
+        if self.waiting:
+            raise Paused
+        if (fatal := self.context.fatal) is not None:
+            raise fatal
+
+    def paused_on(self, key: str) -> Paused:
+        """Notes what this call waits for, and gives the exception that unwinds it."""
+        self.waiting += (key,)
+        return Paused()
+
+    def hold(self) -> Paused:
+        """Puts this scope's live work off to the next pass."""
+        self.context.held = True
+        return self.paused_on(HELD)
+
+    def check_may_go_live(self) -> None:
+        """Raises unless work that no record holds may start here now."""
+        context = self.context
+        if context.checking:
+            context.look_if_checked()
+        if context.checking:
+            raise self.hold()
+        if context.translation is not None and not context.translation.is_inserted(self.path):
+            raise self.hold()
+        if self.is_being_stopped and not self.in_cleanup:
+            raise asyncio.CancelledError
+
+    @property
+    def manner(self) -> Manner:
+        if self.fans_out:
+            return Manner.AS_BRANCHES
+        return Manner.IN_TURN if self.attendant is None else Manner.FREELY
+
+    @property
+    def ended_before(self) -> bool:
+        """Whether the record shows that the code went on from this call, or from one around it."""
+        if self.loose or self.context.translation is not None:
+            return False
+        return any(map(_caller_went_on, self.upwards()))
+
+    def unfold(self) -> None:
+        """Marks the start of a workflow's own code."""
+        self.unfolded = True
+        if self.context.translation is not None:
+            self.context.translation.unfold(self.path)
+
+    def loosen(self) -> None:
+        """Marks the start of a tool's or a step's own code."""
+        self.loose = True
+        self.dispatcher = None
+        if self.place is not None and self.context.translation is None:
+            assert self.context.journal is not None
+            self.context.journal.loosen(self.place)
+
+    # Making calls
+
+    def child(self, name: str, sketch: Callable[[], Sketch] | None = None) -> Scope:
+        """Reserves the next call. `sketch` describes it, should an upgrade have to recognise it."""
+        self.check_may_go_on()
         if self.depth >= MAX_DEPTH:
             raise UsageError(
                 f"Calls are nested more than {MAX_DEPTH} deep, at {name}. "
                 "Look for a workflow that calls itself without end, or use a loop."
             )
         name = canonical(name[:60]).replace("/", "_").replace("\0", "_")
-        self.children += 1
-        return Scope(self.context, f"{self.path}{self.children - 1}:{name}/", self)
+        child = Scope(self.context, child_path(self.path, self.calls, name), self, self.calls)
+        if self.context.journal is not None and (handling := sys.exception()) is not None:
+            self._note_handling(handling)
+        self.calls += 1
+        if self.context.journal is not None:
+            child.find_place(sketch)
+        if self.context.has_stopped_any and child.place is None and self._is_unwinding():
+            child.in_cleanup = True
+        if self.attendant is not None:
+            self.attendant.called(child)
+        return child
 
-    def emit(self, type: EventType, **fields: Any) -> None:
-        if self.context.listeners:
-            self.context.emit(type, self.agent, self.branch, self.path, **fields)
+    def find_place(self, sketch: Callable[[], Sketch] | None = None) -> None:
+        context = self.context
+        assert context.journal is not None and self.parent is not None
+        if context.translation is None:
+            self.place = context.journal.places.by_path.get(self.path)
+            if self.place is not None:
+                self.place.called = True
+            return
+        described = sketch() if sketch else FIXED
+        self.place = context.translation.claim(self.path, described, self.parent.manner)
+        if context.translation.misled:
+            raise context.restart()
 
-    async def enter(self, body: Body[T]) -> T:
-        """Runs the call. Nothing that it started outlives it."""
-        task, parent = asyncio.current_task(), self.parent
+    def enter(self, body: Body[T]) -> Coroutine[Any, Any, T]:
+        """Makes the call that was reserved."""
+        assert self.parent is not None
+        attendant = self.parent.attendant
+        return self.run(body) if attendant is None else attendant.attend(self, body)
+
+    async def run(self, body: Body[T], *, attended: bool = False) -> T:
+        """Runs the call in this task. If it is `attended`, the attendant stops and reports it."""
+        task = asyncio.current_task()
+        parent = self.parent
         assert task is not None and parent is not None
-        if parent.ended:  # a task that nobody awaited, and that had not started
+        if parent.has_ended:  # a task that nobody awaited, and that had not started
             raise asyncio.CancelledError
+        if self.in_cleanup and not parent.in_cleanup:
+            self._note_cleanup()
         self.owner = task
         tokens = current.set(self), inside_workflow.set(True), around.set(())
-        parent.running.add(task)
+        if not attended:
+            parent.running.add(task)
+        failure: BaseException | None = None
         try:
-            try:
-                result = await body(self)
-            except (asyncio.CancelledError, GeneratorExit):
-                self.waiting, self.cut_short, parent.cut_short = (), False, True
+            result = await body(self)
+            if not self.waiting:
+                self._check_nothing_left_out()
+                self.state = ScopeState.RETURNED
+                return result
+        except (asyncio.CancelledError, GeneratorExit):
+            self.state = ScopeState.STOPPED
+            raise
+        except BaseException as error:
+            if not self.waiting:
+                failure = error
+                self.state = ScopeState.FAILED
                 raise
-            except BaseException:
-                if not self.waiting:
-                    raise
-            if self.waiting:
-                while self.running:  # so that all pending items come back together
-                    await asyncio.wait(self.running)
-                parent.waiting += self.waiting
-                raise Paused
-            if isinstance(result, Session):  # so it has dealt with whatever failed inside it
-                self.last_began = self.context.clock + 1
-            return result
         finally:
+            self.owner = None
             parent.running.discard(task)
-            self.owner, self.ended = None, True
-            if asyncio._get_running_loop():  # else the collector is closing a forgotten coroutine
+            if running_loop():  # else the collector is closing a forgotten coroutine
                 current.reset(tokens[0])
                 inside_workflow.reset(tokens[1])
                 around.reset(tokens[2])
-                if self.running or self.cut_short:
-                    await self._abandon()
+                await self._end(failure)
+                if not attended:
+                    self.report()
+        raise Paused
+
+    async def _end(self, failure: BaseException | None) -> None:
+        ends_so_far = len(self.attendant.ends) if self.attendant else 0
+        if not self.has_ended:
+            while self.running:  # so that all pending items come back together
+                await asyncio.wait(self.running)
+            self.state = ScopeState.PAUSED
+        if self.running:
+            await stop(self.running)
+        if self.context.journal is not None:
+            if failure is not None:
+                self.handed_up = (self._as_setback(failure, ends_so_far),)
+            self.close()
+
+    def close(self) -> None:
+        """Tells the journal that this call will ask for nothing more."""
+        context = self.context
+        if self.place is None or context.journal is None:
+            return
+        if context.translation is not None:
+            if self.state in (ScopeState.RETURNED, ScopeState.FAILED):
+                context.translation.leave(self.path)
+            return
+        context.journal.places.close(self.place)
+        if context.checking:
+            context.look_if_checked()
+
+    def report(self) -> None:
+        """Lets the caller's scope know how this call ended."""
+        parent = self.parent
+        assert parent is not None
+        if self.state is ScopeState.PAUSED:
+            parent.waiting += self.waiting
+        elif self.state is ScopeState.RETURNED:
+            parent.last_returned = max(parent.last_returned, self.position)
+        for setback in self.handed_up:
+            parent.suffer(setback)
 
     async def host(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Makes a call from this scope, which is the top of an execution."""
+        """Makes a call from this scope, which is the top of a pass."""
         self.owner = asyncio.current_task()
         token = current.set(self)
         try:
@@ -180,57 +360,80 @@ class Scope:
             current.reset(token)
             self.owner = None
 
-    async def _abandon(self) -> None:
-        """Stops calls that were left running, and notes it, since a replay will not finish them."""
-        await stop(self.running)
-        if self.context.writer is not None:
-            note = Record(kind="scope", phase="abandoned")
-            self.context.writer.write([row_of(self.path, note)]).cancel()
+    def _check_nothing_left_out(self) -> None:
+        """A call that cannot be repeated may have been moved, and would then be made again."""
+        context = self.context
+        if self.place is None or not self.unfolded or self.loose or context.translation:
+            return
+        assert context.journal is not None
+        if (trail := context.journal.places.left_out_of(self.place)) is not None:
+            raise context.refuse(divergence.left_out(context, self.agent, trail), mismatch=True)
+
+    # Failing
+
+    def blame(self, error: BaseException, culprit: Culprit, calls: int | None = None) -> None:
+        """Notes that a record of this scope, made after this many calls, caused an exception."""
+        if self.context.journal is not None:
+            self.suffer(Setback(error, (culprit,)), calls)
+
+    def suffer(self, setback: Setback, calls: int | None = None) -> None:
+        ends = len(self.attendant.ends) if self.attendant else 0
+        self.setbacks.append(retry.arrived(setback, self.calls if calls is None else calls, ends))
+
+    def _note_handling(self, error: BaseException) -> None:
+        """An exception of the code's own is first seen when a `finally` block makes a call."""
+        if not self.setbacks or self.setbacks[-1].error is not error:
+            self.suffer(Setback(error, source=Source.OWN_CODE))
+
+    def _as_setback(self, failure: BaseException, ends_so_far: int) -> Setback:
+        causes = retry.behind(failure, self.setbacks, self.last_returned)
+        since = min([ends_so_far, *(cause.ends for cause in causes)])
+        ends = self.attendant.ends[since:] if self.attendant else []
+        return retry.passed_on(failure, causes, self.path, self.calls, ends)
+
+    # Being stopped
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in _UNDER_WAY
+
+    @property
+    def is_being_stopped(self) -> bool:
+        if not self.context.has_stopped_any:
+            return False
+        return any(scope.state in _BEING_STOPPED for scope in self.upwards())
+
+    def _is_unwinding(self) -> bool:
+        cancelled = any(scope.state is ScopeState.CANCELLED for scope in self.upwards())
+        return cancelled and not self.fans_out
+
+    def _note_cleanup(self) -> None:
+        """If the cancelled scope is ever entered again, its clean-up will come later."""
+        context = self.context
+        assert self.parent is not None
+        if context.writer is not None and context.journal is not None:
+            path = self.parent.path
+            mark = retry.cleanup_record(path, self.position, context.journal.trails)
+            context.writer.put_aside([row_of(path, mark)], decisive=True)
+
+    def mark(self, state: ScopeState) -> None:
+        """Says that this scope is halting, or is about to be cancelled."""
+        if not self.has_ended:
+            self.state = state
+            self.context.has_stopped_any = True
+
+    async def halt(self, patience: float | None = GRACE_SECONDS) -> None:
+        """Starts no more effects below, and lets the calls that cannot be repeated finish."""
+        self.mark(ScopeState.HALTING)
+        unsafe = self.context.unsafe
+        if calls := [ended for path, ended in unsafe.items() if path.startswith(self.path)]:
+            await asyncio.wait(calls, timeout=patience)
 
 
-def active() -> Scope | None:
-    """The scope of the running workflow, checked to be the caller's own."""
-    scope = current.get()
-    if scope is None or not scope.context.liveness.live:
-        return None
-    if scope.owner != actor() and not scope.loose:
-        raise UsageError(_UNSCOPED)
-    return scope
-
-
-def operation(name: str, body: Body[T], session: Session | None = None) -> Coroutine[Any, Any, T]:
-    """A call in a scope of its own: a child of the running one, or the top of a bare run."""
-    parent = active()
-    for wrapper in reversed(around.get()):
-        body = _wrapped(wrapper, body)
-    if parent is None:
-        # A plain thread inherits no context, so only its Session shows where it came from.
-        owner = None if session is None else local_of(session).owner
-        if owner is not None and owner.live:
-            raise UsageError(_UNSCOPED)
-        return _bare(name, body)
-    # Reserved here, not when awaited: gather() may start its children in any order.
-    return parent.child(name).enter(body)
-
-
-async def caught(work: Awaitable[T]) -> T | BaseException:
-    """The result or the exception. In a task, KeyboardInterrupt would stop the loop itself."""
-    try:
-        return await work
-    except BaseException as error:
-        return error
-
-
-def _wrapped(wrapper: Callable[[Scope, Body[T]], Awaitable[T]], body: Body[T]) -> Body[T]:
-    return lambda scope: wrapper(scope, body)
-
-
-async def _bare(name: str, body: Body[T]) -> T:
-    context = Context()
-    try:
-        result = await Scope(context).child(name).enter(body)
-    finally:
-        context.liveness.live = False
-    if context.fatal is not None:
-        raise context.fatal
-    return result
+def _caller_went_on(scope: Scope) -> bool:
+    parent = scope.parent
+    if scope.place is not None and scope.place.end is not None:
+        return True
+    if parent is None or parent.place is None:
+        return False
+    return parent.manner is Manner.IN_TURN and parent.place.last_position > scope.position

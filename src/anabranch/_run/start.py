@@ -8,21 +8,18 @@ from functools import partial
 from typing import Any, Protocol, TypedDict, TypeVar, Unpack
 
 from anabranch._bridge import in_thread, wait
+from anabranch._run import divergence
 from anabranch._run.budget import Budget
 from anabranch._run.context import Context
-from anabranch._run.events import Listener
-from anabranch._run.execution import (
-    Execution,
-    Order,
-    Runnable,
-    call,
-    check_flow,
-    load_input,
-    run_id,
-)
-from anabranch._run.journal import Journal, read_entries
-from anabranch._run.run import Run, StoreSpec, load_run
-from anabranch._run.scope import Paused, Scope, current
+from anabranch._run.events import Announcer, Listener
+from anabranch._run.execution import Execution
+from anabranch._run.journal.index import Journal
+from anabranch._run.journal.trails import read_entries
+from anabranch._run.order import Order, Runnable, check_flow, run_id
+from anabranch._run.passes import call_top, top_scope
+from anabranch._run.run import Run, require_id
+from anabranch._run.scope import Paused, current
+from anabranch._run.stored import FINISHED, StoredRun, StoreSpec, load_input
 from anabranch._session.session import Session
 from anabranch._tracebacks import shorten
 from anabranch.errors import Diverged, UsageError
@@ -35,7 +32,7 @@ T = TypeVar("T")
 class Engine(Protocol):
     """Carries out runs elsewhere, as `anabranch.temporal.Temporal` does."""
 
-    async def _run(self, execution: Execution) -> Run[Any]: ...
+    async def _run(self, order: Order) -> Run[Any]: ...
 
 
 class Options(TypedDict, total=False):
@@ -48,10 +45,11 @@ class Options(TypedDict, total=False):
     deps: object
     reuse: str | None
     redo: Sequence[str]
+    upgrade: bool
     on_event: Listener | None
 
 
-def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Execution:
+def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Order:
     check_flow(flow)
     if unknown := options.keys() - Options.__optional_keys__:
         known = ", ".join(Options.__annotations__)
@@ -67,18 +65,19 @@ def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Exec
     listener = options.get("on_event")
     if inspect.iscoroutinefunction(listener) or not (listener is None or callable(listener)):
         raise UsageError("on_event is a plain function. To await on each event, use ab.stream.")
-    context = Context(run_id(options.get("id")), on_event=listener)
-    context.deps = options.get("deps")
-    order = Order(
+    return Order(
         flow,
         session,
+        run_id(options.get("id")),
         open_store(options.get("store")),
-        options.get("model"),
-        options.get("budget"),
-        options.get("reuse"),
-        options.get("redo", ()),
+        model=options.get("model"),
+        budget=options.get("budget"),
+        deps=options.get("deps"),
+        reuse=options.get("reuse"),
+        redo=options.get("redo", ()),
+        upgrade=options.get("upgrade", False),
+        announcer=Announcer(listener),
     )
-    return Execution(order, context)
 
 
 async def arun(
@@ -89,11 +88,13 @@ async def arun(
     **options: Unpack[Options],
 ) -> Run[T]:
     """The async form of `run`."""
-    execution = plan(flow, session, options)
+    order = plan(flow, session, options)
     if engine is not None and not hasattr(engine, "_run"):
         raise UsageError('engine is an object, such as anabranch.temporal.Temporal("host:7233").')
     try:
-        return await (execution.run() if engine is None else engine._run(execution))
+        if engine is None:
+            return await Execution(order).run()
+        return await engine._run(order)  # noqa: SLF001 - the protocol is no promise to users
     except BaseException as error:
         shorten(error)
         raise
@@ -118,9 +119,12 @@ def run(
         store: A folder or a `postgresql://` URL; else `ANABRANCH_STORE`, else `./.anabranch`.
         model: The model of agents that name none.
         budget: Limits on tokens, requests, cost and time.
-        deps: Anything that tools need, as `ctx.deps`. It is never stored.
+        deps: Anything that tools need, as `ctx.deps`. It is never stored, so a resume needs it
+            again.
         reuse: The id of an earlier run, whose results are taken wherever nothing changed.
-        redo: With `reuse`, the tools that may be called anew although they are not repeatable.
+        redo: The tools that a rerun or an upgrade may call anew although they are not repeatable.
+        upgrade: Go on with an unfinished run although its code has changed. What happened stays as
+            it happened, and the new code governs the rest.
         on_event: Called with each `ab.Event`, on the run's event loop.
     """
     return wait(arun(flow, session, engine=engine, **options), "ab.arun")
@@ -129,30 +133,33 @@ def run(
 async def areplay(flow: Runnable[T], id: str, *, store: StoreSpec = None) -> Run[T]:
     """The async form of `replay`."""
     check_flow(flow)
-    context = Context(id)
+    context = Context(require_id(id))
     stored, session = await in_thread(partial(_load, context, store))
     try:
-        result = await call(context, Scope(context), flow, session)
+        result = await call_top(top_scope(context), flow, session, stored.state.edition)
     except Paused:
-        return Run(stored._store, stored._row)
+        return Run(stored)
     except BaseException as error:
         shorten(error)
         raise
-    if result.id != stored._state.node:
+    if result.id != stored.state.node:
         recorded = "had another result" if stored.status == "done" else f"is {stored.status}"
         raise Diverged(
             f"run {id} {recorded}: the workflow asked for nothing new, but now returns {result.id}."
-            f"\nTo keep what is unchanged and compute the rest: anabranch rerun {id}",
+            f"\n{divergence.way_on(id, finished=context.finished)}",
             session=result,
         )
-    return Run(stored._store, stored._row, result)
+    return Run(stored, result)
 
 
-def _load(context: Context, store: StoreSpec) -> tuple[Run, Session]:
-    stored = load_run(context.id, store=store)
-    context.journal = Journal(stored._store, read_entries(stored._store, context.id))
-    context.model = restore_model(stored._state.model or {})
-    return stored, load_input(stored._store, stored._state)
+def _load(context: Context, store: StoreSpec) -> tuple[StoredRun, Session]:
+    stored = StoredRun.load(context.id, store)
+    state = stored.state
+    entries = read_entries(stored.store, stored.id)
+    context.journal = Journal(stored.store, entries, state.generation, replaying=True)
+    context.finished = stored.status in FINISHED
+    context.model = restore_model(state.model or {})
+    return stored, load_input(stored.store, state)
 
 
 def replay(flow: Runnable[T], id: str, *, store: StoreSpec = None) -> Run[T]:

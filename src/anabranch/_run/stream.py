@@ -8,7 +8,8 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 from anabranch._bridge import stop, wait
 from anabranch._run.events import Event
-from anabranch._run.execution import Execution, Runnable
+from anabranch._run.execution import Execution
+from anabranch._run.order import Order, Runnable
 from anabranch._run.run import Run, load_run
 from anabranch._run.start import Options, plan
 from anabranch._session.session import Session, T_co
@@ -22,13 +23,14 @@ _ASYNC = "async with ab.stream"
 class Stream(Generic[T_co]):
     """The events of a run. No model or tool is called while events are waiting to be read."""
 
-    def __init__(self, execution: Execution) -> None:
-        self._execution = execution
+    def __init__(self, order: Order) -> None:
+        self._order = order
         self._events: deque[Event] = deque()
-        self._arrived, self._read = asyncio.Event(), asyncio.Event()
+        self._arrived = asyncio.Event()
+        self._read = asyncio.Event()
         self._task: asyncio.Task[Run[T_co]] | None = None
-        execution.context.listeners.append(self._push)
-        execution.context.ready = self._read.wait
+        order.announcer.listeners.append(self._push)
+        order.announcer.ready = self._read.wait
 
     def _push(self, event: Event) -> None:
         self._events.append(event)
@@ -41,13 +43,13 @@ class Stream(Generic[T_co]):
         task = self._task
         if task and task.done() and not task.cancelled() and not task.exception():
             return task.result()
-        stored: Run[Any] = load_run(self._execution.context.id, store=self._execution.store)
+        stored: Run[Any] = load_run(self._order.id, store=self._order.store)
         return stored
 
     async def __aenter__(self) -> Self:
         if self._task is not None:
             raise UsageError("A stream is used once. Call ab.stream again to resume its run.")
-        self._task = asyncio.ensure_future(self._execution.run())
+        self._task = asyncio.ensure_future(Execution(self._order).run())
         self._task.add_done_callback(lambda _: self._arrived.set())
         try:
             await self._arrived.wait()  # so that the run exists, or its refusal is raised here

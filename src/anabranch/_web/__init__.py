@@ -11,7 +11,7 @@ from anabranch._plugins import extra
 from anabranch.stores import open_store
 
 if TYPE_CHECKING:
-    from anabranch._run.run import StoreSpec
+    from anabranch._run.stored import StoreSpec
 
 
 def serve_viewer(store: StoreSpec = None, port: int = 0, *, run: str | None = None) -> None:

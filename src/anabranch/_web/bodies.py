@@ -11,7 +11,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
 from anabranch._audit.report import Spent
-from anabranch._run.pending import Kind
+from anabranch._run import faults
+from anabranch._run.run import stored_of
+from anabranch._run.states import Topic as Kind
 from anabranch._session.attachment import File
 from anabranch._session.session import Session, node_of
 from anabranch._web.runner import Runner, Snapshot
@@ -136,7 +138,9 @@ class Run:
 def describe(runner: Runner, run: Snapshot) -> Run:
     # The items before the status, or one that is settled in between leaves it paused for nothing.
     items = [Pending(*[getattr(i, name) for name in Pending.__annotations__]) for i in run.pending]
-    status, fault = runner.status(run), run._state.fault
+    status = runner.status(run)
+    refusal = runner.refusal(run)
+    fault = stored_of(run).state.fault if refusal is None else faults.capture(refusal)
     return Run(
         run.id,
         status,

@@ -17,8 +17,9 @@ from anabranch._audit.report import to_json
 from anabranch._audit.trace import failure, spent
 from anabranch._bridge import in_thread
 from anabranch._run.events import Event
-from anabranch._run.journal import Entry, read_entries
-from anabranch._run.record import Record
+from anabranch._run.journal.trails import Entry, read_entries
+from anabranch._run.run import stored_of
+from anabranch._run.states import Kind, Stage
 from anabranch._session.step import Encoded, Step, read_steps
 from anabranch._web import bodies
 from anabranch._web.pieces import Follower
@@ -31,7 +32,6 @@ _POLL_SECONDS, _GATHER_SECONDS, _PING_SECONDS = 0.5, 0.03, 15.0
 _POLLS_PER_SECOND = 100
 """Of all streams together. What a run does in this process wakes its streams sooner."""
 _PAGE = 200
-_KINDS = ("model", "tool", "step", "memory", "ask", "sleep")
 
 
 class _Stored(NamedTuple):
@@ -48,11 +48,6 @@ def _frame(event: str, data: object, id: int | None = None) -> str:
 def _pieces(events: Iterable[Event]) -> Iterator[str]:
     for e in events:
         yield _frame(e.type, {"agent": e.agent, "scope": e.scope, "text": e.text})
-
-
-def _is_call(item: Record) -> bool:
-    internal = item.kind == "memory" and item.name in ("plan", "related")
-    return item.kind in _KINDS and not item.phase and not internal
 
 
 def _call(entry: Entry, step: Step | None) -> dict[str, object]:
@@ -79,11 +74,11 @@ def _stored(store: Store, entries: Sequence[Entry]) -> Iterator[_Stored]:
     steps = read_steps({id: Encoded(data) for id, data in nodes.items()}, read, store)
     for entry in entries:
         item = entry.record
-        if item.phase.startswith("settled"):
-            id = entry.key_in(item.phase.replace("settled", "pending", 1))[:12]
+        if entry.phase.stage is Stage.SETTLED:
+            id = entry.key_in(entry.phase.at(Stage.PENDING))[:12]
             word = {"id": id, "action": item.value["action"], "by": item.value["by"]}
             yield _Stored(item.started, _frame("settled", word, entry.seq))
-        elif _is_call(item):
+        elif entry.is_call and item.kind is not Kind.MCP and not item.carried:
             call = _call(entry, steps.get(item.node or ""))
             yield _Stored(item.started + item.seconds, _frame("call", call, entry.seq))
 
@@ -101,13 +96,16 @@ class Feed:
         """The new entries, and the run's status if that is news."""
         # The run before its journal, so that no entry can come after a final status.
         run = self._runner.load(self._id)
-        if run._last == self._row:
+        if stored_of(run).row == self._row and self._runner.refusal(run) is None:
             return [], ""
         state = bodies.describe(self._runner, run)
         entries = read_entries(self._runner.store, self._id, after=self._after)
-        self._row, self._ended = run._last, state.status in ENDED
+        self._row, self._ended = stored_of(run).row, state.status in ENDED
         self._after = entries[-1].seq if entries else self._after
-        before, self._told = self._told, (state.status, [item.id for item in state.pending])
+        before, self._told = (
+            self._told,
+            (state.status, state.error, [item.id for item in state.pending]),
+        )
         return entries, "" if before == self._told else _frame("status", state)
 
     async def _catch_up(self, follower: Follower) -> AsyncIterator[str]:

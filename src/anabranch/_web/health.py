@@ -51,7 +51,7 @@ class Health:
             await in_thread(partial(self._runner.store.run, "-"))
             if (engine := self._runner.terms.engine) is not None:
                 part = "cluster"
-                await (await engine._connect()).service_client.check_health()
+                await (await engine._connect()).service_client.check_health()  # noqa: SLF001 - no promise to users
         except Exception:
             return f"The {part} does not answer."
         return None

@@ -10,9 +10,10 @@ from typing import Any
 from anabranch._audit.report import Spent
 from anabranch._audit.trace import Trace, failure
 from anabranch._run import record
-from anabranch._run.pending import Kind
 from anabranch._run.record import State
-from anabranch._run.run import Run, status_of
+from anabranch._run.run import Run
+from anabranch._run.states import Topic as Kind
+from anabranch._run.stored import status_of
 from anabranch._session.step import Encoded, read_steps
 from anabranch._text import brief
 from anabranch.errors import StoreError
@@ -117,10 +118,10 @@ def head(trace: Trace, run: Run) -> Head:
             item.kind,
             item.agent,
             item.tool,
-            (item._entry.record.info or {}).get("args"),
+            (item._entry.record.info or {}).get("args"),  # noqa: SLF001 - the note
             item.question,
             item.schema,
-            trace.final(item._entry.record.input or ""),
+            trace.final(item._entry.record.input or ""),  # noqa: SLF001 - the note
         )
         for item in run.pending
     ]

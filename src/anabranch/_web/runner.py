@@ -23,11 +23,13 @@ from anabranch._bridge import in_thread, stop
 from anabranch._run import faults
 from anabranch._run.budget import Budget
 from anabranch._run.events import Event
-from anabranch._run.execution import Execution, Runnable
+from anabranch._run.execution import Execution, Host
+from anabranch._run.order import Order, Runnable, source_of
+from anabranch._run.passes import Ending
 from anabranch._run.record import State
-from anabranch._run.run import FINISHED, Run, load_run
-from anabranch._run.scope import Scope
+from anabranch._run.run import Run, stored_of
 from anabranch._run.start import Options, plan
+from anabranch._run.stored import FINISHED, StoredRun
 from anabranch._secrets import scrub
 from anabranch._session.session import Session, node_of
 from anabranch._text import one_line
@@ -72,45 +74,55 @@ class Terms:
     sandbox: str | None
     engine: Temporal | None
     max_runs: int
+    upgrade: bool = False
+
+
+class _Frozen(StoredRun):
+    def refresh(self) -> StoredRun:
+        return self
 
 
 class Snapshot(Run[Any]):
     """A run as it was at one moment, so that what is said about it fits together."""
 
-    @property
-    def _row(self) -> RunRow:
-        return self._last
-
-    def has_news(self) -> bool:
-        """Whether it is paused although it has been settled, or cancelled, since."""
-        row = self._last
-        return row.status == "paused" and (
-            row.cancel or len(self.pending) < len(self._state.pending)
-        )
+    def __init__(self, store: Store, row: RunRow) -> None:
+        super().__init__(_Frozen(store, row))
 
 
-class _Stretch(Execution):
-    def __init__(self, planned: Execution, neighbours: Sized) -> None:
-        super().__init__(planned.order, planned.context)
+class _Server(Host):
+    def __init__(self, neighbours: Sized) -> None:
         self._neighbours = neighbours
+        self.took_over = False
+        self.refusal: BaseException | None = None
 
-    def _poll_seconds(self) -> float:
-        return max(super()._poll_seconds(), len(self._neighbours) / _POLLS_PER_SECOND)
+    def poll_seconds(self) -> float:
+        return max(super().poll_seconds(), len(self._neighbours) / _POLLS_PER_SECOND)
 
-    def _acquire(self, state: State, row: RunRow | None) -> Lease:
-        lease = self._lease = super()._acquire(state, row)
-        current = self.store.run(self.context.id)
-        if current and (self.order.session is not None or current.status == "failed"):
-            raise RunBusy(f"Another process has just had run {current.id}.")
+    def acquire(self, order: Order, state: State, row: RunRow | None) -> Lease:
+        lease = super().acquire(order, state, row)
+        try:
+            current = order.store.run(order.id)
+            if current and (order.session is not None or current.status == "failed"):
+                raise RunBusy(f"Another process has just had run {current.id}.")
+        except BaseException:
+            order.store.release(lease)
+            raise
         return lease
 
-    def _conclude(self, state: State, outcome: Session | BaseException, root: Scope) -> Status:
+    def adopt(self, state: State) -> None:
+        super().adopt(state)
+        self.took_over = True
+
+    def conclude(self, ending: Ending, state: State) -> Status | None:
+        outcome = ending.outcome
         # Losing the store is the server's trouble, and nobody is there to resume the run by hand.
-        if isinstance(outcome, StoreError) and outcome is self.context.fatal:
-            return self._ended_by or "interrupted"
+        if isinstance(outcome, StoreError) and outcome is ending.context.fatal:
+            return "interrupted"
         if isinstance(outcome, SystemExit):  # as an interruption, it would be resumed for ever
-            outcome = Error(f"The workflow raised {outcome!r}.")
-        return super()._conclude(state, outcome, root)
+            ending.outcome = Error(f"The workflow raised {outcome!r}.")
+        if isinstance(outcome, Exception) and ending.changes_nothing:
+            self.refusal = outcome
+        return None
 
 
 @dataclass
@@ -127,6 +139,8 @@ class _Watch:
 
     idle: RunRow | None = None
     """Its row when it last had nothing to do."""
+    refusal: BaseException | None = None
+    """Why this server's code cannot go on with it. Another server's may."""
     submitted: bool = False
     rest: float = 0.0
     rests_until: float = 0.0
@@ -134,7 +148,7 @@ class _Watch:
 
 def _name(terms: Terms) -> str:
     if terms.name is None:
-        source = terms.flow._flow_source() or ""
+        source = source_of(terms.flow) or ""
         title = re.sub(r"[^a-z0-9]+", "-", source.rpartition(":")[2].lower())[:30].strip("-")
         return f"{title or 'run'}-{sha256(os.fsencode(source)).hexdigest()[:8]}"
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", terms.name, re.ASCII):
@@ -155,14 +169,21 @@ class Runner:
         self._watched: dict[str, _Watch] = {}
 
     def load(self, id: str) -> Snapshot:
-        return Snapshot(self.store, load_run(id, store=self.store)._last)
+        return Snapshot(self.store, StoredRun.load(id, self.store).row)
 
     def status(self, run: Snapshot) -> Status:
         """A run that is about to go on by itself is running, as far as a client need know."""
-        carried = self._owns(run.id) or run._state.engine
-        return (
-            "running" if carried and (run.status == "interrupted" or run.has_news()) else run.status
-        )
+        stored = stored_of(run)
+        carried = (self._owns(run.id) or stored.state.engine) and self.refusal(run) is None
+        is_due = run.status == "interrupted" or stored.has_news
+        return "running" if carried and is_due else run.status
+
+    def refusal(self, run: Snapshot) -> BaseException | None:
+        """Why a run that could go on does not."""
+        if (fault := stored_of(run).state.refusal) is not None:
+            return faults.revive(fault)
+        watch = self._watched.get(run.id)
+        return watch.refusal if watch and run.status in ("paused", "interrupted") else None
 
     async def start(self, session: Session, key: str | None) -> tuple[str, bool]:
         """Returns once the run is on record: its id, and whether this call made it."""
@@ -236,7 +257,7 @@ class Runner:
             async with self._slots:
                 if session is None and self.stopping:
                     return
-                await self._execute(id, session, on_event)
+                await self._execute(id, session, on_event, watch)
         except BaseException as error:  # even SystemExit, which must not take the other runs along
             if not job.opened.is_set():
                 job.refusal = error
@@ -249,17 +270,21 @@ class Runner:
             job.opened.set()
 
     async def _execute(
-        self, id: str, session: Session | None, on_event: Callable[[Event], None]
+        self, id: str, session: Session | None, on_event: Callable[[Event], None], watch: _Watch
     ) -> None:
-        terms, options = self.terms, Options(id=id, store=self.store)
+        terms, options = self.terms, Options(id=id, store=self.store, upgrade=self.terms.upgrade)
         if session is not None:
             options.update({"model": terms.model, "budget": terms.budget})
         if terms.engine is not None:
             await terms.engine.asubmit(terms.flow, session, **options)
         else:
-            planned = plan(terms.flow, session, {**options, "on_event": on_event})
-            await _Stretch(planned, self._jobs).run()
-            if planned.context.journal is None:
+            order = plan(terms.flow, session, {**options, "on_event": on_event})
+            host = _Server(self._jobs)
+            try:
+                await Execution(order, host).run()
+            finally:
+                watch.refusal = host.refusal
+            if not host.took_over:
                 raise RunBusy(f"Another process has just finished run {id}.")
 
     async def watch(self) -> None:
@@ -302,13 +327,15 @@ class Runner:
             return None
         if row.status == "running" or row == watch.idle:
             return False
-        run, engine = Snapshot(self.store, row), self.terms.engine
+        if watch.refusal is not None and not row.cancel:
+            return False
+        run, engine = StoredRun(self.store, row), self.terms.engine
         try:
-            if run._state.engine and engine is None:
+            if run.state.engine and engine is None:
                 return None
             # A cluster's run has no owner while it waits. But the cluster may never have got it.
             lost = row.status == "interrupted" and not (engine and watch.submitted)
-            if lost or run.has_news():
+            if lost or run.has_news:
                 return True
         except (StoreError, NotFound):  # one damaged run must not hold up the others
             return False

@@ -166,6 +166,21 @@ def describe_model(model: Model) -> dict[str, Any]:
     return record
 
 
+ITS_KEY = "an api_key"
+
+
+def beyond_the_record(model: Model) -> str | None:
+    """What `restore_model` cannot give this model back, in words: a class, or else `ITS_KEY`."""
+    models = [model]
+    for one in models:
+        if type(one) is not Model:
+            return f"a class of its own, {type(one).__qualname__}"
+        models += _internals(one).fallbacks
+    keys = (_internals(one).key for one in models)
+    literal = (key for key in keys if not (isinstance(key, Secret) and key.variable))
+    return ITS_KEY if any(key is not None for key in literal) else None
+
+
 def restore_model(record: Mapping[str, Any]) -> Model:
     """The Model that `describe_model` described. A spec alone gives the one shared Model."""
     if len(record) == 1:

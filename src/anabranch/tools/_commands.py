@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anabranch._flow.tool import ToolContext, tool
+from anabranch._flow.tools.tool import ToolContext, tool
 from anabranch.sandboxes import CommandResult, repeatable
 
 _PYTHON = "if command -v python >/dev/null; then exec python -; else exec python3 -; fi"

@@ -9,7 +9,7 @@ from anabranch._files.entry import Conflict, Entry
 from anabranch._files.limits import unraw
 from anabranch._files.lines import split
 from anabranch._files.tree import Tree
-from anabranch._flow.tool import ToolContext, tool
+from anabranch._flow.tools.tool import ToolContext, tool
 from anabranch._objects import Blob
 from anabranch.errors import ToolError
 from anabranch.sandboxes._workspace import state_of

@@ -11,7 +11,7 @@ from anabranch._files.entry import Entry
 from anabranch._files.limits import unraw
 from anabranch._files.text import decode, lines_of, shown
 from anabranch._files.tree import Tree
-from anabranch._flow.tool import ToolContext, tool
+from anabranch._flow.tools.tool import ToolContext, tool
 from anabranch.errors import ToolError
 from anabranch.sandboxes._workspace import WorkspaceState, state_of
 from anabranch.tools._conflicts import remaining

@@ -11,15 +11,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from anabranch._flow.action import Action, Invocation
-from anabranch._flow.toolset import Call
+from anabranch._flow.tools.action import Action, Attempt
 from anabranch._objects import canonical
 from anabranch._plugins import extra
-from anabranch._run.effect import Outcome
 from anabranch._run.record import fingerprint
-from anabranch._run.scope import Scope
-from anabranch._session.attachment import File
-from anabranch._session.session import Session
 from anabranch._session.values import Invalid
 from anabranch.errors import ToolError
 from anabranch.models import ToolSpec
@@ -50,30 +45,35 @@ def legal_name(*parts: str) -> str:
 
 class RemoteTool(Action):
     def __init__(self, name: str, listed: Listed, server: str, link: Link, policy: Policy) -> None:
-        self._listed, self._server, self._link, self._policy = listed, server, link, policy
+        self._listed = listed
+        self._server = server
+        self._link = link
+        self._policy = policy
+        # A resume may find the server at another address; a rerun must not take it for the same.
+        self.variant = fingerprint(json.dumps(link.server.identity))[:6]
         schema = fingerprint(json.dumps(listed.schema, sort_keys=True)).hex()
         super().__init__(
             name,
-            {"source": f"MCP tool {listed.name}, schema {schema}", "version": policy.version},
+            source=f"MCP tool {listed.name}, schema {schema}",
+            version=policy.version,
             repeatable=policy.repeatable,
             approve=policy.approve,
             timeout=policy.timeout,
         )
 
     @cached_property
-    def _spec(self) -> ToolSpec:
+    def spec(self) -> ToolSpec:
         schema = {key: value for key, value in self._listed.schema.items() if key != "$schema"}
         schema |= {"type": "object", "properties": schema.get("properties") or {}}
         return ToolSpec(self.name, self._listed.description, schema)
 
-    def _renamed(self, taken: Container[str]) -> tuple[ToolSpec, RemoteTool]:
+    def renamed(self, taken: Container[str]) -> RemoteTool:
         stem = self._server or "mcp"
         names = (legal_name(f"{stem}{n if n > 1 else ''}", self._listed.name) for n in count(1))
         name = next(name for name in names if name not in taken)
-        tool = RemoteTool(name, self._listed, self._server, self._link, self._policy)
-        return tool._spec, tool
+        return RemoteTool(name, self._listed, self._server, self._link, self._policy)
 
-    def _parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
+    def parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
         try:
             args = msgspec.json.decode(given.strip() or "{}") if isinstance(given, str) else given
         except (msgspec.DecodeError, RecursionError) as error:
@@ -84,28 +84,12 @@ class RemoteTool(Action):
             raise Invalid(f"Invalid arguments: {'; '.join(problems)}")
         return dict(args)
 
-    async def _respond(self, scope: Scope, session: Session, call: Call) -> Session:
-        invocation = _Invocation(self, scope, session, call, call.arguments)
-        # A resume may find the server at another address; a rerun must not take it for the same.
-        invocation.effect.record.variant = fingerprint(json.dumps(self._link.server.identity))[:6]
-        return await invocation.run()
-
-    async def _execute(self, invocation: Invocation, args: dict[str, Any]) -> object:
-        assert isinstance(invocation, _Invocation)
-        async with invocation.timed():
-            text, invocation.attached, failed = await self._link.call(self._listed.name, args)
+    async def execute(self, attempt: Attempt, args: dict[str, Any]) -> object:
+        async with attempt.timed():
+            text, attempt.attached, failed = await self._link.call(self._listed.name, args)
         if failed:
             raise ToolError(text or f"{self.name} failed, and gave no reason.")
         return text
-
-
-class _Invocation(Invocation):
-    """A call whose result may have images beside its text."""
-
-    attached: tuple[File, ...] = ()
-
-    def _result(self, text: str, value: str | None = None, **how: Any) -> Outcome:
-        return super()._result(text, value, **{**how, "files": self.attached})
 
 
 def _problems(schema: dict[str, Any], args: Mapping[str, object]) -> list[str]:

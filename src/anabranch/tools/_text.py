@@ -10,7 +10,7 @@ import difflib
 from itertools import islice
 
 from anabranch._files.text import Text, decode, lines_of, shown
-from anabranch._flow.tool import ToolContext, tool
+from anabranch._flow.tools.tool import ToolContext, tool
 from anabranch._objects import canonical
 from anabranch.errors import ToolError
 from anabranch.sandboxes import Workspace

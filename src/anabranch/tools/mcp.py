@@ -11,14 +11,15 @@ from typing import Any, Self, TypedDict, Unpack
 import msgspec
 
 from anabranch._bridge import wait
-from anabranch._flow.toolset import Responder, Toolset
+from anabranch._flow.tools.invocation import ActionResponder
+from anabranch._flow.tools.toolset import Responder, Toolset
 from anabranch._objects import Blob
 from anabranch._run.effect import Effect, Outcome
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
+from anabranch._run.states import Kind
 from anabranch._secrets import Secret
 from anabranch.errors import NotFound, UsageError
-from anabranch.models import ToolSpec
 from anabranch.stores._transfer import reader
 from anabranch.tools._mcp_link import Link
 from anabranch.tools._mcp_server import Address, Server
@@ -106,12 +107,12 @@ class MCP(Toolset):
             "approve": _choice("approve", options.get("approve", False)),
         }
         self._listed: tuple[list[str], Blob] = [], Blob(b'{"servers":[]}')
-        self._built: tuple[str, list[tuple[ToolSpec, Responder]]] = "", []
+        self._built: tuple[str, list[Responder]] = "", []
 
     def __repr__(self) -> str:
         return f"<MCP {', '.join(link.server.label for link in self._links)}>"
 
-    async def _offer(self, scope: Scope) -> Sequence[tuple[ToolSpec, Responder]]:
+    async def _offer(self, scope: Scope) -> Sequence[Responder]:
         blob = await scope.child("mcp").enter(self._listing)
         if self._built[0] != blob.id:
             listings = msgspec.json.decode(blob.read(), type=dict[str, list[_Listing]])
@@ -134,7 +135,7 @@ class MCP(Toolset):
 
         names = json.dumps([link.server.name for link in self._links])
         effect = Effect(
-            scope, "mcp", fingerprint(names), name="tools", info={"args": names}, reusable=False
+            scope, Kind.MCP, fingerprint(names), name="tools", info={"args": names}, reusable=False
         )
         id = (await effect.perform(live)).value
         if fresh:
@@ -143,8 +144,8 @@ class MCP(Toolset):
         store = scope.context.journal.store
         return Blob.stored(id, 0, reader(store), store)
 
-    def _build(self, listings: list[_Listing]) -> list[tuple[ToolSpec, Responder]]:
-        tools: list[tuple[ToolSpec, Responder]] = []
+    def _build(self, listings: list[_Listing]) -> list[Responder]:
+        tools: list[Responder] = []
         known: set[str] = set()
         for link, listing in zip(self._links, listings, strict=True):
             server = link.server
@@ -161,7 +162,7 @@ class MCP(Toolset):
                         bool(repeatable), approve or False, self._timeout, self._version
                     )
                     tool = RemoteTool(name, listed, server.name or listing.server, link, policy)
-                    tools.append((tool._spec, tool))
+                    tools.append(ActionResponder(tool))
         # A misspelt name in `approve` would let a call through that was meant to wait.
         for option, given in self._choices.items():
             if not isinstance(given, bool) and (unknown := given.keys() - known):

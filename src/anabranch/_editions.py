@@ -1,0 +1,45 @@
+"""Editions: how the library improves without breaking what it has recorded.
+
+A run replays only while its requests keep their digests and its merges their results. Those depend
+on our own choices: wording, the built-in tools' schemas, the rules of merging. So a run keeps the
+edition that it began under, and each such choice is a field here. To change one, add a field whose
+default is the new behaviour, and give the older editions their old value. A released edition is
+never edited again.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from anabranch.errors import StoreError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edition:
+    """The choices that a record depends on. The defaults are the newest edition's."""
+
+    number: int = 2
+    wrappers_may_use_files: bool = True
+    """Whether the files are part of the request of any decorated tool that takes a context."""
+
+
+NEWEST = Edition()
+
+_EDITIONS = {
+    1: Edition(number=1, wrappers_may_use_files=False),
+    NEWEST.number: NEWEST,
+}
+
+in_force: ContextVar[Edition] = ContextVar("anabranch_edition", default=NEWEST)
+"""The edition of the run that is executing. Outside a run, and in a bare call, the newest."""
+
+
+def edition(number: int) -> Edition:
+    """The edition that a stored run names."""
+    if number not in _EDITIONS:
+        raise StoreError(
+            f"This run began under edition {number}, and this Anabranch knows up to "
+            f"{NEWEST.number}. Upgrade Anabranch."
+        )
+    return _EDITIONS[number]

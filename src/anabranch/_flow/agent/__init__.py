@@ -1,0 +1,1 @@
+"""The tool loop that every layer with a model runs."""

@@ -1,0 +1,99 @@
+"""The tool loop: ask the model, run the tools that it calls, and stop at an acceptable answer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from anabranch._flow.agent.output import Output
+from anabranch._flow.agent.speaker import Speaker
+from anabranch._flow.agent.view import View
+from anabranch._flow.tools.toolbox import Toolbox
+from anabranch._flow.tools.toolset import Toolset
+from anabranch._run.calls import call_in_scope
+from anabranch._run.scope import Scope
+from anabranch._session.chunk import ChunkData
+from anabranch._session.session import Session, apply, node_of, with_decoder
+from anabranch._session.step import Step
+from anabranch._session.values import Invalid
+from anabranch.errors import Error, OutputError, StepLimit
+from anabranch.models._model import Model
+
+
+class Role(NamedTuple):
+    """What a model is asked to be: an agent, a selector's judge, a summariser. See `Agent`."""
+
+    instructions: str
+    model: Model | None
+    tools: tuple[Toolset, ...] = ()
+    output: Output | None = None
+    validate: Callable[..., Any] | None = None
+    view: View | None = None
+    max_steps: int = 50
+    retries: int = 2
+
+
+async def converse(role: Role, scope: Scope, session: Session, name: str) -> Session[Any]:
+    """The Session with the role's turns, by the author `name`, up to its answer."""
+    tools = await Toolbox.of(scope, role.tools)
+    speaker = Speaker(
+        scope, name, role.instructions, role.model, tools.specs, role.output, role.view
+    )
+    rejections = 0
+    for _ in range(role.max_steps):
+        session = await speaker.answer(session)
+        if _has_open_calls(session):
+            session = await tools.run(scope, session, name)
+            continue
+        if role.output is not None:
+            session = with_decoder(session, role.output.load)
+        objection = await _objection(role, scope, session)
+        if objection is None:
+            return session
+        rejections += 1
+        if rejections > role.retries:
+            raise speaker.at_fault(_no_acceptable_answer(scope, session, rejections, objection))
+        session = apply(session, Step("feedback", (ChunkData("feedback", name, objection),)))
+    raise StepLimit(
+        f"{scope.agent} had no answer after {role.max_steps} steps. Raise its max_steps, "
+        "or carry on from this error's `session`.",
+        session=session,
+    )
+
+
+def _has_open_calls(session: Session) -> bool:
+    return node_of(session).step.op == "call"
+
+
+def _no_acceptable_answer(scope: Scope, session: Session, tries: int, objection: str) -> Error:
+    return OutputError(
+        f"{scope.agent} gave no acceptable answer in {tries} tries. The last was "
+        f"{session.text[:200]!r}: {objection}",
+        session=session,
+    )
+
+
+async def _objection(role: Role, scope: Scope, answered: Session) -> str | None:
+    """Why this answer will not do, if it will not."""
+    if role.output is None and role.validate is None:
+        return None
+    try:
+        output = answered.output
+        if role.validate is None:
+            return None
+        given = (output, answered) if _takes_the_session(role.validate) else (output,)
+        judgement = await call_in_scope(scope, role.validate, *given)
+    except ValueError as error:
+        if isinstance(error, Error) and not isinstance(error, Invalid):
+            raise
+        judgement = str(error) or False
+    if judgement is False:
+        return "That answer was rejected. Try again."
+    return judgement if isinstance(judgement, str) and judgement else None
+
+
+def _takes_the_session(validate: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(validate).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return len(required) > 1

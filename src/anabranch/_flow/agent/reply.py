@@ -1,0 +1,49 @@
+"""From a request to its reply. Every live call of a model passes through `reply_to`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anabranch._objects import canonical
+from anabranch._run import budget, faults
+from anabranch._run.scope import Scope
+from anabranch._secrets import scrub
+from anabranch.errors import Error
+from anabranch.models._model import Model
+from anabranch.models._protocol import Reply, Request
+
+
+async def reply_to(scope: Scope, model: Model, request: Request) -> Reply:
+    """Asks the model within the run's budget, and tells the listeners as it goes."""
+    context = scope.context
+    if context.announcer.ready is not None:
+        await context.announcer.ready()
+    budget.admit(context.budget, context.spent, context.in_flight)
+
+    pieces = _Pieces(scope)
+    scope.emit("request", name=model.spec)
+    context.in_flight += 1
+    try:
+        reply = await model.complete(request, pieces.emit if context.announcer.listeners else None)
+    except BaseException as error:
+        usage = getattr(error, "usage", None) if isinstance(error, Error) else None
+        scope.emit("usage", name=model.spec, usage=usage, error=faults.describe(error))
+        raise
+    finally:
+        context.in_flight -= 1
+    if reply.text and not pieces.has_text and context.announcer.listeners:
+        pieces.emit("text", reply.text)
+    return reply
+
+
+class _Pieces:
+    """Turns the pieces of one reply into events."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.has_text = False
+
+    def emit(self, kind: Any, text: str) -> None:
+        if kind in ("text", "retry"):  # a retry voids the pieces so far
+            self.has_text = kind == "text"
+        self._scope.emit(kind, text=scrub(canonical(text)))

@@ -1,0 +1,1 @@
+"""Branches, deadlines, steps and questions: the effects that steer a workflow."""

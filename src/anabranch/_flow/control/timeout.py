@@ -1,0 +1,86 @@
+"""A deadline that a replay meets at the same point."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any
+
+from anabranch._run import faults
+from anabranch._run.effect import Effect
+from anabranch._run.scope import Body, Paused, Scope, around
+from anabranch._run.states import Kind, ScopeState
+from anabranch.errors import Timeout, UsageError
+
+
+class timeout:
+    """A deadline for the calls in a `with` or `async with` block.
+
+    The agent, tool, step or fan-out that is under way when it passes is stopped and raises
+    `ab.Timeout`. Your own code between those calls is not interrupted.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        if not (isinstance(seconds, int | float) and seconds >= 0):
+            raise UsageError(f"timeout takes a number of seconds, zero or more, not {seconds!r}.")
+        self._seconds = seconds
+
+    def __enter__(self) -> None:
+        outer = around.get()
+        around.set((*outer, _Deadline(self._seconds, depth=len(outer))))
+
+    def __exit__(self, *exception: object) -> None:
+        around.set(around.get()[:-1])
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+
+class _Deadline:
+    """Wraps each call of one block. `depth` tells it from the blocks around it."""
+
+    def __init__(self, seconds: float, depth: int) -> None:
+        self._seconds = seconds
+        self._depth = depth
+        self._at = time.monotonic() + seconds
+
+    async def __call__(self, scope: Scope, body: Body[Any]) -> Any:
+        effect = Effect(scope, Kind.TIMEOUT, bytes([self._depth]))
+        error = Timeout(f"The {self._seconds:g} seconds of an ab.timeout block ran out.")
+        if effect.recall() is None:
+            scope.dispatcher = None
+            if scope.context.replaying or scope.ended_before:
+                return await body(scope)
+            # A call that had begun in time has its time again, however slowly the resume came here.
+            left = self._at - time.monotonic() if scope.place is None else self._seconds
+            in_time, result = await _within(left, scope, body)
+            if in_time:
+                return result
+            scope.waiting = ()
+            effect.record.fault = faults.capture(error)
+            effect.put_aside(None)
+            await scope.context.catch_up()
+        scope.blame(error, effect.culprit)
+        raise error
+
+
+async def _within(seconds: float, scope: Scope, body: Body[Any]) -> tuple[bool, Any]:
+    """Whether the call ended in time, and its result if so."""
+    if seconds <= 0:
+        return False, None
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    marking = loop.call_at(deadline, scope.mark, ScopeState.CANCELLED)
+    try:
+        async with asyncio.timeout_at(deadline) as clock:
+            result = await body(scope)
+    except (Exception, Paused, BaseExceptionGroup):  # from the clean-up, if the time has run out
+        if not clock.expired():
+            raise
+        return False, None
+    finally:
+        marking.cancel()
+    return not clock.expired(), result

@@ -1,0 +1,1 @@
+"""Memory, read and written through the journal."""

@@ -1,0 +1,1 @@
+"""Tools: what they are made from, and how one call of one is made at most once."""

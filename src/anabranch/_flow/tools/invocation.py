@@ -1,0 +1,307 @@
+"""One call of an action through the journal.
+
+`Invocation.run` takes the recorded result if there is one. Otherwise the call passes through
+`result_of`, the one function from a call to its result: approval, then intent, then execution.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+from collections.abc import Container, Mapping
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+
+from anabranch._flow.tools import once
+from anabranch._flow.tools.action import Action, Attempt
+from anabranch._flow.tools.result import BEYOND_THE_MODEL, ToolResult, log_exception
+from anabranch._flow.tools.toolset import Responder, ToolUse
+from anabranch._run import faults, retry
+from anabranch._run.effect import Effect, Outcome, receipt
+from anabranch._run.pending import verdict, was_asked
+from anabranch._run.record import NO_FILES, Record, fingerprint, label_of, normal_arguments
+from anabranch._run.scope import Scope
+from anabranch._run.states import Kind, Topic
+from anabranch._run.upgrade.alignment import Sketch, Sort
+from anabranch._run.verdicts import Check, Verdict
+from anabranch._session.chunk import ChunkData, Detail
+from anabranch._session.message import ToolCall
+from anabranch._session.placement import describe_sandbox
+from anabranch._session.session import Session, node_of, with_scratch
+from anabranch._session.step import Step
+from anabranch._session.values import Invalid
+from anabranch.errors import ToolError
+from anabranch.models._protocol import ToolSpec
+
+
+def call_sketch(arguments: str) -> Sketch:
+    return Sketch(Sort.CALL, label_of(normal_arguments(arguments)))
+
+
+class ActionResponder(Responder):
+    def __init__(self, action: Action) -> None:
+        self._action = action
+
+    @property
+    def spec(self) -> ToolSpec:
+        return self._action.spec
+
+    @property
+    def may_use_files(self) -> bool:
+        return self._action.may_use_files
+
+    def sketch(self, use: ToolUse) -> Sketch:
+        return call_sketch(use.arguments)
+
+    async def respond(self, scope: Scope, session: Session, use: ToolUse) -> Session:
+        return await Invocation(self._action, scope, session, use, use.arguments).run()
+
+    def renamed(self, taken: Container[str]) -> Responder | None:
+        other = self._action.renamed(taken)
+        return None if other is None else ActionResponder(other)
+
+
+class Invocation:
+    """`given` are the arguments: a model's JSON, or the values that a workflow passed."""
+
+    def __init__(
+        self,
+        action: Action,
+        scope: Scope,
+        session: Session,
+        use: ToolUse,
+        given: str | Mapping[str, object],
+    ) -> None:
+        self._action = action
+        self._scope = scope
+        self._session = session
+        self._use = use
+        self._given = given
+        self._meta: dict[str, Any] = {}
+
+        node = node_of(session)
+        files = (node.tree.id, describe_sandbox(node.sandbox)) if action.has_context else None
+        self._files = NO_FILES if files is None else fingerprint(files)[:8]
+        arguments = normal_arguments(use.arguments)
+        in_request = files if action.may_use_files else None
+        self.effect = Effect(
+            scope,
+            Kind.TOOL,
+            fingerprint(action.name, action.code.id, arguments, in_request, use.index is None),
+            session=session,
+            spec=action.code,
+            repeatable=action.is_repeatable(node.sandbox),
+            adapt=self._adapt,
+            name=action.name,
+            info={"args": use.arguments[:300]},
+            label=label_of(arguments),
+            files=self._files,
+            variant=action.variant,
+        )
+        self.attempt = Attempt(self.effect, session, action.timeout)
+
+    async def run(self) -> Session[Any]:
+        name = self._action.name
+        self._scope.emit("tool_call", name=name, text=self._use.arguments)
+        outcome = await self.effect.perform(self._live)
+        result = outcome.session
+        assert result is not None
+        if (state := self.attempt.workspace_state) is not None:
+            result = with_scratch(result, state.scratch)
+        elif self._action.may_use_files:
+            result = with_scratch(result, None)
+        chunk = node_of(result).step.chunks[0]
+        said = {"error" if chunk.detail.failed else "text": chunk.text}
+        self._scope.emit("tool_result", name=name, replayed=outcome.replayed, **said)
+        return result
+
+    async def _live(self, effect: Effect) -> Outcome:
+        if not self._action.may_use_files:
+            effect.record.files = NO_FILES  # so an approval is not tied to them
+        effect.record.unsure = once.may_have_happened(effect, 0)
+        try:
+            args = self._action.parse(self._given)
+        except Invalid as error:
+            return self._outcome(ToolResult.failure(str(error)))
+        return self._outcome(await self.result_of(args))
+
+    async def result_of(self, args: dict[str, Any]) -> ToolResult:
+        """From a call to its result. Every live call of a tool passes through here."""
+        repeatable = self.effect.repeatable
+        doubt = None if repeatable else once.check_is_new(self.effect)
+
+        # Once a person was asked, their word stands, whatever the predicate says by now.
+        if doubt or was_asked(self.effect, "approval") or self._action.needs_approval(args):
+            word = await self._ask_approval(doubt)
+            if word["action"] == "reject":
+                return ToolResult.failure(f"A person rejected this call. {word['reason']}".strip())
+            if "args" in word:
+                args = self._edited(word["args"])
+                self._meta["args"] = word["args"]
+
+        ready = self._scope.context.announcer.ready
+        if ready is not None:
+            await ready()
+        if repeatable:
+            self.effect.record.unsure = False
+            return await self._execute(args)
+        return await self._execute_once(args)
+
+    # Asking a person
+
+    async def _ask_approval(self, doubt: str | None) -> Verdict:
+        details = {"schema": json.dumps(self._action.spec.parameters)}
+        if doubt:
+            details["question"] = doubt
+        return await self._ask("approval", self._edited, 0, details)
+
+    async def _ask_what_happened(self, attempt: int) -> Verdict:
+        name = self._action.name
+        question = f"{name} was started, but no result was recorded. Did it take effect?"
+        if attempt == 0 and not (self.effect.trail and self.effect.trail.once):
+            question += " If it timed out, it may still be running."
+        check = self._action.check_result if self._use.index is None else json.loads
+        return await self._ask("unknown", check, attempt, {"question": question})
+
+    async def _ask(
+        self, topic: Topic, check: Check, attempt: int, details: dict[str, str]
+    ) -> Verdict:
+        details["args"] = self._meta.get("args") or self._use.arguments.strip() or "{}"
+        word = await verdict(self.effect, topic, details, check, attempt)
+        self._meta[topic] = {"action": word["action"], "by": word["by"]}
+        return word
+
+    def _edited(self, text: str) -> dict[str, Any]:
+        """The checked arguments after a person's changes to those that were shown."""
+        if isinstance(self._given, str):
+            return self._action.parse(text)
+        # What was shown of bytes, a secret or a connection only stands for it.
+        shown = json.loads(self._use.arguments)
+        changed = {k: v for k, v in json.loads(text).items() if k not in shown or shown[k] != v}
+        return self._action.parse({**self._given, **changed})
+
+    # Executing
+
+    async def _execute_once(self, args: dict[str, Any]) -> ToolResult:
+        """Records the intent first, and asks a person about any earlier try with no outcome."""
+        effect = self.effect
+        for attempt in count():
+            if not once.may_have_happened(effect, attempt):
+                break
+            word = await self._ask_what_happened(attempt)
+            if word["action"] != "approve":
+                effect.record.once = True
+                effect.record.unsure = word["action"] == "reject"
+                return _supplied(word)
+        if self._action.may_use_deps:
+            self.attempt.deps()  # if they are missing, it must not begin
+
+        unsafe = self._scope.context.unsafe
+        ended = unsafe[self._scope.path] = asyncio.get_running_loop().create_future()
+        try:
+            await once.record_intent(effect, attempt)
+            effect.record.unsure = True  # until the tool itself returns or raises
+            return await self._execute(args)
+        except asyncio.CancelledError:
+            stragglers = self._scope.context.stragglers
+            if self.attempt.thread is not None and stragglers is not None:
+                stragglers.add(self.attempt.thread, self._finish_late)
+            raise
+        finally:
+            del unsafe[self._scope.path]
+            ended.set_result(None)
+
+    async def _execute(self, args: dict[str, Any]) -> ToolResult:
+        self._scope.loosen()
+        try:
+            value = await self._action.execute(self.attempt, args)
+        except BEYOND_THE_MODEL:
+            raise
+        except (Exception, SystemExit) as error:
+            if error is self._scope.context.fatal:
+                raise
+            return self._raised(error)
+        return self._returned(value)
+
+    def _finish_late(self) -> None:
+        assert self.attempt.thread is not None
+        error = self.attempt.thread.exception()
+        if error is None and not inspect.isawaitable(value := self.attempt.thread.result()):
+            self.effect.finish_late(self._outcome(self._returned(value)))
+        elif isinstance(error, Exception) and not isinstance(error, BEYOND_THE_MODEL):
+            self.effect.finish_late(self._outcome(self._raised(error)))
+
+    def _returned(self, value: object) -> ToolResult:
+        self.effect.record.unsure = False
+        result = ToolResult.of(value)
+        # Only a step hands its value to code. It raises once the result is safely on record.
+        is_for_code = self._use.index is None and not result.files
+        if is_for_code and not self._action.holds(result.json, value):
+            self._meta["lossy"] = True
+        return result
+
+    def _raised(self, error: BaseException) -> ToolResult:
+        faults.scrub_messages(error)
+        self.attempt.error = error
+        unsure = self.effect.record.unsure and retry.is_time_out(error)
+        self.effect.record.unsure = unsure
+        if self.attempt.ran_out_of_time:
+            text = f"Timed out after {self._action.timeout:g} seconds."
+        else:
+            text = faults.describe(error)
+            if self._use.index is not None and not isinstance(error, ToolError):
+                log_exception(self._use.tool, error)
+        return ToolResult.failure(f"{text} It may have taken effect." if unsure else text)
+
+    # Making the step
+
+    def _outcome(self, result: ToolResult) -> Outcome:
+        if "args" in self._meta:
+            result = result.with_note(f"A person changed the arguments to {self._meta['args']}.")
+        if self.attempt.attached:
+            result = result._replace(files=self.attempt.attached)
+        state = self.attempt.workspace_state
+        self.effect.record.files = NO_FILES if state is None else self._files
+        tree = None
+        if state is not None and state.tree.id != node_of(self._session).tree.id:
+            tree = state.tree
+        if state is not None and state.confinement:
+            self._meta["confinement"] = state.confinement
+        chunk = result_chunk(self._use, result)
+        return Outcome(Step("tool", (chunk,), tree, receipt(), meta=self._meta or None))
+
+    def _adapt(self, step: Step, found: Record) -> Step:
+        effect = self.effect
+        family = self._scope.context.family
+        if not (effect.record.reused and effect.trail is not None and family is not None):
+            return for_caller(self._use, step)
+        # This run had asked a person about the call, and another has made it since.
+        run = (effect.record.info or {})["from"].partition("@")[2] or family.ancestors[0].id
+        return for_caller(self._use, step, note=f"Run {run} has made this call.")
+
+
+def result_chunk(use: ToolUse, result: ToolResult) -> ChunkData:
+    calls = (ToolCall(use.tool, use.arguments),) if use.index is None else ()
+    detail = Detail(calls, use.tool, use.index, result.failed, result.value)
+    return ChunkData("tool_result", use.author, result.text, detail, result.files)
+
+
+def for_caller(use: ToolUse, step: Step, note: str = "") -> Step:
+    """A recorded result, for whoever makes the call now. It keeps the arguments that it had."""
+    old = step.chunks[0]
+    result = ToolResult(old.text, old.detail.value, old.detail.failed, old.files)
+    arguments = old.detail.calls[0].arguments if old.detail.calls else use.arguments
+    chunk = result_chunk(
+        use._replace(arguments=arguments), result.with_note(note) if note else result
+    )
+    return replace(step, chunks=(chunk,))
+
+
+def _supplied(word: Verdict) -> ToolResult:
+    if word["action"] == "answer":
+        return ToolResult.of_json(word["value"])
+    note = "This call was interrupted, and a person chose not to run it again."
+    return ToolResult.failure(f"{note} {word['reason']}".strip())

@@ -1,0 +1,279 @@
+"""Tools: typed functions that agents and workflows call."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property, partial, update_wrapper
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from anabranch import _editions
+from anabranch._bridge import check_may_block, wait
+from anabranch._flow import identity
+from anabranch._flow.control.step import unrecordable
+from anabranch._flow.tools.action import Action, Attempt
+from anabranch._flow.tools.invocation import ActionResponder, Invocation, call_sketch
+from anabranch._flow.tools.signature import Signature, attributes_read
+from anabranch._flow.tools.toolset import LEGAL_NAME, Responder, Toolset, ToolUse
+from anabranch._run.calls import call_in_scope, operation
+from anabranch._run.scope import Scope
+from anabranch._secrets import scrub, scrub_json
+from anabranch._session.placement import Sandbox
+from anabranch._session.session import Session, node_of, require_session, with_decoder
+from anabranch._session.values import Invalid
+from anabranch.errors import ToolError, UsageError
+from anabranch.models._protocol import ToolSpec
+
+if TYPE_CHECKING:
+    from anabranch.sandboxes import Workspace
+
+P = ParamSpec("P")
+R = TypeVar("R")
+V = TypeVar("V")
+D_co = TypeVar("D_co", covariant=True, default=object)
+
+_WITHOUT_FILES = frozenset({"deps", "run_id", "idempotency_key"})
+
+
+class ToolContext(Generic[D_co]):
+    """What a tool gets in a parameter of this type, which the model does not see."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def workspace(self) -> Workspace:
+        """This branch's files, and commands on them."""
+        return self._attempt.workspace
+
+    @property
+    def deps(self) -> D_co:
+        """What the run was given as `deps`."""
+        deps: D_co = self._attempt.deps()
+        return deps
+
+    @property
+    def run_id(self) -> str:
+        """The run's id; empty in a bare call."""
+        return self._attempt.scope.context.id
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same each time this one call is tried, and different for every other call."""
+        return self._attempt.idempotency_key
+
+
+class _Predicate(Protocol):
+    # `Callable[..., bool]` would put an Any into the type of every use of the decorator.
+    def __call__(self, *args: Any, **kwargs: Any) -> bool: ...
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    repeatable: bool | Callable[[Sandbox], bool]
+    approve: bool | _Predicate
+    timeout: float | None
+    version: str | int | None
+
+
+class FunctionAction(Action):
+    """The action of a Python function."""
+
+    def __init__(self, name: str, function: Callable[..., Any], options: ToolOptions) -> None:
+        self.function = function
+        self.options = options
+        # Read now: by the time of the first call, the file may have been edited.
+        self._source = identity.source_text(function)
+        super().__init__(
+            name,
+            source=identity.code_identity(function, self._source),
+            version=options.get("version"),
+            repeatable=options.get("repeatable", False),
+            approve=options.get("approve", False),
+            timeout=options.get("timeout"),
+        )
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.function, self.name, ToolContext)
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        description = self.options.get("description", self.signature.description)
+        # A default value may be a key.
+        return ToolSpec(self.name, scrub(description), scrub_json(self.signature.schema()))
+
+    # What a call did use is recorded. These three say beforehand what it cannot use.
+
+    @property
+    def has_context(self) -> bool:
+        return self.signature.context is not None
+
+    @property
+    def may_use_files(self) -> bool:
+        if self._is_wrapped and _editions.in_force.get().wrappers_may_use_files:
+            return self.has_context
+        return self._reads is None or not self._reads <= _WITHOUT_FILES
+
+    @property
+    def may_use_deps(self) -> bool:
+        if self._is_wrapped:
+            return self.has_context
+        return self._reads is None or "deps" in self._reads
+
+    @cached_property
+    def _is_wrapped(self) -> bool:
+        return identity.is_wrapped(self.function)
+
+    @cached_property
+    def _reads(self) -> set[str] | None:
+        context = self.signature.context
+        return set() if context is None else attributes_read(self._source, context)
+
+    def parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
+        return self.signature.parse(given)
+
+    def holds(self, text: str, value: object) -> bool:
+        return self.signature.returns.holds(text, value)
+
+    def check_result(self, text: str) -> None:
+        self.signature.returns.load(text)
+
+    async def execute(self, attempt: Attempt, args: dict[str, Any]) -> object:
+        scope = attempt.scope
+        if self.signature.context:
+            args = {**args, self.signature.context: ToolContext(attempt)}
+        if inspect.iscoroutinefunction(self.function):
+            async with attempt.timed():
+                return await call_in_scope(scope, self.function, **args)
+        # Only a tool at the top takes a place, or those that it calls could wait for it for ever.
+        async with nullcontext() if attempt.is_nested else scope.context.threads, attempt.timed():
+            return await call_in_scope(scope, attempt.on_a_thread(partial(self.function, **args)))
+
+
+class Tool(Toolset, Generic[P, R, V]):
+    """A function that is a tool. Called directly, it is still the plain function."""
+
+    def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
+        if unknown := options.keys() - ToolOptions.__optional_keys__:
+            raise UsageError(f"A tool has no option {min(unknown)!r}.")
+        if isinstance(function, type) or not callable(function):
+            raise UsageError(f"A tool is a function, not {function!r:.80}.")
+        inner = function.func if isinstance(function, partial) else function
+        name = options.get("name") or getattr(inner, "__name__", type(inner).__name__)
+        if not LEGAL_NAME.fullmatch(name):
+            raise UsageError(
+                f"{name!r} cannot be a tool's name: models take up to 64 ASCII letters, digits, "
+                "_ and -. Give it one with ab.tool(name=...)."
+            )
+        update_wrapper(self, function, updated=())
+        self.name: str = name
+        self._action = FunctionAction(name, function, options)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self._action.function(*args, **kwargs)
+        return result
+
+    def __get__(self, instance: object, kind: type | None = None) -> Tool[..., R, V]:
+        """A tool that is a method is bound like one."""
+        function = self._action.function
+        if instance is None or kind is None or not inspect.isfunction(function):
+            return self
+        defined_in = function.__qualname__.rpartition(".")[0]
+        if all(base.__qualname__ != defined_in for base in kind.__mro__):
+            return self
+        return Tool(function.__get__(instance), **self._action.options)
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    async def _offer(self, scope: Scope) -> Sequence[Responder]:
+        return [ActionResponder(self._action)]
+
+    def acall(self, session: Session, /, **args: object) -> Coroutine[object, None, Session[V]]:
+        """The async form of `call`."""
+        return operation(
+            self.name,
+            partial(_call_as_a_step, self._action, session, args),
+            require_session(session),
+            lambda: call_sketch(_as_json(args)),
+        )
+
+    def call(self, session: Session, /, **args: object) -> Session[V]:
+        """Runs the tool as a step. Its result is the `output`; a failure raises `ab.ToolError`."""
+        check_may_block(f"{self.name}.acall")
+        return wait(self.acall(session, **args))
+
+
+def action_of(tool: Tool[..., Any, Any]) -> FunctionAction:
+    return tool._action  # noqa: SLF001 - the one way behind what users are given
+
+
+def _as_json(args: dict[str, object]) -> str:
+    return json.dumps(identity.plain(args), ensure_ascii=False)
+
+
+async def _call_as_a_step(
+    action: FunctionAction, session: Session, args: dict[str, object], scope: Scope
+) -> Session[Any]:
+    arguments = _as_json(args)
+    try:
+        action.parse(args)
+    except Invalid as error:
+        raise ToolError(f"{action.name} was not called. {error}", session=session) from None
+    author = scope.agent.rpartition(".")[2] or "user"
+    use = ToolUse(action.name, arguments, author, index=None)
+    invocation = Invocation(action, scope, session, use, args)
+    result = await invocation.run()
+
+    node = node_of(result)
+    chunk = node.step.chunks[0]
+    codec = action.signature.returns
+    if chunk.detail.failed:
+        failure = ToolError(f"{action.name} failed: {chunk.text}", session=result)
+        scope.blame(failure, invocation.effect.culprit)
+        raise failure from invocation.attempt.error
+    if node.meta.get("lossy"):
+        raise unrecordable(action.name, codec)
+    return with_decoder(result, (lambda _: chunk.files[0]) if chunk.files else codec.load)
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Awaitable[V]], /) -> Tool[P, Awaitable[V], V]: ...
+    @overload
+    def __call__(self, function: Callable[P, V], /) -> Tool[P, V, V]: ...
+
+
+@overload
+def tool(
+    function: Callable[P, Awaitable[V]], /, **options: Unpack[ToolOptions]
+) -> Tool[P, Awaitable[V], V]: ...
+@overload
+def tool(function: Callable[P, V], /, **options: Unpack[ToolOptions]) -> Tool[P, V, V]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> _Decorator: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Makes a tool of a typed function, plain or async. Its docstring is what the model reads.
+
+    Args:
+        function: The function. Given a tool, it makes one with these options laid over its own.
+        name: What the model calls it; by default the function's name.
+        description: What the model reads; by default the docstring.
+        repeatable: Whether it is harmless to run twice. If not, a crash while it runs leaves its
+            outcome unknown, and a person decides.
+        approve: True to wait for a person before each call, or a predicate on the arguments.
+        timeout: Seconds after which the call counts as failed.
+        version: Change it when something that the tool depends on, outside its source, changes.
+    """
+    if function is None:
+        return lambda function: tool(function, **options)
+    if isinstance(function, Tool):
+        action = action_of(function)
+        return Tool(action.function, **action.options | options)
+    return Tool(function, **options)

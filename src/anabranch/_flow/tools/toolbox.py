@@ -1,0 +1,129 @@
+"""An agent's tools during one call, and a round of calls to them.
+
+The calls of one turn run at once, each from the Session that holds the turn, and each result is
+recorded as it comes. Afterwards they are put in the calls' order. Calls that may use files wait
+for each other instead, since a model expects its second command to see what its first one wrote.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+from typing import TypeAlias
+
+from msgspec.structs import replace
+
+from anabranch._flow.control.together import Job, is_failure, together
+from anabranch._flow.tools.builtin import EXPAND, Expander, NoSuchTool
+from anabranch._flow.tools.toolset import Responder, Toolset, ToolUse, offer_of
+from anabranch._run.scope import Paused, Scope
+from anabranch._session.session import Session, apply, local_of, node_of, with_scratch
+from anabranch.errors import UsageError
+from anabranch.models._protocol import ToolSpec
+
+_Baton: TypeAlias = "asyncio.Future[Session | None]"
+"""The Session after a call that may use files, or None if that call has paused."""
+
+
+class Toolbox:
+    def __init__(self, tools: dict[str, Responder]) -> None:
+        self._tools = tools
+        self.specs: tuple[ToolSpec, ...] = tuple([tool.spec for tool in tools.values()])
+
+    @classmethod
+    async def of(cls, scope: Scope, toolsets: Iterable[Toolset]) -> Toolbox:
+        offered = [tool for toolset in toolsets for tool in await offer_of(toolset, scope)]
+        if not offered:
+            return cls({})
+        taken = Counter([EXPAND.name, *[tool.spec.name for tool in offered]])
+        tools: dict[str, Responder] = {}
+        for tool in offered:
+            if taken[tool.spec.name] > 1 and (other := tool.renamed(taken)):
+                tool = other
+                taken[tool.spec.name] += 1
+            name = tool.spec.name
+            if name in tools or name == EXPAND.name:
+                raise UsageError(
+                    f"{scope.agent} has two tools named {name!r}. "
+                    "Rename one with ab.tool(f, name=...) or flow.as_tool(name=...)."
+                )
+            tools[name] = tool
+        return cls(tools)
+
+    def _find(self, name: str) -> Responder:
+        if name in self._tools:
+            return self._tools[name]
+        return Expander() if name == EXPAND.name else NoSuchTool(self._tools)
+
+    async def run(self, scope: Scope, session: Session, author: str) -> Session:
+        """Answers the calls of the Session's last turn."""
+        calls = node_of(session).step.chunks[0].detail.calls
+        uses = [ToolUse(call.name, call.arguments, author, i) for i, call in enumerate(calls)]
+        if len(uses) > 1:
+            return await scope.child("tools").enter(partial(self._run_many, session, uses))
+        (use,) = uses
+        tool = self._find(use.tool)
+        child = scope.child(use.tool, partial(tool.sketch, use))
+        return await child.enter(partial(tool.respond, session=session, use=use))
+
+    async def _run_many(self, session: Session, uses: list[ToolUse], scope: Scope) -> Session:
+        scope.fans_out = True
+        jobs: list[Job] = []
+        chain: list[int] = []
+        baton: _Baton | None = None
+        for use in uses:
+            tool = self._find(use.tool)
+            child = scope.child(use.tool, partial(tool.sketch, use))
+            if not tool.may_use_files:
+                jobs.append(Job(child, partial(tool.respond, session=session, use=use)))
+                continue
+            chain.append(len(jobs))
+            passed_on: _Baton = asyncio.get_running_loop().create_future()
+            jobs.append(Job(child, partial(_in_turn, tool, session, use, baton, passed_on)))
+            baton = passed_on
+        results, first = await together(scope, jobs, is_failure, chain=chain)
+        if first is not None:
+            raise results[first]
+        for result in results:
+            session = _follow(session, result)
+        return session
+
+
+async def _in_turn(
+    tool: Responder,
+    session: Session,
+    use: ToolUse,
+    before: _Baton | None,
+    after: _Baton,
+    scope: Scope,
+) -> Session:
+    result = None
+    try:
+        start = session if before is None else await before
+        if start is None:
+            raise Paused
+        result = await tool.respond(scope, start, use)
+        return result
+    finally:
+        if not after.done():
+            after.set_result(result)
+
+
+def _follow(session: Session, result: Session) -> Session:
+    """Puts a result after the Session. It was recorded before its siblings were known."""
+    base, *others = result.parents
+    if base is session:
+        return result
+    step = node_of(result).step
+    before = node_of(base).tree
+    now = node_of(session).tree
+    if step.tree is not None and before.id != now.id:
+        from anabranch._files.merge import merge_trees
+
+        labels = session.branch, (others[0] if others else result).branch
+        step = replace(step, tree=merge_trees(before, now, step.tree, labels))
+    followed: Session = apply(session, step, *others)
+    scratch = local_of(result).scratch
+    return followed if scratch is local_of(base).scratch else with_scratch(followed, scratch)

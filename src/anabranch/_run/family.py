@@ -1,0 +1,197 @@
+"""The runs that are related by reruns, and the calls that they must not make twice between them.
+
+A rerun knows the runs that it reuses, its *ancestors*. But one of those may be unfinished, and may
+itself be resumed later, as after a rollback. So before a rerun begins a call that is not
+repeatable, it adds its name to the state of each unfinished ancestor. From then on the whole family
+looks at each other's journals before any such call, under one lock.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import NamedTuple
+
+from anabranch._run import record
+from anabranch._run.journal import format_1
+from anabranch._run.journal.trails import Entry, Trail, read_entries, trails_of
+from anabranch._run.record import Record, State
+from anabranch._run.states import Kind
+from anabranch.errors import RunBusy
+from anabranch.stores._protocol import Batch, Lease, RunRow, Store
+
+_LOCK = "family"
+"""The part of the eldest run whose lease is the lock. No scope has this path."""
+_TRIES = 3000
+_PAUSE_SECONDS = 0.01
+
+
+class Relative:
+    """Another run of the family, as last read."""
+
+    def __init__(self, store: Store, row: RunRow) -> None:
+        self.id = row.id
+        self._store = store
+        self._entries: list[Entry] = []
+        self.update(row)
+
+    def update(self, row: RunRow) -> None:
+        self.row = row
+        self.state = record.decode(row.data, State)
+        after = self._entries[-1].seq if self._entries else 0
+        self._entries += read_entries(self._store, self.id, after=after)
+        self.trails = trails_of(self._entries)
+        format_1.add_labels(self.trails.values())
+        self.superseded = {trail.record.origin for trail in self.trails.values()}
+        """The keys of the effects whose place another has taken."""
+
+    def calls(self) -> Iterable[Trail]:
+        """Its calls that cannot be repeated, made or reused: of each, the latest try."""
+        latest = {}
+        for trail in self.trails.values():
+            item = trail.record
+            may_be_once = item.reused and not item.files  # format 1 did not say
+            if item.kind is Kind.TOOL and (trail.once or may_be_once):
+                latest[trail.scope] = trail
+        return (trail for trail in latest.values() if trail.key not in self.superseded)
+
+
+class Precedent(NamedTuple):
+    """A relative's call that a new call may be a repetition of."""
+
+    run: str
+    tool: str
+    is_ancestor: bool
+
+
+class Family:
+    """The relatives of one run. Its methods block."""
+
+    def __init__(self, store: Store, id: str, state: State, own: Iterable[Trail]) -> None:
+        self._store = store
+        self._id = id
+        self._reruns = state.reruns
+        self.ancestors: list[Relative] = []
+        """From the run that it reuses, back."""
+        self._others: dict[str, Relative] = {}
+        self.removed: str | None = None
+        """An ancestor that is no longer in the store, so that its calls are not known."""
+        self.taken = set(_taken(own, state.reuse or ""))
+        """The run and key of each result that a later run has as its own."""
+        self._find_ancestors(state.reuse)
+        self._find_others()
+
+    def _find_ancestors(self, earlier: str | None) -> None:
+        seen = {self._id}
+        while earlier is not None and earlier not in seen:
+            seen.add(earlier)
+            row = self._store.run(earlier)
+            if row is None:
+                # A run that is done holds all that it took from the ones before it.
+                is_covered = any(one.row.status == "done" for one in self.ancestors)
+                self.removed = None if is_covered else earlier
+                return
+            relative = Relative(self._store, row)
+            self.ancestors.append(relative)
+            earlier = relative.state.reuse
+            self.taken.update(_taken(relative.trails.values(), earlier or ""))
+
+    def _find_others(self) -> None:
+        known = {self._id, *(ancestor.id for ancestor in self.ancestors)}
+        queue = [*self._reruns, *(id for one in self.ancestors for id in one.state.reruns)]
+        for id in queue:
+            if id in known or (row := self._store.run(id)) is None:
+                continue
+            known.add(id)
+            if id not in self._others:
+                self._others[id] = Relative(self._store, row)
+            elif row != self._others[id].row:
+                self._others[id].update(row)
+            queue += self._others[id].state.reruns
+
+    def precedent(self, request: Record, tools: Container[str]) -> Precedent | None:
+        """The call that this one may repeat. `tools` are the names that this code defines."""
+        for ancestor in self.ancestors:
+            for trail in ancestor.calls():
+                is_free = (ancestor.id, trail.key) not in self.taken
+                if is_free and may_repeat(request, trail.record, tools):
+                    return Precedent(ancestor.id, trail.record.name, is_ancestor=True)
+        for other in self._others.values():
+            for trail in other.calls():
+                if not trail.record.reused and may_repeat(request, trail.record, tools):
+                    return Precedent(other.id, trail.record.name, is_ancestor=False)
+        return None
+
+    @property
+    def may_change(self) -> bool:
+        """Whether a relative could begin a call at any moment."""
+        return bool(self._others) or any(one.row.status != "done" for one in self.ancestors)
+
+    def lock(self) -> Callable[[], None]:
+        """Takes the family's lock and catches up with the relatives. Returns what releases it."""
+        lease = self._acquire()
+        try:
+            for ancestor in self.ancestors:
+                if ancestor.row.status != "done":
+                    self._introduce_to(ancestor)
+            self._find_others()
+        except BaseException:
+            self._store.release(lease)
+            raise
+        return lambda: self._store.release(lease)
+
+    def _acquire(self) -> Lease:
+        eldest = self.ancestors[-1].id if self.ancestors else self._id
+        for _ in range(_TRIES):
+            try:
+                return self._store.acquire(eldest, _LOCK)
+            except RunBusy:
+                time.sleep(_PAUSE_SECONDS)
+        return self._store.acquire(eldest, _LOCK)
+
+    def _introduce_to(self, ancestor: Relative) -> None:
+        self._refresh(ancestor)
+        if self._id in ancestor.state.reruns:
+            return
+        still_going = RunBusy(
+            f"Run {ancestor.id}, which this run reuses, is still going and may make the same "
+            "calls. Let it end or pause, or cancel it. Then resume this run."
+        )
+        try:
+            lease = self._store.acquire(ancestor.id)
+        except RunBusy:
+            raise still_going from None
+        try:
+            if not self._refresh(ancestor):
+                return
+            row = ancestor.row
+            is_unowned = row.status in ("running", "interrupted")  # but for our own leases
+            if is_unowned and ancestor.state.engine:
+                raise still_going
+            ancestor.state.reruns += (self._id,)
+            state = "interrupted" if is_unowned else row.status, record.encode(ancestor.state)
+            times = row.created, row.updated
+            self._store.write(Batch(run=row.id, lease=lease, state=state, times=times, sync=True))
+        finally:
+            self._store.release(lease)
+
+    def _refresh(self, relative: Relative) -> bool:
+        """Whether it is still in the store."""
+        row = self._store.run(relative.id)
+        if row is not None and row != relative.row:
+            relative.update(row)
+        return row is not None
+
+
+def may_repeat(request: Record, earlier: Record, tools: Container[str]) -> bool:
+    """Whether a call could be an earlier one, under changed code. A tool can be renamed too."""
+    is_gone = earlier.name not in tools
+    return earlier.name == request.name or earlier.label == request.label or is_gone
+
+
+def _taken(trails: Iterable[Trail], reused: str) -> Iterator[tuple[str, str]]:
+    """The run and key of each result that these effects took."""
+    for trail in trails:
+        if trail.record.reused:
+            key, _, run = (trail.record.info or {})["from"].partition("@")
+            yield run or reused, key

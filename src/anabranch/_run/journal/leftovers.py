@@ -1,0 +1,112 @@
+"""Effects that happened, and that have no fixed place in what the code will do next.
+
+A `finally` block ran after a failure, and will run again further on once that failure is tried
+afresh. A tool starts again from its top, and need not make its calls in the same order. An upgrade
+moved a call that waits for a person. In each case the key will differ, yet the effect must not be
+made again. So such effects are matched by what they are, within a scope that is their *home*.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from anabranch._run.journal.paths import in_any_generation
+from anabranch._run.journal.trails import Trail
+from anabranch._run.record import NO_FILES, Record
+from anabranch._run.states import Kind
+
+_TIED_TO_A_SCOPE = frozenset({Kind.FIRST, Kind.TIMEOUT})
+"""These say something about one scope, and their request does not say which."""
+
+
+@dataclass(eq=False)
+class Leftover:
+    trail: Trail
+    home: str
+    """It stands in only for calls in this scope or below. Empty for the whole run."""
+    binding: bool = False
+    """Whether it is a call that an upgrade found nowhere, so that any new call could be it."""
+
+    def is_home(self, path: str) -> bool:
+        if self.trail.record.kind in _TIED_TO_A_SCOPE:
+            return in_any_generation(path) == in_any_generation(self.trail.scope)
+        return in_any_generation(path).startswith(in_any_generation(self.home))
+
+
+class Leftovers:
+    """Each is taken at most once."""
+
+    def __init__(self) -> None:
+        self._left: dict[str, Leftover] = {}
+        self._by_digest: dict[tuple[Kind, bytes], list[Leftover]] = defaultdict(list)
+        self._by_name: dict[tuple[Kind, str], list[Leftover]] = defaultdict(list)
+        """Those that must be recognised even if the code has changed."""
+        self._tries: dict[str, Trail] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._left)
+
+    def __iter__(self) -> Iterator[Leftover]:
+        return iter(list(self._left.values()))
+
+    def add(self, leftover: Leftover) -> None:
+        trail = leftover.trail
+        self._left[trail.key] = leftover
+        self._by_digest[trail.record.kind, trail.record.digest].append(leftover)
+        if trail.withdrawn:
+            self._tries[trail.scope] = trail
+        if trail.once or trail.result is None:
+            self._by_name[trail.record.kind, trail.record.name].append(leftover)
+
+    def discard(self, trail: Trail) -> None:
+        self._left.pop(trail.key, None)
+
+    def take(self, path: str, request: Record, preferred: str = "") -> Trail | None:
+        """The leftover that this request is. Of several, the one from the preferred scope."""
+        if request.kind is Kind.TOOL and (tried := self.take_try(path)) is not None:
+            return tried
+        same = self._at_home(path, self._by_digest.get((request.kind, request.digest), ()))
+        named = self._at_home(path, self._by_name.get((request.kind, request.name), ()))
+        found = same + [trail for trail in named if _is_same_call(trail, request)]
+        if not found:
+            return None
+        trail = next((one for one in found if one.scope == (preferred or path)), found[0])
+        self.discard(trail)
+        return trail
+
+    def take_try(self, path: str) -> Trail | None:
+        """The failed call in this very scope. Whatever the code calls there now is its next try."""
+        trail = self._tries.pop(path, None)
+        if trail is None or trail.key not in self._left:
+            return None
+        self.discard(trail)
+        return trail
+
+    def begun(self, path: str) -> list[Leftover]:
+        """The calls that cannot be repeated, and that may yet come up in this scope."""
+        return [one for one in self if _happened(one.trail) and one.is_home(path)]
+
+    def concern(self, path: str) -> bool:
+        """Whether a call in this scope could be one that must not be made or asked again."""
+        decisive = (one for one in self if _happened(one.trail) or one.trail.result is None)
+        return any(one.is_home(path) for one in decisive)
+
+    def _at_home(self, path: str, leftovers: Iterable[Leftover]) -> list[Trail]:
+        left = (one for one in leftovers if self._left.get(one.trail.key) is one)
+        return [one.trail for one in left if one.is_home(path)]
+
+
+def _happened(trail: Trail) -> bool:
+    """A call whose own error ended the run is known not to have, unless it timed out."""
+    return trail.once and (not trail.withdrawn or trail.record.unsure)
+
+
+def _is_same_call(trail: Trail, request: Record) -> bool:
+    item = trail.record
+    if trail.once:
+        # Format 1 recorded no arguments with an intent. Its outcome is unknown, so a person looks.
+        return item.label in (request.label, b"")
+    # An approval holds for the arguments and the files that the person saw.
+    return item.label == request.label and item.files in (request.files, NO_FILES, b"")

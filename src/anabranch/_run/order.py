@@ -1,0 +1,183 @@
+"""What a caller asks for, laid over what the run has recorded."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from anabranch import _editions
+from anabranch._objects import canonical
+from anabranch._run import record
+from anabranch._run.budget import Budget
+from anabranch._run.events import Announcer
+from anabranch._run.record import State
+from anabranch._run.run import require_id
+from anabranch._run.stored import StoredRun, load_input
+from anabranch._session.session import Session, local_of, require_session
+from anabranch._session.values import type_key
+from anabranch.errors import NotFound, UsageError
+from anabranch.models._model import (
+    Model,
+    as_model,
+    beyond_the_record,
+    describe_model,
+    restore_model,
+)
+from anabranch.stores._protocol import RunRow, Store
+
+T_co = TypeVar("T_co", covariant=True)
+
+_MAX_ID = 200
+
+known_models: dict[tuple[str, str], Model] = {}
+"""By store and run, the models of the latest runs that have more to them than a record holds."""
+_MAX_MODELS = 1000
+_models_lock = threading.Lock()
+
+
+class Runnable(Protocol[T_co]):
+    """What a run needs of a workflow."""
+
+    def acall(self, session: Session, /) -> Coroutine[Any, Any, Session[T_co]]: ...
+
+    def _flow_title(self) -> str: ...
+
+    def _flow_source(self) -> str | None: ...
+
+    def _flow_names(self) -> set[str]: ...
+
+
+def title_of(flow: Runnable[Any]) -> str:
+    """A workflow's name where nothing else names it."""
+    return flow._flow_title()  # noqa: SLF001 - a hook that must not take a name from subclasses
+
+
+def source_of(flow: Runnable[Any]) -> str | None:
+    """How the command line can find a workflow again."""
+    return flow._flow_source()  # noqa: SLF001 - a hook that must not take a name from subclasses
+
+
+def names_in(flow: Runnable[Any]) -> set[str]:
+    """What the workflows below this one are called in a run."""
+    return flow._flow_names()  # noqa: SLF001 - a hook that must not take a name from subclasses
+
+
+@dataclass
+class Order:
+    """None means: as recorded, or the default."""
+
+    flow: Runnable[Any]
+    session: Session | None
+    id: str
+    store: Store
+    model: str | Model | None = None
+    budget: Budget | None = None
+    deps: object = None
+    reuse: str | None = None
+    redo: Sequence[str] = ()
+    upgrade: bool = False
+    announcer: Announcer = field(default_factory=Announcer)
+
+
+def check_flow(flow: object) -> None:
+    if isinstance(flow, type) or not hasattr(flow, "_flow_source"):
+        hint = "Make an instance of it." if isinstance(flow, type) else "Use @ab.workflow."
+        raise UsageError(f"A run needs a Workflow or an Agent, not {flow!r:.80}. {hint}")
+
+
+def run_id(id: str | None) -> str:
+    if id is None:
+        return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
+    if not (isinstance(id, str) and 0 < len(id) <= _MAX_ID and id.isprintable()):
+        raise UsageError(f"A run's id is 1 to {_MAX_ID} printable characters, not {id!r:.80}.")
+    return id
+
+
+def prepare(order: Order, row: RunRow | None) -> tuple[State, Session]:
+    """The state to go on from, and the input."""
+    state = _new_state(order) if row is None else _recorded_state(order, row)
+    if order.model is not None or state.model is None:
+        model = as_model(order.model)
+        state.model = describe_model(model)
+        state.model_lacks = beyond_the_record(model)
+    if order.budget is not None:
+        if not isinstance(order.budget, Budget):
+            raise UsageError(f"budget is an ab.Budget, not {order.budget!r:.80}.")
+        state.budget = msgspec.to_builtins(order.budget)
+    if source := source_of(order.flow):
+        state.source = canonical(source)
+    redo = [order.redo] if isinstance(order.redo, str) else order.redo
+    state.redo = tuple(sorted({*state.redo, *redo}))
+    state.has_deps |= order.deps is not None
+    state.upgrade |= bool(order.upgrade) and row is not None
+    session = load_input(order.store, state) if order.session is None else order.session
+    return state, session
+
+
+def _recorded_state(order: Order, row: RunRow) -> State:
+    state = record.decode(row.data, State)
+    if order.session is not None and require_session(order.session).id != state.input:
+        raise UsageError(
+            f"Run {order.id} was started with another input. Leave out the Session to resume it, "
+            f"or start a new run with another id and reuse={order.id!r}."
+        )
+    return state
+
+
+def _new_state(order: Order) -> State:
+    if order.session is None and order.reuse is None:
+        raise NotFound(
+            f"There is no run {order.id!r} in {order.store.url}. To start it, give a Session."
+        )
+    state = State(
+        format=record.FORMAT,
+        edition=_editions.NEWEST.number,
+        flow=canonical(title_of(order.flow)),
+        reuse=order.reuse,
+    )
+    if order.reuse is not None:
+        # Under another edition, none of its requests might be the same.
+        earlier = StoredRun.load(require_id(order.reuse), order.store).state
+        for name in ("input", "input_type", "edition", "model", "model_lacks", "has_deps"):
+            setattr(state, name, getattr(earlier, name))
+    if order.session is not None:
+        state.input = require_session(order.session).id
+        state.input_type = type_key(local_of(order.session).decode)
+    return state
+
+
+def remember_model(order: Order, state: State) -> None:
+    """Keeps the Model itself, so that this process can resume or rerun without being given it."""
+    url = order.store.url
+    with _models_lock:
+        model = known_models.pop((url, order.id), None) or known_models.get(
+            (url, order.reuse or "")
+        )
+        if order.model is not None:
+            model = as_model(order.model)
+        if model is not None and model is not restore_model({"spec": model.spec}):
+            known_models[url, order.id] = model
+        if len(known_models) > _MAX_MODELS:
+            del known_models[next(iter(known_models))]
+
+
+def model_for(order: Order, state: State) -> tuple[Model, str | None]:
+    """The run's model, and what it lacks of the one that the run was given."""
+    assert state.model is not None
+    if order.model is not None:
+        return as_model(order.model), None
+    known = known_models.get((order.store.url, order.id))
+    if known is not None and describe_model(known) == state.model:
+        return known, None
+    return restore_model(state.model), state.model_lacks
+
+
+def how_to_resume(id: str, state: State) -> str:
+    way = f"anabranch resume {id}" if state.source else f"ab.run(flow, id={id!r})"
+    return f"In run {id}. To go on: {way}"

@@ -1,0 +1,44 @@
+"""Holding a run's lease, and giving it back whatever happens."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
+
+from anabranch._bridge import despite_cancellation, in_thread
+from anabranch._run.scope import GRACE_SECONDS
+from anabranch._run.stragglers import Stragglers
+from anabranch.stores._protocol import Lease, Store
+
+T = TypeVar("T")
+
+
+class Ownership:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.lease: Lease | None = None
+        self.stragglers = Stragglers()
+        self.awaits_stragglers = True
+        """False once the run has come to rest without them, so that nobody will ask about them."""
+
+    @asynccontextmanager
+    async def during(self, open: Callable[[], T]) -> AsyncIterator[T]:
+        """Calls a blocking function that may set `lease`, and releases that after the block."""
+        opening = asyncio.ensure_future(in_thread(open))
+        try:
+            yield await asyncio.shield(opening)
+        finally:
+            await despite_cancellation(opening)
+            if self.lease is not None:
+                releasing = in_thread(partial(self._release, self.lease))
+                await despite_cancellation(asyncio.ensure_future(releasing))
+
+    def _release(self, lease: Lease) -> None:
+        release = partial(self.store.release, lease)
+        if self.awaits_stragglers and self.stragglers.defer(release):
+            self.stragglers.none_left.wait(GRACE_SECONDS)
+        else:
+            release()

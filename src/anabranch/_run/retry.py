@@ -1,0 +1,188 @@
+"""The retry policy: which records a resume tries afresh. No other module decides that.
+
+Only the failure that ended the run is tried afresh. One that the code caught is replayed, so that
+the code takes the path that it took. To tell the two apart we follow the exception itself: each
+scope keeps the *setbacks* that reached it, and if it fails, passes on those that its own exception
+is, or came from. What reaches the top is recorded with the run, and the next resume adds a `void`
+note to each of its records. The journal is never rewritten, so the failed try stays in the audit.
+
+A tool that is not repeatable is tried afresh only if its own error ended the run. If that error
+was a time-out, nobody knows whether it took effect, and a person decides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from itertools import count
+from typing import NamedTuple
+
+from anabranch._run import faults
+from anabranch._run.journal import format_1, paths
+from anabranch._run.journal.trails import Entry, Trail, read_entries, trails_of
+from anabranch._run.record import Record, State, key_of, note_on
+from anabranch._run.states import RESULT, VOID, EffectState, Kind
+from anabranch.stores._protocol import Store
+
+_WORDS_FOR_A_TIME_OUT = ("timeout", "timedout", "deadline")
+
+
+class Culprit(NamedTuple):
+    """A record that is void if the setback that holds it ends the run."""
+
+    key: str
+    tool: str | None = None
+    """The name of the tool, if this is a call that is not repeatable."""
+    unsure: bool = False
+
+
+class Source(Enum):
+    FAILURE = auto()
+    """An effect or a call failed."""
+    STOP = auto()
+    """The scope's code cancelled a call."""
+    OWN_CODE = auto()
+    """The scope's code raised."""
+
+
+@dataclass(frozen=True)
+class Setback:
+    """An exception that reached a scope."""
+
+    error: BaseException
+    culprits: tuple[Culprit, ...] = ()
+    cleanups: tuple[tuple[str, int], ...] = ()
+    """Each scope on its way that went on to make calls, with the position of the first."""
+    calls: int = 0
+    """How many calls the scope had made when it arrived."""
+    ends: int = 0
+    """How many of them had ended before it."""
+    source: Source = Source.FAILURE
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether trying it afresh could neither repeat an effect nor revive what was stopped."""
+        is_repeatable = all(culprit.tool is None for culprit in self.culprits)
+        return self.source is Source.FAILURE and is_repeatable
+
+
+def behind(error: BaseException, setbacks: Sequence[Setback], last_returned: int) -> list[Setback]:
+    """Which of a scope's setbacks are tried afresh if this error of the scope ends the run.
+
+    `last_returned` is the position of its latest call that returned.
+    """
+    stated = {id(cause) for cause in faults.causes(error, stated_only=True)}
+    handled_at_the_time = {id(cause) for cause in faults.causes(error)}
+
+    def caused_it(setback: Setback) -> bool:
+        if id(setback.error) in stated:
+            return True
+        # An `except` block that fails before it gets anything done has not dealt with its error.
+        moved_on = last_returned >= setback.calls
+        return setback.is_harmless and id(setback.error) in handled_at_the_time and not moved_on
+
+    # One outage fails many branches, and the code is told of only one of them.
+    failures = (setback for setback in setbacks if setback.source is Source.FAILURE)
+    moments = {setback.calls for setback in failures if caused_it(setback)}
+
+    def failed_beside_it(setback: Setback) -> bool:
+        return setback.is_harmless and setback.calls in moments
+
+    return [setback for setback in setbacks if caused_it(setback) or failed_beside_it(setback)]
+
+
+def passed_on(
+    error: BaseException, causes: Sequence[Setback], path: str, calls: int, ends: Sequence[str]
+) -> Setback:
+    """The one setback that a failed scope is to its caller.
+
+    `calls` is how many calls it made in all, and `ends` are the keys of those that ended since.
+    """
+    culprits = [culprit for cause in causes for culprit in cause.culprits]
+    culprits += map(Culprit, ends)
+    cleanups = [cleanup for cause in causes for cleanup in cause.cleanups]
+    unwound_from = min((cause.calls for cause in causes), default=calls)
+    if unwound_from < calls:
+        cleanups.append((path, unwound_from))
+    return Setback(error, tuple(dict.fromkeys(culprits)), tuple(cleanups))
+
+
+def arrived(setback: Setback, calls: int, ends: int) -> Setback:
+    return replace(setback, calls=calls, ends=ends)
+
+
+def is_time_out(error: BaseException) -> bool:
+    """Whether somebody gave up waiting. Client libraries share no base class for that."""
+    reasons = [getattr(cause, "reason", None) for cause in faults.causes(error)]  # as urllib has
+    for cause in (*faults.causes(error), *reasons):
+        if isinstance(cause, BaseException) and any(map(_names_a_time_out, _class_names(cause))):
+            return True
+    return False
+
+
+def _class_names(error: BaseException) -> Iterator[str]:
+    return (kind.__name__ for kind in type(error).__mro__)
+
+
+def _names_a_time_out(name: str) -> bool:
+    return any(word in name.lower() for word in _WORDS_FOR_A_TIME_OUT)
+
+
+def warning(setback: Setback) -> str | None:
+    """What a resume will do about the tools that ended the run."""
+    once = [culprit for culprit in setback.culprits if culprit.tool]
+    again = sorted({culprit.tool for culprit in once if culprit.tool and not culprit.unsure})
+    unknown = sorted({culprit.tool for culprit in once if culprit.tool and culprit.unsure})
+    sentences = [f"{name} is not repeatable, and a resume will call it again." for name in again]
+    sentences += [f"{name} may have taken effect, so a resume asks a person." for name in unknown]
+    return " ".join(sentences) or None
+
+
+def cleanup_record(path: str, position: int, trails: dict[str, Trail]) -> Record:
+    """Says that a scope's calls from this position on were made while it was unwinding."""
+    for occurrence in count():
+        item = Record(kind=Kind.CLEANUP, digest=b"%d" % position, occurrence=occurrence)
+        if key_of(path, item, RESULT) not in trails:
+            break
+    return item
+
+
+def voids(entries: Sequence[Entry], state: State) -> list[Entry]:
+    """The notes with which a resume begins: on the failure that ended the run, and on clean-up."""
+    if not state.retry and all(entry.record.kind is not Kind.CLEANUP for entry in entries):
+        return []
+    trails = trails_of(entries)
+    standing = {key: trail for key, trail in trails.items() if trail.state is not EffectState.VOID}
+    failed = [standing.pop(key) for key in state.retry if key in standing]
+    # Format 1 did not say what was clean-up, and a void without a home tells its reader so.
+    notes = [_void(trail, None if state.format == 1 else "") for trail in failed]
+    for mark in [trail for trail in standing.values() if trail.record.kind is Kind.CLEANUP]:
+        for trail in [trail for trail in standing.values() if _is_cleanup(trail, mark)]:
+            del standing[trail.key]
+            notes.append(_void(trail, mark.scope))
+    last = entries[-1].seq if entries else 0
+    return [note._replace(seq=seq) for seq, note in enumerate(notes, last + 1)]
+
+
+def of_format_1(store: Store, run: str, state: State) -> tuple[str, ...]:
+    """A failed run's `retry`, less the calls that cannot be repeated and that its code caught."""
+    if state.fault is None or not state.retry:
+        return state.retry
+    trails = trails_of(read_entries(store, run))
+    listed = [trails[key] for key in state.retry if key in trails]
+    return tuple(t.key for t in listed if not t.once or format_1.ended_the_run(t, state))
+
+
+def _is_cleanup(trail: Trail, mark: Trail) -> bool:
+    if trail is mark:
+        return True
+    if trail.scope == mark.scope or not trail.scope.startswith(mark.scope):
+        return False
+    position = paths.positions(trail.scope)[mark.scope.count("/")]
+    return position >= int(mark.record.digest)
+
+
+def _void(trail: Trail, home: str | None) -> Entry:
+    note = note_on(trail.record, VOID, value=home)
+    return Entry(key_of(trail.scope, note, VOID), trail.scope, 0, note)

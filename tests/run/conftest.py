@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def log():
+    """What the tools of a test did."""
+    return []
