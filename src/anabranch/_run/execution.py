@@ -77,6 +77,8 @@ def take_over(order: Order, host: Host, owner: Ownership) -> Opened | StoredRun:
     remember_model(order, state)
     if state.format == 1:
         state.retry = retry.of_format_1(store, order.id, state)
+    if not state.retry:  # else the format says how to void them
+        state.format = record.FORMAT
     state.fault = None
     state.refusal = None
     host.adopt(state)

@@ -282,6 +282,8 @@ class Passes:
         rows = [record.row_of(paths.child_path("", generation, "upgrade"), switch)]
         state.generation = generation
         state.upgrade = False
+        state.format = record.FORMAT
+        state.retry = ()
         running: tuple[Status, bytes] = "running", record.encode(state)
         await ending.writer.write(
             [*rows, *translation.rows], translation.roots, state=running, sync=True
