@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import asyncio
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 from anabranch._bridge import in_thread, wait
+from anabranch._cluster.frontend import Frontend
 from anabranch._flow.workflow import Workflow
-from anabranch._plugins import extra
 from anabranch._run import faults
-from anabranch._run.order import Order, Runnable, check_flow, how_to_resume, title_of
+from anabranch._run.order import Order, Runnable, check_flow, how_to_resume
 from anabranch._run.run import Run
 from anabranch._run.start import Options, plan
-from anabranch._run.stored import FINISHED, StoredRun, StoreSpec
-from anabranch._secrets import Secret, hide, scrub
+from anabranch._run.stored import StoredRun, StoreSpec
 from anabranch._session.graph import MAIN
 from anabranch._session.session import Session
-from anabranch.errors import Error, StoreError, UsageError
+from anabranch.errors import StoreError, UsageError
 from anabranch.stores import open_store
-
-if TYPE_CHECKING:
-    from temporalio.client import Client
 
 __all__ = ["Temporal"]
 
 T = TypeVar("T")
+
+_FIRST_PAUSE = 0.02
+_LONGEST_PAUSE = 0.25
+"""Seconds between a waiting caller's looks at the store."""
 
 
 class Temporal:
@@ -41,74 +41,17 @@ class Temporal:
     def __init__(
         self, address: str, *, queue: str | None = None, heartbeat: float = 10, **connection: Any
     ) -> None:
-        if not (isinstance(address, str) and address.rpartition(":")[2].isdigit()):
-            raise UsageError(
-                f"Temporal's address is HOST:PORT, such as localhost:7233, not {address!r}."
-            )
-        if not (isinstance(heartbeat, int | float) and heartbeat >= 2):
-            raise UsageError(f"heartbeat is two seconds or more, not {heartbeat!r}.")
-        if isinstance(key := connection.get("api_key"), str | Secret):
-            connection["api_key"] = key if isinstance(key, str) else key.reveal()
-            hide(connection["api_key"])
+        self._frontend = Frontend(address, connection, queue, heartbeat)
         self.address = address
-        self._queue = queue
-        self._heartbeat = heartbeat
-        self._connection = connection
-        self._client: Client | None = None
 
     def __repr__(self) -> str:
         return f"Temporal({self.address!r})"
-
-    async def _connect(self) -> Client:
-        with extra("temporal", "Running on Temporal"):
-            from temporalio.client import Client
-        if self._client is None:
-            try:
-                self._client = await Client.connect(self.address, **self._connection)
-            except RuntimeError as error:
-                raise Error(
-                    f"Temporal does not answer at {self.address}. Start it, or correct the "
-                    f"address. ({scrub(str(error))[:200]})"
-                ) from None
-        return self._client
-
-    def _queue_of(self, flow: Runnable[Any]) -> str:
-        return self._queue or f"anabranch-{title_of(flow)}"
-
-    async def _submit(self, order: Order) -> StoredRun:
-        id = order.id
-        if order.deps is not None:
-            raise UsageError("deps cannot travel to a cluster. Give them to each worker instead.")
-        client = await self._connect()
-        from temporalio.service import RPCError
-
-        from anabranch._cluster import driver
-        from anabranch._cluster.messages import Job
-        from anabranch._cluster.stretches import hand_over
-
-        run = await hand_over(order, self.address)
-        if run.status not in FINISHED:
-            try:
-                await client.start_workflow(
-                    driver.WORKFLOW,
-                    Job(id, self._heartbeat),
-                    id=f"anabranch/{id}/{run.row.created:.3f}",
-                    task_queue=self._queue_of(order.flow),
-                    task_timeout=driver.TASK_TIMEOUT,
-                    start_signal=driver.SIGNAL,
-                )
-            except RPCError as error:
-                raise Error(
-                    f"Run {id} is recorded, but Temporal did not take it: {error}. "
-                    f"To submit it again: anabranch resume {id}"
-                ) from None
-        return run
 
     async def asubmit(
         self, flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]
     ) -> Run[T]:
         """The async form of `submit`."""
-        return Run(await self._submit(plan(flow, session, options)), typed=True)
+        return Run(await self._frontend.submit(plan(flow, session, options)), typed=True)
 
     def submit(
         self, flow: Runnable[T], session: Session | None = None, **options: Unpack[Options]
@@ -117,14 +60,14 @@ class Temporal:
         return wait(self.asubmit(flow, session, **options), "engine.asubmit")
 
     async def _run(self, order: Order) -> Run[Any]:
-        run = await self._submit(order)
+        run = await self._frontend.submit(order)
         emit = partial(
             order.announcer.emit, run=run.id, agent=run.state.flow, branch=MAIN, scope=""
         )
         emit("run_start")
-        pause = 0.02
+        pause = _FIRST_PAUSE
         while not await in_thread(partial(_at_rest, run)):
-            pause = min(pause * 1.2, 0.25)
+            pause = min(pause * 1.2, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
         emit("run_end", name=run.status, usage=run.row.usage)
         state = run.state
@@ -147,10 +90,11 @@ class Temporal:
         check_flow(flow)
         if not (isinstance(slots, int) and slots > 0):
             raise UsageError(f"slots is a whole number above zero, not {slots!r}.")
-        client = await self._connect()
+        client = await self._frontend.connect()
         from anabranch._cluster.worker import work
 
-        await work(client, self._queue_of(flow), flow, open_store(store), slots, deps, upgrade)
+        queue = self._frontend.queue_of(flow)
+        await work(client, queue, flow, open_store(store), slots, deps, upgrade)
 
     def work(
         self,
@@ -177,6 +121,8 @@ def _at_rest(run: StoredRun) -> bool:
     try:
         row = run.refresh().row
         is_about_to_go_on = run.has_news and run.state.refusal is None
-        return run.status != "running" and not is_about_to_go_on and run.refresh().row == row
+        if run.status == "running" or is_about_to_go_on:
+            return False
+        return run.refresh().row == row  # or a worker took it up while its journal was read
     except StoreError:  # the workers outlast a restart of the database, and so does this
         return False

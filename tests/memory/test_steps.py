@@ -9,6 +9,7 @@ import pytest
 from support.memory_cases import MemoryCases, facts, texts
 
 import anabranch as ab
+from anabranch import audit
 from anabranch._session.session import node_of
 from anabranch.testing import ScriptedModel
 
@@ -269,3 +270,10 @@ def test_nothing_heavy_is_imported_until_it_is_needed():
         "print({'numpy', 'onnxruntime', 'psycopg'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_timeline_has_the_search_for_related_facts_but_not_the_plan(tmp_path):
+    memory, _ = extracting(tmp_path, facts("Ada likes tea"))
+    run = ab.run(ab.workflow(lambda session: memory.commit(session)), ab.Session("I like tea."))
+    used = [call.name for call in audit.timeline(run).calls if call.kind == "memory"]
+    assert used == ["related", "commit"]

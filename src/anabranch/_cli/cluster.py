@@ -13,6 +13,7 @@ from anabranch._cli.loading import load_flow
 from anabranch._cli.output import note
 
 if TYPE_CHECKING:
+    from anabranch._cluster.frontend import Frontend
     from anabranch.temporal import Temporal
 
 
@@ -30,18 +31,33 @@ def add_flag(parser: argparse.ArgumentParser, *, required: bool = False) -> None
 
 
 def engine_at(address: str) -> Temporal:
-    """The cluster, with the settings that Temporal's own tools take from the environment."""
     from anabranch.temporal import Temporal
 
-    names = {"namespace": "TEMPORAL_NAMESPACE", "api_key": "TEMPORAL_API_KEY"}
-    settings: dict[str, Any] = {k: os.environ[v] for k, v in names.items() if os.environ.get(v)}
-    if "api_key" in settings or os.environ.get("TEMPORAL_TLS", "").lower() in ("1", "true"):
+    return Temporal(address, **_connection())
+
+
+def frontend_at(address: str) -> Frontend:
+    from anabranch._cluster.frontend import Frontend
+
+    return Frontend(address, _connection())
+
+
+def _connection() -> dict[str, Any]:
+    """The settings that Temporal's own tools take from the environment."""
+    settings: dict[str, Any] = {}
+    if namespace := os.environ.get("TEMPORAL_NAMESPACE"):
+        settings["namespace"] = namespace
+    if key := os.environ.get("TEMPORAL_API_KEY"):
+        settings["api_key"] = key
+    wants_tls = os.environ.get("TEMPORAL_TLS", "").lower() in ("1", "true")
+    if key or wants_tls:
         settings["tls"] = True
-    return Temporal(address, **settings)
+    return settings
 
 
 def worker(args: Args) -> None:
-    engine, flow = engine_at(args.temporal), load_flow(args.flow)
+    engine = engine_at(args.temporal)
+    flow = load_flow(args.flow)
     args.store.run("")  # a store that cannot be reached should fail here, not in every task
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     note(f"Working on {args.flow} for {args.temporal}, in {args.store.url}. Ctrl-C stops.")

@@ -9,9 +9,11 @@ from anabranch import _objects
 from anabranch._cli import auditing, output
 from anabranch._cli.commands import Args, Commands, spell
 from anabranch._cli.output import indented, note, say, say_json, table
-from anabranch._cli.reports import describe_pending, listing, outcome, summary
-from anabranch._run.run import Run, list_runs, load_run, stored_of
-from anabranch._run.stored import load_session, status_of
+from anabranch._cli.reports import describe_pending, listing, outcome, report
+from anabranch._run.journal.trails import read_entries
+from anabranch._run.run import list_runs, load_run, stored_of
+from anabranch._run.stored import StoredRun, load_session
+from anabranch._run.summary import Outline, Summary, outline_of, summary_of
 from anabranch._session import graph
 from anabranch._session.chunk import ChunkData
 from anabranch._session.session import Session, node_of
@@ -47,65 +49,81 @@ def subject(args: Args) -> Session[Any]:
 
 
 def runs(args: Args) -> None:
-    found = list_runs(store=args.store, status=args.status)
+    found = [outline_of(stored_of(run)) for run in list_runs(store=args.store, status=args.status)]
     if args.json:
         say_json([listing(run) for run in found])
     elif found:
         table([("ID", "STATUS", "FLOW", "STARTED", "TOKENS", "COST"), *map(_row, found)], (4, 5))
     else:
-        note(f"There are no {args.status + ' ' if args.status else ''}runs in {args.store.url}.")
+        wanted = f"{args.status} runs" if args.status else "runs"
+        note(f"There are no {wanted} in {args.store.url}.")
 
 
-def _row(run: Run[Any]) -> tuple[str, ...]:
-    row, started = stored_of(run).row, f"{run.created.astimezone():%Y-%m-%d %H:%M}"
-    return (
-        run.id,
-        status_of(row),
-        run.flow,
-        started,
-        f"{row.usage.tokens:,}",
-        output.cost(row.usage),
-    )
+def _row(run: Outline) -> tuple[str, ...]:
+    started = f"{run.created_at.astimezone():%Y-%m-%d %H:%M}"
+    tokens = f"{run.usage.tokens:,}"
+    return run.id, run.status, run.state.flow, started, tokens, output.cost(run.usage)
 
 
 def show(args: Args) -> None:
     if auditing.show_view(args):
         return
-    run = None if _names_session(args) else load_run(args.id, store=args.store)
-    if run is None:
-        session = subject(args)
-        facts = {**outcome(session), "usage": session.usage}
+    if _names_session(args):
+        _show_session(args, subject(args))
     else:
-        facts = summary(run)
-        session = run.result if facts["result"] else _latest(run)
-    chunks = [entry.chunk for entry in graph.conversation(node_of(session))]
+        _show_run(args, summary_of(StoredRun.load(args.id, args.store)))
+
+
+def _show_session(args: Args, session: Session) -> None:
     if args.json:
-        say_json({**facts, "chunks": [_chunk(chunk) for chunk in chunks]})
+        _say_with_chunks({**outcome(session), "usage": session.usage}, session)
+    else:
+        _say_conversation({"id": session.id, "usage": session.usage}, session)
+
+
+def _show_run(args: Args, run: Summary) -> None:
+    facts = report(run)
+    session = _latest(run) if run.result is None else run.result
+    if args.json:
+        _say_with_chunks(facts, session)
         return
-    shown = {name: facts.get(name) for name in ("id", "status", "flow", "source", "model")}
-    shown |= {"usage": facts["usage"], "reused": facts.get("reuse") and facts["reused"]}
-    shown |= {"session": run and session.id, "conflicts": ", ".join(session.conflicts)}
-    table((name, value) for name, value in shown.items() if value)
-    for chunk in chunks:
+    heading = {name: facts[name] for name in ("id", "status", "flow", "source", "model", "usage")}
+    if run.state.reuse:
+        heading["reused"] = run.state.reused
+    heading["session"] = session.id
+    _say_conversation(heading, session)
+    if facts["error"]:
+        what = "It failed" if run.state.fault else "It cannot go on"
+        say(f"\n{what}:\n{indented(facts['error'])}")
+    for item in run.pending:
+        say(f"\n{describe_pending(args, run.id, item)}")
+
+
+def _latest(run: Summary) -> Session:
+    """Where a run without a result has got to."""
+    for entry in reversed(read_entries(run.store, run.id)):
+        if id := entry.record.node or entry.record.input:
+            return load_session(id, store=run.store)
+    return run.input
+
+
+def _chunks(session: Session) -> list[ChunkData]:
+    return [placed.chunk for placed in graph.conversation(node_of(session))]
+
+
+def _say_conversation(heading: dict[str, Any], session: Session) -> None:
+    heading = {**heading, "conflicts": ", ".join(session.conflicts)}
+    table((name, value) for name, value in heading.items() if value)
+    for chunk in _chunks(session):
         calls = [f"{call.name} {call.arguments}" for call in chunk.detail.calls]
         lines = [chunk.text, *calls] if chunk.kind == "tool_call" else [*calls, chunk.text]
         lines += [f"(attached: {file.name})" for file in chunk.files]
         say(f"\n{one_line(chunk.author)} ({chunk.kind})")
         say(indented("\n".join(filter(None, lines))))
-    if run is not None:
-        if facts["error"]:
-            say(f"\nIt failed:\n{indented(facts['error'])}")
-        for item in facts["pending"]:
-            say(f"\n{describe_pending(args, run, item)}")
 
 
-def _latest(run: Run[Any]) -> Session[Any]:
-    """Where a run without a result has got to."""
-    from anabranch._run.journal.trails import read_entries
-
-    records = (entry.record for entry in reversed(read_entries(stored_of(run).store, run.id)))
-    id = next(filter(None, (item.node or item.input for item in records)), None)
-    return run.input if id is None else load_session(id, store=stored_of(run).store)
+def _say_with_chunks(facts: dict[str, Any], session: Session) -> None:
+    say_json({**facts, "chunks": [_chunk(chunk) for chunk in _chunks(session)]})
 
 
 def _chunk(chunk: ChunkData) -> dict[str, object]:
@@ -115,8 +133,9 @@ def _chunk(chunk: ChunkData) -> dict[str, object]:
 
 
 def diff(args: Args) -> None:
-    start = new = subject(args)
+    new = subject(args)
     if _names_session(args):
+        start = new
         while start.parents:
             start = start.parents[0]
     else:

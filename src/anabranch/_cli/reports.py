@@ -6,28 +6,32 @@ import json
 from typing import Any
 
 from anabranch._cli.commands import Args, spell
-from anabranch._cli.output import indented
+from anabranch._cli.output import indented, say_json
 from anabranch._run import faults
 from anabranch._run.run import Pending, Run, stored_of
-from anabranch._run.stored import status_of
-from anabranch._session.session import Session, node_of
+from anabranch._run.summary import Outline, Summary, output_of, summary_of
+from anabranch._session.session import Session
 from anabranch._text import one_line
 
 
-def listing(run: Run[Any]) -> dict[str, Any]:
-    """What is known of a run from its row alone, as it was when it was loaded."""
-    row = stored_of(run).row
+def summarise(run: Run[Any]) -> Summary:
+    """The run as it stands now."""
+    return summary_of(stored_of(run).refresh())
+
+
+def listing(run: Outline) -> dict[str, Any]:
     return {
         "id": run.id,
-        "status": status_of(row),
-        "flow": run.flow,
-        "created": run.created.isoformat(),
-        "usage": row.usage,
+        "status": run.status,
+        "flow": run.state.flow,
+        "created": run.created_at.isoformat(),
+        "usage": run.usage,
     }
 
 
-def summary(run: Run[Any]) -> dict[str, Any]:
-    state = stored_of(run).refresh().state
+def report(run: Summary) -> dict[str, Any]:
+    """What `--json` prints of a run."""
+    state = run.state
     return {
         **listing(run),
         "source": state.source,
@@ -36,17 +40,21 @@ def summary(run: Run[Any]) -> dict[str, Any]:
         "reuse": state.reuse,
         "reused": state.reused,
         "input": state.input,
-        "error": state.fault and faults.describe(faults.revive(state.fault)),
+        "error": None if run.fault is None else faults.describe(faults.revive(run.fault)),
         "pending": run.pending,
-        "result": outcome(run.result) if run.status == "done" else None,
+        "result": None if run.result is None else outcome(run.result),
     }
+
+
+def say_report(run: Run[Any]) -> None:
+    say_json(report(summarise(run)))
 
 
 def outcome(session: Session) -> dict[str, Any]:
     return {
         "id": session.id,
         "text": session.text,
-        "output": json.loads(node_of(session).output_json or "null"),
+        "output": output_of(session),
         "branch": session.branch,
         "conflicts": session.conflicts,
     }
@@ -54,7 +62,8 @@ def outcome(session: Session) -> dict[str, Any]:
 
 def what_is_asked(item: Pending) -> str:
     """All that a person needs to decide. Arguments are never shortened."""
-    who, tool = one_line(item.agent or "The workflow"), one_line(item.tool or "")
+    who = one_line(item.agent or "The workflow")
+    tool = one_line(item.tool or "")
     heading = {
         "approval": f"{who} wants to call {tool}:",
         "unknown": f"The outcome of {who}'s call to {tool} is unknown:",
@@ -68,13 +77,13 @@ def what_is_asked(item: Pending) -> str:
     return "\n".join([heading, *map(indented, details)])
 
 
-def describe_pending(args: Args, run: Run[Any], item: Pending) -> str:
+def describe_pending(args: Args, run: str, item: Pending) -> str:
     ways = {
         "approval": [["approve"], ["reject"]],
         "question": [["answer", "VALUE"]],
         "unknown": [["approve"], ["reject"], ["answer", "RESULT"]],
     }[item.kind]
-    commands = [f"  {spell(args, verb, run.id, item.id, *rest)}" for verb, *rest in ways]
+    commands = [f"  {spell(args, verb, run, item.id, *rest)}" for verb, *rest in ways]
     if item.kind == "unknown":
         commands[0] += "  # runs it again"
     return "\n".join([what_is_asked(item), *commands])

@@ -15,7 +15,7 @@ from anabranch._cli import asking, cluster, failures, inputs
 from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, add_upgrade_flag, spell
 from anabranch._cli.loading import flow_of, load_flow
 from anabranch._cli.output import note, say, say_json
-from anabranch._cli.reports import describe_pending, summary
+from anabranch._cli.reports import describe_pending, report, say_report, summarise
 from anabranch._flow.workflow import Workflow
 from anabranch._run import start
 from anabranch._run.events import Event
@@ -24,6 +24,7 @@ from anabranch._run.record import State
 from anabranch._run.run import Run, load_run, stored_of
 from anabranch._run.stored import FINISHED
 from anabranch._session.session import Session, node_of
+from anabranch._session.usage import Usage
 from anabranch._text import count
 from anabranch.errors import Error, UsageError
 from anabranch.progress import Progress
@@ -117,7 +118,7 @@ def cancel(args: Args) -> int:
         raise Error(f"Run {stored.id} is already done, so there is nothing to cancel.")
     stored.cancel()
     if args.json:
-        say_json(summary(stored))
+        say_report(stored)
     else:
         say(f"Run {stored.id} {'is stopping' if stored.status == 'running' else 'is cancelled'}.")
     return DONE
@@ -187,31 +188,38 @@ def _stopped(args: Args, id: str, error: BaseException) -> int:
     code = failures.report(error)
     note(f"The work so far is kept. To go on: {spell(args, 'resume', id)}")
     if args.json:
-        say_json(summary(load_run(id, store=args.store)))
+        say_report(load_run(id, store=args.store))
     return code if code == failures.INTERRUPTED else FAILED
 
 
 def _conclude(args: Args, ran: Run[Any]) -> int:
-    status = ran.status
+    """Prints how a run stands and what can be done next, and gives the exit code."""
+    run = summarise(ran)
+    result = ran.result if run.status == "done" else None  # which this process may still hold
     if args.json:
-        say_json(summary(ran))
-    elif status == "done" and not getattr(args, "events", False):
-        say(ran.result.text)
+        say_json(report(run))
+    elif result is not None and not getattr(args, "events", False):
+        say(result.text)
     sys.stdout.flush()
-    note(f"Run {ran.id} is {status}: {ran.usage}.")
-    if (earlier := stored_of(ran).refresh().state.reuse) is not None:
-        calls, saved = count(ran.reused.requests, "model call"), count(ran.reused.tokens, "token")
-        price = f" (${ran.reused.cost:,.4f})" if ran.reused.cost else ""
-        note(f"It reused {calls} of {earlier}, which saved {saved}{price}.")
-    if status == "paused":
-        for item in ran.pending:
-            note(describe_pending(args, ran, item))
-        note(f"Then: {spell(args, 'resume', ran.id)}")
+    note(f"Run {run.id} is {run.status}: {run.usage}.")
+    if run.state.reuse is not None:
+        _note_savings(run.state.reuse, run.state.reused)
+    if run.status == "paused":
+        for item in run.pending:
+            note(describe_pending(args, run.id, item))
+        note(f"Then: {spell(args, 'resume', run.id)}")
         return PAUSED
-    if status != "done":
+    if result is None:
         return FAILED
-    note(f"Its result is Session {ran.result.id}.")
-    if node_of(ran.result).tree.id != node_of(ran.input).tree.id:
-        diff, export = spell(args, "diff", ran.id), spell(args, "export", ran.id, "FOLDER")
-        note(f"It changed files. See them: {diff}\nKeep them: {export}")
+    note(f"Its result is Session {result.id}.")
+    if node_of(result).tree.id != node_of(run.input).tree.id:
+        note(f"It changed files. See them: {spell(args, 'diff', run.id)}")
+        note(f"Keep them: {spell(args, 'export', run.id, 'FOLDER')}")
     return DONE
+
+
+def _note_savings(earlier: str, reused: Usage) -> None:
+    calls = count(reused.requests, "model call")
+    tokens = count(reused.tokens, "token")
+    price = f" (${reused.cost:,.4f})" if reused.cost else ""
+    note(f"It reused {calls} of {earlier}, which saved {tokens}{price}.")

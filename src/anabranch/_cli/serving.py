@@ -57,9 +57,11 @@ def _whole(text: str) -> int:
 
 def _tokens(args: Args) -> list[str]:
     # Taken out, so that no command that the workflow runs inherits it.
-    text, place = os.environ.pop(_VARIABLE, None), _VARIABLE
+    text = os.environ.pop(_VARIABLE, None)
+    place = _VARIABLE
     if args.token_file is not None:
-        text, place = _text_input.read_file(args.token_file), args.token_file
+        text = _text_input.read_file(args.token_file)
+        place = args.token_file
     if text is None:
         return []
     tokens = [line.strip() for line in text.splitlines() if line.strip()]
@@ -79,7 +81,8 @@ def _is_loopback(host: str) -> bool:
 
 
 def serve(args: Args) -> None:
-    given, host = _tokens(args), "127.0.0.1" if args.host == "localhost" else args.host
+    given = _tokens(args)
+    host = "127.0.0.1" if args.host == "localhost" else args.host
     if not given and not _is_loopback(host):
         raise UsageError(
             f"{host!r} is not a loopback address, so serving on it needs a token. "
@@ -88,14 +91,16 @@ def serve(args: Args) -> None:
     if not (args.max_runs and args.max_body):
         raise UsageError("--max-runs and --max-body are above zero.")
     with _plugins.extra("web", "The service"):
+        from anabranch._serve.supervisor import Supervisor
+        from anabranch._serve.terms import Terms
         from anabranch._web import guards, server
-        from anabranch._web.runner import Runner, Terms
         from anabranch._web.service import create_service
 
     tokens = given or [secrets.token_urlsafe(24)]
     for token in tokens:
         _secrets.hide(token)
     inputs.new_session(args)  # a misspelt sandbox is refused here, and not by every run
+    frontend = None if args.temporal is None else cluster.frontend_at(args.temporal)
     terms = Terms(
         flow=load_flow(args.flow),
         store=args.store,
@@ -103,22 +108,23 @@ def serve(args: Args) -> None:
         model=inputs.model(args),
         budget=inputs.budget(args, None),
         sandbox=args.sandbox,
-        engine=None if args.temporal is None else cluster.engine_at(args.temporal),
+        cluster=frontend,
         max_runs=args.max_runs,
         upgrade=args.upgrade,
     )
-    runner, place = Runner(terms), f"[{host}]" if ":" in host else host
+    supervisor = Supervisor(terms)
+    place = f"[{host}]" if ":" in host else host
     # With a token of the operator's, a proxy in front may pass on a name of its own.
     hosts = None if given else (*guards.LOOPBACK, place)
     app = create_service(
-        runner, tokens=tokens, hosts=hosts, max_body=args.max_body, grace=args.grace
+        supervisor, tokens=tokens, hosts=hosts, max_body=args.max_body, grace=args.grace
     )
     # What cannot be reached should fail here, and not in every request.
     args.store.run("-")
-    if terms.engine is not None:
-        wait(terms.engine._connect())  # noqa: SLF001 - no promise to users
+    if frontend is not None:
+        wait(frontend.connect())
     with server.listen(host, args.port) as listener:
-        note(f"Serving {args.flow} as {runner.name}, from {args.store.url}. Ctrl-C stops.")
+        note(f"Serving {args.flow} as {supervisor.ids.name}, from {args.store.url}. Ctrl-C stops.")
         address = f"http://{place}:{listener.getsockname()[1]}/"
         print(address if given else f"{address}?token={tokens[0]}", flush=True)
         server.serve(app, listener)

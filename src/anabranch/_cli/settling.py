@@ -7,8 +7,8 @@ import json
 from typing import Any, NoReturn
 
 from anabranch._cli.commands import Args, Commands, spell
-from anabranch._cli.output import note, say_json
-from anabranch._cli.reports import summary
+from anabranch._cli.output import note
+from anabranch._cli.reports import say_report
 from anabranch._run.run import Pending, Run, load_run
 from anabranch._text import count
 from anabranch.errors import NotFound, UsageError
@@ -89,7 +89,7 @@ def _chosen(args: Args, run: Run[Any], *, other: str) -> list[Pending]:
 
 def _report(args: Args, run: Run[Any]) -> None:
     if args.json:
-        say_json(summary(run))
+        say_report(run)
     if left := len(run.pending):
         note(f"Recorded, with {count(left, 'item')} left: {spell(args, 'show', run.id)}")
     else:

@@ -14,7 +14,7 @@ from hashlib import sha256
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from anabranch._cluster.messages import Branch, Job, Wait
+from anabranch._cluster.messages import Assignment, Branch, Wait
 
 WORKFLOW, ACTIVITY, SIGNAL = "anabranch", "anabranch-advance", "wake"
 TASK_TIMEOUT = timedelta(seconds=5)
@@ -26,7 +26,7 @@ _FIRST_LOOK, _RAREST_LOOK = 0.5, 60.0
 _LONG_HISTORY = 1000
 
 
-async def _advance(job: Job) -> Wait:
+async def _advance(job: Assignment) -> Wait:
     wait: Wait = await workflow.execute_activity(
         ACTIVITY,
         job,
@@ -48,7 +48,7 @@ class Driver:
         self._woken = True
 
     @workflow.run
-    async def run(self, job: Job) -> Wait:
+    async def run(self, job: Assignment) -> Wait:
         wait, job, look = job.wait, replace(job, wait=None), _FIRST_LOOK
         while True:
             looking = False
@@ -74,7 +74,7 @@ class Driver:
         with suppress(TimeoutError):
             await workflow.wait_condition(lambda: self._woken, timeout=seconds)
 
-    async def _run_branches(self, job: Job, branches: list[Branch]) -> None:
+    async def _run_branches(self, job: Assignment, branches: list[Branch]) -> None:
         places = {b.group: asyncio.Semaphore(b.limit or len(branches)) for b in branches}
         failed: set[str] = set()
 

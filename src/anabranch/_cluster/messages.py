@@ -30,7 +30,7 @@ class Wait:
 
 
 @dataclass
-class Job:
+class Assignment:
     """A run, or one branch of it."""
 
     run: str

@@ -14,7 +14,7 @@ from temporalio.worker import Worker
 from anabranch._bridge import in_thread
 from anabranch._cluster.catalog import Catalog
 from anabranch._cluster.driver import ACTIVITY, Driver
-from anabranch._cluster.messages import Job, Wait
+from anabranch._cluster.messages import Assignment, Wait
 from anabranch._cluster.stretches import Part, Sessions, Top
 from anabranch._flow.workflow import Workflow
 from anabranch._run import faults
@@ -26,7 +26,7 @@ from anabranch.stores._protocol import Store
 _GRACE = timedelta(seconds=20)
 
 
-def _idle(store: Store, job: Job) -> Wait | None:
+def _idle(store: Store, job: Assignment) -> Wait | None:
     """What a run waits for, if there is nothing for a worker to do."""
     try:
         run = StoredRun.load(job.run, store)
@@ -62,7 +62,7 @@ async def work(
     sessions = Sessions(store)
 
     @activity.defn(name=ACTIVITY)
-    async def advance(job: Job) -> Wait:
+    async def advance(job: Assignment) -> Wait:
         order = Order(flow, None, job.run, store, deps=deps, upgrade=upgrade)
         beating = asyncio.create_task(_beat(job.heartbeat / 4))
         try:

@@ -107,6 +107,7 @@ class StoredRun:
                 state = self.state
                 state.pending = ()
                 state.fault = None
+                state.refusal = None
                 ended: tuple[Status, bytes] = "cancelled", record.encode(state)
                 self.store.write(Batch(run=self.id, lease=lease, state=ended))
         finally:

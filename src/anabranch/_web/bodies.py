@@ -11,12 +11,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
 from anabranch._audit.report import Spent
-from anabranch._run import faults
-from anabranch._run.run import stored_of
-from anabranch._run.states import Topic as Kind
+from anabranch._run.states import Topic
+from anabranch._run.summary import Summary, output_of
 from anabranch._session.attachment import File
 from anabranch._session.session import Session, node_of
-from anabranch._web.runner import Runner, Snapshot
 from anabranch.errors import UsageError
 from anabranch.stores import Status
 
@@ -64,7 +62,10 @@ class Start(_Body):
         parts: list[str | File] = [self.prompt] if self.prompt else []
         for one in self.attachments:
             parts.append(File(one.decoded(one.name), media_type=one.media_type, name=one.name))
-        files = {p: c if isinstance(c, str) else c.decoded(p) for p, c in self.files.items()}
+        files = {
+            path: content if isinstance(content, str) else content.decoded(path)
+            for path, content in self.files.items()
+        }
         return Session(*parts, files=files or None, sandbox=sandbox)
 
 
@@ -101,7 +102,7 @@ class Pending:
     """Something that the run waits for. An answer, or changed arguments, must match `schema`."""
 
     id: str
-    kind: Kind
+    kind: Topic
     agent: str
     tool: str | None
     args: dict[str, Any] | None
@@ -135,32 +136,31 @@ class Run:
     result: Result | None
 
 
-def describe(runner: Runner, run: Snapshot) -> Run:
-    # The items before the status, or one that is settled in between leaves it paused for nothing.
-    items = [Pending(*[getattr(i, name) for name in Pending.__annotations__]) for i in run.pending]
-    status = runner.status(run)
-    refusal = runner.refusal(run)
-    fault = stored_of(run).state.fault if refusal is None else faults.capture(refusal)
+def describe(run: Summary) -> Run:
+    """It blocks, to read the result."""
+    pending = [
+        Pending(item.id, item.kind, item.agent, item.tool, item.args, item.question, item.schema)
+        for item in run.pending
+    ]
     return Run(
-        run.id,
-        status,
-        run.flow,
-        run.created.isoformat(),
-        run.usage,
-        None if fault is None else f"{fault.type.rpartition(':')[2]}: {fault.message}",
-        items,
-        _result(run.result, run.input) if status == "done" else None,
+        id=run.id,
+        status=run.status,
+        flow=run.state.flow,
+        created=run.created_at.isoformat(),
+        usage=run.usage,
+        error=run.error,
+        pending=pending,
+        result=None if run.result is None else _result(run.result, run.input),
     )
 
 
-def _result(session: Session[Any], given: Session) -> Result:
-    changed = node_of(session).tree.changes(node_of(given).tree)
-    changes = sorted((path, new is None) for path, _, new in changed)
+def _result(session: Session, given: Session) -> Result:
+    changes = list(node_of(session).tree.changes(node_of(given).tree))
     return Result(
-        session.id,
-        session.text,
-        json.loads(node_of(session).output_json or "null"),
-        [path for path, gone in changes if not gone],
-        [path for path, gone in changes if gone],
-        list(session.conflicts),
+        id=session.id,
+        text=session.text,
+        output=output_of(session),
+        changed=sorted(path for path, _, new in changes if new is not None),
+        deleted=sorted(path for path, _, new in changes if new is None),
+        conflicts=list(session.conflicts),
     )

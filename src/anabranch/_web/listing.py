@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch._audit.report import Spent
-from anabranch._audit.trace import Trace, failure
-from anabranch._run import record
+from anabranch._audit.trace import Trace
+from anabranch._run.journal.trails import Entry
 from anabranch._run.record import State
-from anabranch._run.run import Run
-from anabranch._run.states import Topic as Kind
-from anabranch._run.stored import status_of
+from anabranch._run.run import pending_of
+from anabranch._run.states import Topic
+from anabranch._run.stored import StoredRun
+from anabranch._run.summary import Outline, outline_of, summary_of
 from anabranch._session.step import Encoded, read_steps
 from anabranch._text import brief
 from anabranch.errors import StoreError
@@ -49,7 +50,7 @@ class Waiting:
     """A pending item, and the Session at which it waits."""
 
     id: str
-    kind: Kind
+    kind: Topic
     agent: str
     tool: str | None
     args: str | None
@@ -71,64 +72,77 @@ class Head:
     """The command that makes it go on."""
 
 
-def _listed(store: Store, rows: Sequence[RunRow]) -> list[Listed]:
-    states = [_state(row) for row in rows]
-    ids = list({state.input for state in states if state.input})
+def _outline(store: Store, row: RunRow) -> Outline:
+    try:
+        return outline_of(StoredRun(store, row))
+    except StoreError:  # opening the run says why
+        return Outline(row.id, row.status, row.created, row.usage, _UNREADABLE)
+
+
+def _prompts(store: Store, runs: Sequence[Outline]) -> dict[str | None, str]:
+    """By the id of the input."""
+    ids = list({run.state.input for run in runs if run.state.input})
     try:
         nodes = {id: Encoded(data) for id, data in store.read(ids).items()}
         steps = read_steps(nodes, reader(store), store)
     except StoreError:  # one damaged run must not hide the others
-        steps = {}
-    prompts = {id: brief(s.chunks[-1].text, 200) for id, s in steps.items() if s.chunks}
+        return {}
+    return {id: brief(step.chunks[-1].text, 200) for id, step in steps.items() if step.chunks}
+
+
+def _listed(store: Store, rows: Sequence[RunRow]) -> list[Listed]:
+    runs = [_outline(store, row) for row in rows]
+    prompts = _prompts(store, runs)
     return [
         Listed(
-            row.id,
-            state.flow,
-            row.status if state is _UNREADABLE else status_of(row),
-            prompts.get(state.input or "", ""),
-            row.created,
-            state.seconds,
-            row.usage,
+            id=run.id,
+            flow=run.state.flow,
+            status=run.status,
+            prompt=prompts.get(run.state.input, ""),
+            created=run.created,
+            seconds=run.state.seconds,
+            usage=run.usage,
         )
-        for row, state in zip(rows, states, strict=True)
+        for run in runs
     ]
-
-
-def _state(row: RunRow) -> State:
-    try:
-        return record.decode(row.data, State)
-    except StoreError:  # opening the run says why
-        return _UNREADABLE
 
 
 def listing(store: Store, search: str, limit: int) -> Listing:
-    rows, words = store.runs(), search.casefold().split()
+    rows = store.runs()
+    words = search.casefold().split()
     if not words:
         return Listing(_listed(store, rows[:limit]), len(rows))
-    texts = [(r, f"{r.id} {r.flow} {r.status} {r.prompt}".casefold()) for r in _listed(store, rows)]
-    found = [run for run, text in texts if all(word in text for word in words)]
+    found = [run for run in _listed(store, rows) if _mentions(run, words)]
     return Listing(found[:limit], len(found))
 
 
-def head(trace: Trace, run: Run) -> Head:
+def _mentions(run: Listed, words: list[str]) -> bool:
+    text = f"{run.id} {run.flow} {run.status} {run.prompt}".casefold()
+    return all(word in text for word in words)
+
+
+def head(trace: Trace, run: StoredRun) -> Head:
+    """`run` may be newer than the trace, so that what was just settled is gone at once."""
+    summary = summary_of(run)
     row = trace.row
-    pending = [
-        Waiting(
-            item.id,
-            item.kind,
-            item.agent,
-            item.tool,
-            (item._entry.record.info or {}).get("args"),  # noqa: SLF001 - the note
-            item.question,
-            item.schema,
-            trace.final(item._entry.record.input or ""),  # noqa: SLF001 - the note
-        )
-        for item in run.pending
-    ]
     return Head(
-        _listed(trace.store, [row])[0],
-        f"{row.status} {row.updated} {len(trace.entries)} {len(pending)}",
-        failure(trace.state),
-        pending,
-        shlex.join(["anabranch", "resume", run.id]),
+        run=_listed(trace.store, [row])[0],
+        version=f"{row.status} {row.updated} {len(trace.entries)} {len(summary.waiting)}",
+        error=summary.error,
+        pending=[_waiting(trace, note) for note in summary.waiting],
+        resume=shlex.join(["anabranch", "resume", run.id]),
+    )
+
+
+def _waiting(trace: Trace, note: Entry) -> Waiting:
+    item = pending_of(note, trace.store)
+    return Waiting(
+        id=item.id,
+        kind=item.kind,
+        agent=item.agent,
+        tool=item.tool,
+        args=(note.record.info or {}).get("args"),
+        question=item.question,
+        schema=item.schema,
+        node=trace.final(note.record.input or ""),
     )

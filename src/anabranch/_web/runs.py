@@ -9,10 +9,11 @@ from fastapi.security import HTTPBearer
 
 from anabranch._bridge import in_thread
 from anabranch._run.run import load_run
+from anabranch._serve.feed import Feed
+from anabranch._serve.supervisor import Full, KeyReused, Supervisor, Unavailable
 from anabranch._web import bodies
-from anabranch._web.feed import Feed
+from anabranch._web.events import frames
 from anabranch._web.replies import Problem, problem, reply
-from anabranch._web.runner import Full, Runner, Unavailable
 from anabranch.errors import Error, NotFound
 
 _Id = Annotated[str, Path(description="The run's id.")]
@@ -40,13 +41,23 @@ def _gives(media_type: str, schema: dict[str, Any]) -> dict[int | str, dict[str,
     return {200: {"content": {media_type: {"schema": schema}}}}
 
 
-def router(runner: Runner) -> APIRouter:
+def _try_later(status: int, refusal: Error) -> Response:
+    response = problem(status, str(refusal))
+    response.headers["retry-after"] = "1"
+    return response
+
+
+def router(supervisor: Supervisor) -> APIRouter:
     # The Guard checks the token. This only says so in the description.
     described = Depends(HTTPBearer(auto_error=False))
     routes = APIRouter(prefix="/runs", tags=["runs"], dependencies=[described])
 
     async def show(id: str, status: int = 200) -> Response:
-        return await in_thread(lambda: reply(bodies.describe(runner, runner.load(id)), status))
+        def build() -> Response:
+            summary = supervisor.summarise(supervisor.load(id))
+            return reply(bodies.describe(summary), status)
+
+        return await in_thread(build)
 
     @routes.post(
         "",
@@ -57,14 +68,19 @@ def router(runner: Runner) -> APIRouter:
     )
     async def start(body: bodies.Start, idempotency_key: _Key = None) -> Response:
         """Starts a run, and answers once it is on record. A repeated key answers 200."""
-        session = await in_thread(partial(body.session, runner.terms.sandbox))
+        session = await in_thread(partial(body.session, supervisor.terms.sandbox))
         try:
-            id, new = await runner.start(session, idempotency_key)
-        except (Full, Unavailable) as refusal:
-            response = problem(429 if isinstance(refusal, Full) else 503, str(refusal))
-            response.headers["retry-after"] = "1"
-            return response
-        response = await show(id, 201 if new else 200)
+            id, is_new = await supervisor.start(session, idempotency_key)
+        except Full as refusal:
+            return _try_later(429, refusal)
+        except Unavailable as refusal:
+            return _try_later(503, refusal)
+        except KeyReused as clash:
+            raise Error(
+                f"This Idempotency-Key started run {clash.run} with another body. Use a new key "
+                "for a new run."
+            ) from None
+        response = await show(id, 201 if is_new else 200)
         response.headers["location"] = f"/runs/{id}"
         return response
 
@@ -85,34 +101,29 @@ def router(runner: Runner) -> APIRouter:
         follow: Annotated[bool, Query(description="Whether to wait for more.")] = True,
     ) -> Response:
         """Server-sent events after `Last-Event-ID`, until the run is done, failed or cancelled."""
-        await in_thread(partial(runner.load, id))
-        frames = Feed(runner, id, last_event_id).frames(follow=follow)
-        return StreamingResponse(frames, media_type=_STREAM, headers={"x-accel-buffering": "no"})
+        await in_thread(partial(supervisor.load, id))  # a 404 must come before the stream begins
+        stream = frames(Feed(supervisor, id, last_event_id), follow=follow)
+        return StreamingResponse(stream, media_type=_STREAM, headers={"x-accel-buffering": "no"})
 
     @routes.post("/{id}/pending/{item}", operation_id="settle", response_model=bodies.Run)
     async def settle(
         id: _Id, item: str, word: Annotated[bodies.Word, Body(discriminator="action")]
     ) -> Response:
         """Settles something that the run waits for. It then goes on by itself."""
-        run = await in_thread(partial(runner.load, id))
+        run = await in_thread(partial(load_run, id, store=supervisor.store))
         if isinstance(word, bodies.Approve):
             await run.aapprove(item, args=word.args, by=word.by)
         elif isinstance(word, bodies.Reject):
             await run.areject(item, word.reason, by=word.by)
         else:
             await run.aanswer(item, word.value, by=word.by)
-        runner.carry_on(id)
-        runner.relay.wake(id)
+        supervisor.carry_on(id)
         return await show(id)
 
     @routes.post("/{id}/cancel", operation_id="cancel", status_code=202, response_model=bodies.Run)
     async def cancel(id: _Id) -> Response:
         """Ends a run for good. One that is running stops within a moment."""
-        run = await in_thread(partial(load_run, id, store=runner.store))
-        await run.acancel()
-        if await in_thread(lambda: run.status) == "done":
-            raise Error(f"Run {id} is already done, so there is nothing to cancel.")
-        runner.relay.wake(id)
+        await supervisor.cancel(id)
         return await show(id, 202)
 
     @routes.get(
@@ -123,9 +134,9 @@ def router(runner: Runner) -> APIRouter:
     )
     def file(id: _Id, path: str) -> Response:
         """A file of the run's result."""
-        run = runner.load(id)
-        if run.status != "done":
-            raise Error(f"Run {id} is {runner.status(run)}, so it has no files to give.")
+        run = supervisor.summarise(supervisor.load(id))
+        if run.result is None:
+            raise Error(f"Run {id} is {run.status}, so it has no files to give.")
         if (data := run.result.files.get(path)) is None:
             raise NotFound(f"The result of run {id} has no file {path[:300]!r}.")
         return Response(data, media_type=_BYTES, headers={"content-disposition": "attachment"})

@@ -14,6 +14,7 @@ from pydantic_core import from_json
 from anabranch._audit import blame, calls, evidence, lineage, why
 from anabranch._audit.trace import Trace
 from anabranch._run.run import load_run
+from anabranch._run.stored import StoredRun
 from anabranch._session.graph import Node
 from anabranch._web import details, listing
 from anabranch._web.replies import reply
@@ -27,7 +28,8 @@ class Traces:
     """The latest runs that were opened, so that each click does not read a whole run again."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._lock = store, threading.Lock()
+        self._store = store
+        self._lock = threading.Lock()
         self._kept: OrderedDict[str, tuple[Trace, float]] = OrderedDict()
 
     def get(self, run: str) -> Trace:
@@ -65,7 +67,8 @@ def _parsed(text: str) -> Any:
 
 
 def router(store: Store) -> APIRouter:
-    routes, traces = APIRouter(prefix="/viewer", tags=["viewer"]), Traces(store)
+    routes = APIRouter(prefix="/viewer", tags=["viewer"])
+    traces = Traces(store)
     # A run's id may hold slashes and dots, so it goes in the query and not in the path.
     Opened = Annotated[Trace, Depends(traces.get)]
 
@@ -80,7 +83,7 @@ def router(store: Store) -> APIRouter:
 
     @routes.get("/head", response_model=listing.Head)
     def get_head(trace: Opened) -> Response:
-        return reply(listing.head(trace, load_run(trace.id, store=store)))
+        return reply(listing.head(trace, StoredRun.load(trace.id, store)))
 
     @routes.post("/settle", status_code=204)
     def settle(word: Settlement) -> None:

@@ -13,7 +13,6 @@ from anabranch.stores._protocol import Store
 from anabranch.stores._transfer import reader
 
 _CALLS = frozenset({Kind.MODEL, Kind.TOOL, Kind.STEP, Kind.MEMORY, Kind.ASK, Kind.SLEEP, Kind.MCP})
-_PARTS_OF_A_COMMIT = ("plan", "related")
 
 _STATE_AFTER = {
     Stage.PENDING: EffectState.PENDING,
@@ -42,8 +41,8 @@ class Entry(NamedTuple):
     def is_call(self) -> bool:
         """Whether it is the result of something that a user would say the run did."""
         item = self.record
-        is_part = item.kind is Kind.MEMORY and item.name in _PARTS_OF_A_COMMIT
-        return self.is_result and item.kind in _CALLS and not is_part
+        only_plans_a_commit = item.kind is Kind.MEMORY and item.name == "plan"
+        return self.is_result and item.kind in _CALLS and not only_plans_a_commit
 
     def key_in(self, phase: Phase) -> str:
         """The key of the same effect's row in another phase."""

@@ -16,6 +16,8 @@ _KEPT = 4096
 
 
 class Follower:
+    """What one client has yet to hear."""
+
     def __init__(self) -> None:
         self.pieces: deque[tuple[float, Event]] = deque(maxlen=_KEPT)
         self.stale = True
@@ -23,11 +25,14 @@ class Follower:
         self.woken = asyncio.Event()
 
     def until(self, moment: float) -> Iterator[Event]:
+        """Takes the pieces that had arrived by then."""
         while self.pieces and self.pieces[0][0] <= moment:
             yield self.pieces.popleft()[1]
 
 
 class Relay:
+    """Any event other than a piece only wakes the followers, who then read the store."""
+
     def __init__(self) -> None:
         self._followers: dict[str, set[Follower]] = {}
         self.closed = False
@@ -39,7 +44,8 @@ class Relay:
 
     @contextmanager
     def follow(self, run: str) -> Iterator[Follower]:
-        group, follower = self._followers.setdefault(run, set()), Follower()
+        follower = Follower()
+        group = self._followers.setdefault(run, set())
         group.add(follower)
         try:
             yield follower

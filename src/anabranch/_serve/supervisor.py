@@ -1,0 +1,260 @@
+"""Starts a service's runs, keeps them going, and says how they stand."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from anabranch._bridge import in_thread, stop
+from anabranch._run import faults
+from anabranch._run.events import Event
+from anabranch._run.execution import Execution
+from anabranch._run.order import Order
+from anabranch._run.start import Options, plan
+from anabranch._run.stored import StoredRun
+from anabranch._run.summary import Summary, summary_of
+from anabranch._secrets import scrub
+from anabranch._serve.host import ServerHost
+from anabranch._serve.lookout import Lookout, Watched, warn
+from anabranch._serve.relay import Relay
+from anabranch._serve.terms import RunIds, Terms
+from anabranch._session.session import Session, node_of
+from anabranch.errors import Diverged, Error, RunBusy, StoreError, UsageError
+
+_TICK_SECONDS = 0.05
+_LOOKS_FOR_A_RIVALS_RECORD = 40
+
+
+class Full(Error):
+    """As many runs are going as are allowed."""
+
+
+class Unavailable(Error):
+    """No run can be started just now."""
+
+
+class KeyReused(Error):
+    """A key has already started a run with another input."""
+
+    def __init__(self, run: str) -> None:
+        super().__init__(f"This key started run {run} with another input.")
+        self.run = run
+
+
+@dataclass
+class _Stint:
+    """One time that this server works on a run."""
+
+    task: asyncio.Task[None] = field(init=False)
+    opened: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the run is on record, or the stint has ended."""
+    obstacle: BaseException | None = None
+    """What ended it before the run was known to be on record."""
+
+
+class Supervisor:
+    """It belongs to one event loop. `load` and `summarise` block, and may be called anywhere."""
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self.store = terms.store
+        self.ids = RunIds(terms)
+        self.relay = Relay()
+        self.stopping = False
+        self._slots = asyncio.Semaphore(terms.max_runs)
+        self._stints: dict[str, _Stint] = {}
+        self._lookout = Lookout(terms, own=self.ids, busy=self._stints)
+
+    # Reading
+
+    def load(self, id: str) -> StoredRun:
+        return StoredRun.load(id, self.store)
+
+    def summarise(self, run: StoredRun) -> Summary:
+        """A run that is about to go on by itself is running, as far as a client need know."""
+        # The items before the news, or one that is settled in between leaves it paused for nothing.
+        summary = summary_of(run)
+        if (fault := summary.fault or self._lookout.refusal_at(run.row)) is not None:
+            return replace(summary, fault=fault)
+        is_looked_after = run.id in self.ids or summary.state.engine is not None
+        is_due = summary.status == "interrupted" or run.has_news
+        return replace(summary, status="running") if is_looked_after and is_due else summary
+
+    def has_refused(self, run: StoredRun) -> bool:
+        """Whether this server's code could not go on with it, which its row does not show."""
+        return self._lookout.refusal_at(run.row) is not None
+
+    async def unreachable(self) -> str | None:
+        """The part that runs need and that does not answer: `store` or `cluster`."""
+        try:
+            await in_thread(partial(self.store.run, "-"))
+        except Exception:
+            return "store"
+        try:
+            if self.terms.cluster is not None:
+                await self.terms.cluster.check_health()
+        except Exception:
+            return "cluster"
+        return None
+
+    # Starting
+
+    async def start(self, session: Session, key: str | None) -> tuple[str, bool]:
+        """Returns once the run is on record: its id, and whether this call made it.
+
+        A key that is given again gets the same run, from any server of this name.
+        """
+        id = self.ids.make(key)
+        is_recorded = key is not None and await self._is_recorded(id)
+        is_new = not is_recorded and await self._record(id, session)
+        if key is not None:
+            await in_thread(partial(self._check_same_input, id, session))
+        return id, is_new
+
+    async def _is_recorded(self, id: str) -> bool:
+        return await in_thread(partial(self.store.run, id)) is not None
+
+    async def _record(self, id: str, session: Session) -> bool:
+        """Waits until the run is on record, and says whether that was this call's doing."""
+        is_first = id not in self._stints
+        if is_first:
+            self._admit()
+            self._launch(id, session)
+        stint = self._stints[id]
+        await stint.opened.wait()
+        if stint.obstacle is not None:
+            await self._await_record(id, stint.obstacle)
+        had_a_rival = isinstance(stint.obstacle, RunBusy | UsageError)
+        return is_first and not had_a_rival
+
+    def _admit(self) -> None:
+        if self.stopping:
+            raise Unavailable("The server is stopping, and starts no more runs.")
+        if len(self._stints) >= self.terms.max_runs:
+            raise Full(f"The server is at its limit of {self.terms.max_runs} runs at once.")
+
+    async def _await_record(self, id: str, obstacle: BaseException) -> None:
+        """Another server may have the same key. And what is on record will be run regardless."""
+        if not isinstance(obstacle, StoreError):
+            looks = _LOOKS_FOR_A_RIVALS_RECORD if isinstance(obstacle, RunBusy) else 1
+            for _ in range(looks):
+                if await self._is_recorded(id):
+                    return
+                await asyncio.sleep(_TICK_SECONDS)
+        raise Unavailable(f"The run was not started. {scrub(faults.describe(obstacle))}")
+
+    def _check_same_input(self, id: str, session: Session) -> None:
+        # Not by the Sessions' ids, which cover the sandbox, and that may have changed since.
+        first = summary_of(self.load(id)).input
+        has_same_files = node_of(first).tree.id == node_of(session).tree.id
+        if not (has_same_files and first.chunks == session.chunks):
+            raise KeyReused(id)
+
+    # Steering
+
+    def carry_on(self, id: str) -> None:
+        """Acts at once on something that was settled, which the next look would also find."""
+        self._resume(id)
+        self.relay.wake(id)
+
+    async def cancel(self, id: str) -> None:
+        run = await in_thread(partial(self.load, id))
+        await in_thread(run.cancel)
+        await in_thread(run.refresh)
+        if run.status == "done":
+            raise Error(f"Run {id} is already done, so there is nothing to cancel.")
+        self.relay.wake(id)
+
+    async def watch(self) -> None:
+        """Resumes whatever of ours was interrupted or has been settled, until cancelled."""
+        await self._lookout.keep(self._resume)
+
+    async def drain(self, hurry: asyncio.Event, grace: float) -> None:
+        """Starts nothing more, lets runs go on for a while, and then interrupts those left."""
+        self.stopping = True
+        deadline = time.monotonic() + grace
+        while self._stints and time.monotonic() < deadline and not hurry.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(hurry.wait(), _TICK_SECONDS)
+        await stop({stint.task for stint in self._stints.values()})
+        self.relay.close()
+
+    # Executing
+
+    def _resume(self, id: str) -> None:
+        if id in self.ids and id not in self._stints and not self.stopping:
+            self._launch(id, None)
+
+    def _launch(self, id: str, session: Session | None) -> None:
+        stint = _Stint()
+        self._stints[id] = stint
+
+        def ended(_: object) -> None:
+            del self._stints[id]
+            if not stint.opened.is_set():
+                stint.obstacle = stint.obstacle or Unavailable("The server is stopping.")
+                stint.opened.set()
+            self.relay.wake(id)
+
+        work = self._work(id, session, stint, self._lookout.watch(id))
+        # A context of its own, so that the run inherits nothing from the client's request.
+        stint.task = asyncio.create_task(work, context=Context())
+        stint.task.add_done_callback(ended)
+
+    async def _work(
+        self, id: str, session: Session | None, stint: _Stint, watched: Watched
+    ) -> None:
+        def on_event(event: Event) -> None:
+            stint.opened.set()
+            self.relay.hear(event)
+
+        earlier_refusal = watched.refusal
+        try:
+            async with self._slots:
+                if session is None and self.stopping:
+                    return
+                await self._advance(self._order(id, session, on_event), watched)
+        except BaseException as error:  # even SystemExit, which must not take the other runs along
+            if not stint.opened.is_set():
+                stint.obstacle = error
+            watched.back_off()
+            is_no_fault = isinstance(error, RunBusy | asyncio.CancelledError)
+            was_logged = earlier_refusal is not None and watched.refusal == earlier_refusal
+            if not (is_no_fault or was_logged):
+                self._report(id, error)
+        else:
+            watched.rest = 0.0
+            stint.opened.set()
+
+    def _order(self, id: str, session: Session | None, on_event: Callable[[Event], None]) -> Order:
+        terms = self.terms
+        options = Options(id=id, store=self.store, upgrade=terms.upgrade, on_event=on_event)
+        if session is not None:  # a run keeps those that it started with
+            options["model"] = terms.model
+            options["budget"] = terms.budget
+        return plan(terms.flow, session, options)
+
+    async def _advance(self, order: Order, watched: Watched) -> None:
+        if self.terms.cluster is not None:
+            await self.terms.cluster.submit(order)
+            watched.submitted = True
+            return
+        host = ServerHost(self._stints)
+        try:
+            await Execution(order, host).run()
+        finally:
+            watched.refusal = host.refusal
+        if not host.took_over:
+            raise RunBusy(f"Another process has just finished run {order.id}.")
+
+    def _report(self, id: str, error: BaseException) -> None:
+        # The error's own advice comes after the differences, where a line of the log has ended.
+        if isinstance(error, Diverged) and not self.terms.upgrade:
+            warn(f"Run {id} was begun under other code, and needs --upgrade", error)
+        else:
+            warn(f"Run {id} stopped", error)
