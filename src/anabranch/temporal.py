@@ -16,7 +16,7 @@ from anabranch._run.start import Options, plan
 from anabranch._run.stored import StoredRun, StoreSpec
 from anabranch._session.graph import MAIN
 from anabranch._session.session import Session
-from anabranch.errors import StoreError, UsageError
+from anabranch.errors import Diverged, StoreError, UsageError
 from anabranch.stores import open_store
 
 __all__ = ["Temporal"]
@@ -73,7 +73,8 @@ class Temporal:
         state = run.state
         if (fault := state.fault or state.refusal) is not None:
             error = faults.revive(fault)
-            error.add_note(how_to_resume(run.id, state))
+            if not isinstance(error, Diverged):  # which names the way on itself
+                error.add_note(how_to_resume(run.id, state))
             raise error
         return Run(run, typed=True)
 

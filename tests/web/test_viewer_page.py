@@ -223,6 +223,25 @@ def test_it_follows_a_run_and_settles_what_is_pending(visit, store, elsewhere):
     expect(page.locator(".item.result .label")).to_have_text("publish")
 
 
+def test_calls_that_older_code_made_are_marked(visit, store, elsewhere):
+    def upgraded():
+        def flow(prompt):
+            writer = ab.Agent(prompt, name="writer")
+            return ab.workflow(lambda session: writer(ab.ask(writer(session), "And now?")))
+
+        model = audited.priced(lambda instructions, messages: instructions)
+        run = ab.run(flow("Old."), ab.Session("Go."), store=store, model=model)
+        run.answer(run.pending[0].id, "More.")
+        return ab.run(flow("New."), id=run.id, store=store, upgrade=True)
+
+    page = visit(run=elsewhere.submit(upgraded).result().id)
+    for title, text, marks in ("Before the upgrade", "Old.", 1), ("Since the upgrade", "New.", 0):
+        calls = tab(page, "Usage").locator("section", has_text=title)
+        calls.get_by_role("link", name="writer").click()
+        expect(page.locator(".body .turn")).to_contain_text(text)
+        expect(page.locator(".chip", has_text="Before the upgrade")).to_have_count(marks)
+
+
 def test_hostile_text_stays_text(visit, store, elsewhere):
     run = elsewhere.submit(audited.hostile, store).result()
     answer = next(node.id for node in audit.lineage(run).nodes if node.op == "answer")

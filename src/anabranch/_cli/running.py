@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
-from typing import Any, TextIO
+from typing import Any
 
 from anabranch._cli import asking, cluster, failures, inputs
 from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, add_upgrade_flag, spell
@@ -18,15 +18,16 @@ from anabranch._cli.output import note, say, say_json
 from anabranch._cli.reports import describe_pending, report, say_report, summarise
 from anabranch._flow.workflow import Workflow
 from anabranch._run import start
+from anabranch._run.divergence import way_on
 from anabranch._run.events import Event
 from anabranch._run.order import run_id
 from anabranch._run.record import State
-from anabranch._run.run import Run, load_run, stored_of
-from anabranch._run.stored import FINISHED
+from anabranch._run.run import Run, load_run
+from anabranch._run.stored import FINISHED, StoredRun
 from anabranch._session.session import Session, node_of
 from anabranch._session.usage import Usage
 from anabranch._text import count
-from anabranch.errors import Error, UsageError
+from anabranch.errors import Diverged, Error, UsageError
 from anabranch.progress import Progress
 
 _FLOW = "file.py:Name or module:Name"
@@ -92,11 +93,10 @@ def resume(args: Args) -> int:
 
 
 def rerun(args: Args) -> int:
-    id, earlier = run_id(args.new_id), load_run(args.id, store=args.store)
-    if (
-        args.store.run(id)
-        and stored_of(load_run(id, store=args.store)).refresh().state.reuse != earlier.id
-    ):
+    id = run_id(args.new_id)
+    earlier = load_run(args.id, store=args.store)
+    existing = _recorded(args, id)
+    if existing is not None and existing.reuse != earlier.id:
         raise UsageError(f"There is already a run {id}. Give the new one another --id.")
     with _stdout_kept(args):
         flow = flow_of(earlier, args.flow)
@@ -106,7 +106,7 @@ def rerun(args: Args) -> int:
 
 def replay(args: Args) -> int:
     stored = load_run(args.id, store=args.store)
-    with _stdout_kept(args):
+    with _stdout_kept(args), _advice_spelled(args, args.id):
         replayed = start.replay(flow_of(stored, args.flow), args.id, store=args.store)
     note(f"Run {args.id} was replayed from its record, with no model or tool.")
     return _conclude(args, replayed)
@@ -120,8 +120,14 @@ def cancel(args: Args) -> int:
     if args.json:
         say_report(stored)
     else:
-        say(f"Run {stored.id} {'is stopping' if stored.status == 'running' else 'is cancelled'}.")
+        how = "stopping" if stored.status == "running" else "cancelled"
+        say(f"Run {stored.id} is {how}.")
     return DONE
+
+
+def _recorded(args: Args, id: str) -> State | None:
+    row = args.store.run(id)
+    return None if row is None else StoredRun(args.store, row).state
 
 
 def _stdout_kept(args: Args) -> AbstractContextManager[object]:
@@ -143,50 +149,94 @@ def _terminated_gently() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+@contextmanager
+def _advice_spelled(args: Args, id: str) -> Iterator[None]:
+    """Makes the advice of a `Diverged` a command to copy. The library's knows none of our flags."""
+    try:
+        yield
+    except Diverged as error:
+        differences, _, advice = str(error).rpartition("\n")
+        flags = _flags_given(args)
+        if advice == way_on(id, finished=True):
+            command = spell(args, "rerun", id, *flags)
+            advice = f"To keep what is unchanged and compute the rest: {command}"
+            error.args = (f"{differences}\n{advice}",)
+        elif advice == way_on(id, finished=False):
+            command = spell(args, "resume", id, *flags, "--upgrade")
+            advice = f"To keep what has happened and go on under this code: {command}"
+            error.args = (f"{differences}\n{advice}",)
+        raise
+
+
+def _flags_given(args: Args) -> list[str]:
+    """A run that diverged has recorded none of these, so they must be given again."""
+    flags: list[str] = []
+    for name in ("flow", "model", "temporal"):
+        if value := getattr(args, name, None):
+            flags += [f"--{name}", value]
+    for name, limit in getattr(args, "budget", None) or ():
+        flags += ["--budget", f"{name}={'none' if limit is None else limit}"]
+    return flags
+
+
+class _Display:
+    """Shows a run's events, as progress or as JSON."""
+
+    def __init__(self, args: Args) -> None:
+        self._prints_events = args.events
+        self._stdout = sys.stdout  # as it is before the workflow's own printing is turned aside
+        self._progress = Progress()
+        self.has_started = False
+
+    def shown(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._prints_events else self._progress
+
+    def __call__(self, event: Event) -> None:
+        self.has_started = True
+        if self._prints_events:
+            print(json.dumps(json.loads(event.to_json())), file=self._stdout, flush=True)
+        else:
+            self._progress(event)
+
+
 def _execute(
     args: Args, flow: Workflow[Any], session: Session | None, id: str, **options: Any
 ) -> int:
     """Runs until the end, or until it waits for something that nobody settles here."""
-    recorded = (
-        stored_of(load_run(id, store=args.store)).refresh().state if args.store.run(id) else State()
-    )
-    options |= {"model": inputs.model(args), "budget": inputs.budget(args, recorded.budget)}
-    if address := args.temporal or recorded.engine:
+    recorded = _recorded(args, id)
+    state = recorded or State()
+    options["model"] = inputs.model(args)
+    options["budget"] = inputs.budget(args, state.budget)
+    if address := args.temporal or state.engine:
         options["engine"] = cluster.engine_at(address)
-    stdout, started = sys.stdout, False
+    display = _Display(args)
     postponed: set[str] = set()
-
-    def on_event(event: Event) -> None:
-        nonlocal started
-        started = True
-        _print_event(event, stdout) if args.events else progress(event)
-
     try:
         while True:
-            shown = nullcontext(Progress()) if args.events else Progress()
-            with _stdout_kept(args), _terminated_gently(), shown as progress:
-                ran = start.run(
-                    flow, session, id=id, store=args.store, on_event=on_event, **options
-                )
+            with (
+                _stdout_kept(args),
+                _terminated_gently(),
+                _advice_spelled(args, id),
+                display.shown(),
+            ):
+                ran = start.run(flow, session, id=id, store=args.store, on_event=display, **options)
             if not (ran.status == "paused" and asking.settle_inline(ran, postponed)):
                 break
     except (Exception, KeyboardInterrupt, SystemExit) as error:
-        if not started or failures.reader_left(error):
+        if not display.has_started or failures.reader_left(error):
             raise
-        return _stopped(args, id, error)
+        return _stopped(args, id, error, was_resumed=recorded is not None)
     return _conclude(args, ran)
 
 
-def _print_event(event: Event, stdout: TextIO) -> None:
-    print(json.dumps(json.loads(event.to_json())), file=stdout, flush=True)
-
-
-def _stopped(args: Args, id: str, error: BaseException) -> int:
+def _stopped(args: Args, id: str, error: BaseException, *, was_resumed: bool) -> int:
     # The library's own advice knows nothing of --store.
     notes = getattr(error, "__notes__", [])
     notes[:] = [line for line in notes if not line.startswith(f"In run {id}.")]
     code = failures.report(error)
-    note(f"The work so far is kept. To go on: {spell(args, 'resume', id)}")
+    would_stop_again = was_resumed and isinstance(error, Diverged)
+    if not would_stop_again:
+        note(f"The work so far is kept. To go on: {spell(args, 'resume', id)}")
     if args.json:
         say_report(load_run(id, store=args.store))
     return code if code == failures.INTERRUPTED else FAILED

@@ -1,4 +1,9 @@
-"""The stretches of a cluster run: handing it over, then its top or a branch on a worker."""
+"""The stretches of a cluster run: handing it over, then its top or a branch on a worker.
+
+Temporal gives work out again whenever it raises, for ever. So a stretch raises only for a trouble
+of the worker, which another try can mend. What the run's own code raised is recorded, and the
+stretch returns a `Wait`.
+"""
 
 from __future__ import annotations
 
@@ -27,10 +32,10 @@ from anabranch._run.record import State
 from anabranch._run.scope import Dispatcher, Group, Paused, Scope
 from anabranch._run.stored import FINISHED, StoredRun
 from anabranch._run.watch import Watch
+from anabranch._serve.logs import warn_of_stop
 from anabranch._session.decoding import load_graph
 from anabranch._session.graph import Node
 from anabranch._session.session import Session, session_of, with_owner
-from anabranch._text import one_line
 from anabranch.errors import RunBusy, StoreError
 from anabranch.models._model import ITS_KEY
 from anabranch.stores._protocol import Lease, RunRow, Status, Store
@@ -74,20 +79,43 @@ async def hand_over(order: Order, address: str) -> StoredRun:
     return await in_thread(load)
 
 
+class Refusals:
+    """The runs that this worker's code cannot go on with. It would only fail the same way again.
+
+    An upgrade gives a run another generation, which this code may fit.
+    """
+
+    def __init__(self) -> None:
+        self._generations: set[tuple[str, int]] = set()
+
+    def add(self, id: str, state: State, error: Exception) -> None:
+        if (id, state.generation) not in self._generations:
+            self._generations.add((id, state.generation))
+            warn_of_stop(_log, id, error)
+
+    def cover(self, run: StoredRun) -> bool:
+        """Whoever submits a run again, perhaps with `upgrade`, clears its `refusal`."""
+        state = run.state
+        is_still_refused = state.refusal is not None and not run.row.cancel
+        return is_still_refused and (run.id, state.generation) in self._generations
+
+
 class Top(Host):
     """A worker that runs the run's own workflow, as far as it gets without waiting."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, refusals: Refusals) -> None:
         self._catalog = catalog
+        self._refusals = refusals
         self._suspender: Suspender | None = None
         self._wait: Wait | None = None
 
     async def advance(self, order: Order) -> Wait:
         try:
             run = await Execution(order, self).run()
-        except Exception:
+        except Exception as error:
             if self._wait is None or not self._wait.failed:
                 raise
+            warn_of_stop(_log, order.id, error)
             return self._wait
         return self._wait or Wait(person=await in_thread(lambda: run.status == "paused"))
 
@@ -120,10 +148,10 @@ class Top(Host):
         if not ending.changes_nothing:
             self._wait = Wait(failed=True)
             return None
-        _log.warning("Run %s: %s", ending.context.id, one_line(faults.describe(error), 1000))
         # It has no earlier status to go back to, and its submitter may be waiting to hear.
         if state.pending:  # a worker with other code may come
             state.refusal = faults.capture(error)
+            self._refusals.add(ending.context.id, state, error)
             return "paused"
         state.fault = faults.capture(error)
         self._wait = Wait(failed=True)
@@ -199,7 +227,8 @@ class Part:
         branch = self._branch
         top = Scope(context, branch.group)
         top.depth = branch.group.count("/")
-        top.dispatcher = self._suspender = Suspender(context, self._catalog, branch.scope)
+        self._suspender = Suspender(context, self._catalog, branch.scope)
+        top.dispatcher = self._suspender
         scope = Scope(context, branch.scope, top, paths.split(branch.scope)[1])
         scope.find_place()
         work = partial(self._work, scope, with_owner(session, context.liveness))

@@ -15,7 +15,7 @@ from anabranch._bridge import in_thread
 from anabranch._cluster.catalog import Catalog
 from anabranch._cluster.driver import ACTIVITY, Driver
 from anabranch._cluster.messages import Assignment, Wait
-from anabranch._cluster.stretches import Part, Sessions, Top
+from anabranch._cluster.stretches import Part, Refusals, Sessions, Top
 from anabranch._flow.workflow import Workflow
 from anabranch._run import faults
 from anabranch._run.order import Order
@@ -26,7 +26,7 @@ from anabranch.stores._protocol import Store
 _GRACE = timedelta(seconds=20)
 
 
-def _idle(store: Store, job: Assignment) -> Wait | None:
+def _idle(store: Store, job: Assignment, refusals: Refusals) -> Wait | None:
     """What a run waits for, if there is nothing for a worker to do."""
     try:
         run = StoredRun.load(job.run, store)
@@ -39,7 +39,10 @@ def _idle(store: Store, job: Assignment) -> Wait | None:
         ) from None
     if run.status == "failed":  # only a person's resume tries it again
         return Wait(failed=True)
-    return Wait(person=True) if run.status == "paused" and not run.has_news else None
+    can_go_on = run.has_news and not refusals.cover(run)
+    if run.status == "paused" and not can_go_on:
+        return Wait(person=True)
+    return None
 
 
 async def _beat(seconds: float) -> None:
@@ -60,6 +63,7 @@ async def work(
     """Works until it is cancelled. Work under way then has a while to finish."""
     catalog = Catalog(flow)
     sessions = Sessions(store)
+    refusals = Refusals()
 
     @activity.defn(name=ACTIVITY)
     async def advance(job: Assignment) -> Wait:
@@ -68,8 +72,8 @@ async def work(
         try:
             if job.branch is not None:
                 return await Part(order, catalog, sessions, job.branch).advance()
-            idle = await in_thread(partial(_idle, store, job))
-            return idle or await Top(catalog).advance(order)
+            idle = await in_thread(partial(_idle, store, job, refusals))
+            return idle or await Top(catalog, refusals).advance(order)
         except Exception as error:
             raise ApplicationError(faults.describe(error)) from None
         finally:

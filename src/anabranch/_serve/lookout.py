@@ -17,13 +17,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from anabranch._bridge import in_thread
-from anabranch._run import faults
 from anabranch._run.record import Fault
 from anabranch._run.stored import FINISHED, StoredRun
-from anabranch._secrets import scrub
 from anabranch._serve.host import Refusal
+from anabranch._serve.logs import warn
 from anabranch._serve.terms import RunIds, Terms
-from anabranch._text import one_line
 from anabranch.errors import NotFound, StoreError
 from anabranch.stores import RunRow
 
@@ -102,7 +100,7 @@ class Lookout:
                 is_troubled = False
             except Exception as error:
                 if not is_troubled:
-                    warn("The store cannot be read", error)
+                    warn(log, "The store cannot be read", error)
                 is_troubled = True
             await asyncio.sleep(pause)
 
@@ -161,7 +159,3 @@ class Lookout:
 
 def _rest_after(began: float, least: float) -> float:
     return max(least, _RESTS_PER_WORK * (time.monotonic() - began))
-
-
-def warn(what: str, error: BaseException) -> None:
-    log.warning("%s: %s", what, one_line(scrub(faults.describe(error)), 500))

@@ -20,11 +20,12 @@ from anabranch._run.stored import StoredRun
 from anabranch._run.summary import Summary, summary_of
 from anabranch._secrets import scrub
 from anabranch._serve.host import ServerHost
-from anabranch._serve.lookout import Lookout, Watched, warn
+from anabranch._serve.logs import warn_of_stop
+from anabranch._serve.lookout import Lookout, Watched, log
 from anabranch._serve.relay import Relay
 from anabranch._serve.terms import RunIds, Terms
 from anabranch._session.session import Session, node_of
-from anabranch.errors import Diverged, Error, RunBusy, StoreError, UsageError
+from anabranch.errors import Error, RunBusy, StoreError, UsageError
 
 _TICK_SECONDS = 0.05
 _LOOKS_FOR_A_RIVALS_RECORD = 40
@@ -226,7 +227,7 @@ class Supervisor:
             is_no_fault = isinstance(error, RunBusy | asyncio.CancelledError)
             was_logged = earlier_refusal is not None and watched.refusal == earlier_refusal
             if not (is_no_fault or was_logged):
-                self._report(id, error)
+                warn_of_stop(log, id, error)
         else:
             watched.rest = 0.0
             stint.opened.set()
@@ -251,10 +252,3 @@ class Supervisor:
             watched.refusal = host.refusal
         if not host.took_over:
             raise RunBusy(f"Another process has just finished run {order.id}.")
-
-    def _report(self, id: str, error: BaseException) -> None:
-        # The error's own advice comes after the differences, where a line of the log has ended.
-        if isinstance(error, Diverged) and not self.terms.upgrade:
-            warn(f"Run {id} was begun under other code, and needs --upgrade", error)
-        else:
-            warn(f"Run {id} stopped", error)

@@ -1,7 +1,17 @@
 // The tabs about the whole run. Each takes `ask`, which reads a route, and gives its content.
 
 import { link, place } from "./api.js";
-import { blame, branch, changes, figures, memory, omission, section, step } from "./blocks.js";
+import {
+  BEFORE_UPGRADE,
+  blame,
+  branch,
+  changes,
+  figures,
+  memory,
+  omission,
+  section,
+  step,
+} from "./blocks.js";
 import { count, duration, empty, h, icon, money, number, paged, spent, tokens } from "./dom.js";
 
 async function why(ask) {
@@ -99,11 +109,14 @@ async function usage(ask) {
     ...call,
     name: `${call.branch} · ${call.kind === "model" ? call.agent.split(".").at(-1) : call.name || call.kind}`,
   }));
+  const old = named.filter((call) => call.before_upgrade);
+  const current = named.filter((call) => !call.before_upgrade);
   return [
     figures([["Requests", number(all.requests)], ...usageFigures(all)]),
     table("By agent", agents),
     table("By branch", branches),
-    table("Calls, in order", named),
+    old.length > 0 && table(BEFORE_UPGRADE, old),
+    table(old.length ? "Since the upgrade" : "Calls, in order", current),
   ];
 }
 

@@ -12,6 +12,8 @@ const HUES = {
   memory: "memory",
 };
 
+export const BEFORE_UPGRADE = "Before the upgrade";
+
 export const section = (title, ...content) => h("section", h("h3", title), content);
 export const branch = (name, role) => h("span.chip", { class: role, title: name }, clip(name, 34));
 export const figures = (pairs) =>

@@ -3,6 +3,7 @@
 import { link } from "./api.js";
 import { usageFigures } from "./answers.js";
 import {
+  BEFORE_UPGRADE,
   badge,
   branch,
   call,
@@ -34,6 +35,7 @@ async function what(ask, node, detail) {
   const merged = (parent) =>
     h("a", { href: link({ node: parent.id }) }, branch(parent.branch, parent.role));
   return [
+    made?.before_upgrade && h(".chips", h("span.chip", BEFORE_UPGRADE)),
     made &&
       figures([
         [made.reused ? "Reused" : "Took", duration(made.seconds)],

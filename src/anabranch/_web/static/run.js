@@ -139,7 +139,7 @@ export function runPage(run, bar, main, signal) {
     const flags = new Map(
       head.pending.slice(0, PENDING_SHOWN).map(({ node }) => [node, "waiting"]),
     );
-    const failed = head.error && lineage.nodes.findLast((node) => node.failed);
+    const failed = head.run.status === "failed" && lineage.nodes.findLast((node) => node.failed);
     if (failed) flags.set(failed.id, "failed");
     if (lineage.result) flags.set(lineage.result, "result");
     fill(bar, heading(head, lineage.nodes));

@@ -1,6 +1,7 @@
 // What ran when: a row for each branch. It is a canvas, since there may be 100,000 calls.
 
 import { link } from "./api.js";
+import { BEFORE_UPGRADE } from "./blocks.js";
 import { clip, duration, fill, h, spent, tokens, visible } from "./dom.js";
 
 const [LABELS, AXIS, RIGHT, TALLEST] = [150, 20, 20, 20];
@@ -101,6 +102,7 @@ export class Timeline {
     const facts = call && [
       call.branch,
       call.name,
+      call.before_upgrade && BEFORE_UPGRADE,
       duration(call.seconds),
       tokens(call.usage) && spent(call.usage),
     ];
