@@ -23,6 +23,7 @@ _PLUMBING = (
     "anabranch._run.scope",
     "anabranch._run.start",
     "anabranch._run.turns",
+    "anabranch._run.upgrading",
     "anabranch._run.watch",
 )
 """Modules that only pass a call along."""

@@ -159,7 +159,7 @@ class Deployed(Pinned):
 
     async def forward(self, session):
         try:
-            session = await self.helper.acall(session)
+            (session,) = await self.helper.amap([session])
             trouble("deployed", KeyError("key"))
         finally:
             session = await notify.acall(session)

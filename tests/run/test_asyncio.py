@@ -242,4 +242,87 @@ def test_changed_code_that_no_longer_stops_a_stopped_call_does_not_hang(monkeypa
 
         return ab.workflow(forward)
 
-    assert ab.run(flow(None), id=settle(ab.run(flow(0.1), GO))).status == "done"
+    id = settle(ab.run(flow(0.1), GO))
+    for attempt in (ab.run, ab.replay):
+        with pytest.raises(ab.Diverged, match="no longer awaits or cancels"):
+            attempt(flow(None), id=id)
+    assert ab.run(flow(None), id=id, upgrade=True).status == "done"
+
+
+def test_a_timer_that_began_before_earlier_calls_is_waited_out(monkeypatch):
+    monkeypatch.setattr("anabranch._run.turns.PATIENCE_SECONDS", 0.5)
+
+    async def flow(session):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1.5):
+                session = await slow_agent(1.3, "first").acall(session)
+                session = await slow_agent(60, "late").acall(session)
+        return session
+
+    assert "late" not in texts(to_the_end(flow))
+
+
+def test_calls_that_feed_each_other_resume():
+    async def flow(session):
+        queue = asyncio.Queue()
+
+        @ab.workflow
+        async def producer(session):
+            queue.put_nowait("item")
+            return await ab.aask(session, "More?")
+
+        @ab.workflow
+        async def consumer(session):
+            return await slow_agent(0, await queue.get()).acall(session)
+
+        return session.merge(*await gathered(producer.acall(session), consumer.acall(session)))
+
+    assert texts(to_the_end(flow))[-1] == "item"
+
+
+def test_a_caught_failure_stays_caught_when_its_handler_meets_an_outage(log):
+    ship, down, checks = effect(log, "ship"), broken(OSError), []
+
+    @ab.step
+    def check():
+        checks.append(1)
+        if len(checks) == 1:
+            raise Fraud
+
+    def flow(session):
+        late = ab.Sequential(lambda s: ab.sleep(1) or s, ship.call)
+        try:
+            return ab.parallel(session, [late, lambda s: check() or s])[0]
+        except Fraud:
+            ab.step(down)()
+            return session.say("Reported.")
+
+    with pytest.raises(OSError):
+        ab.run(ab.workflow(flow), GO, id="r")
+    down.mend()
+    assert (ab.run(ab.workflow(flow), id="r").result.text, log) == ("Reported.", [])
+
+
+def test_a_branch_cleans_up_although_a_sibling_is_given_time_to_finish(log):
+    unlock = effect(log, "unlock")
+
+    @ab.tool
+    async def pay() -> None:
+        log.append("paying")
+        await asyncio.sleep(0.5)
+
+    async def locked(session):
+        try:
+            await asyncio.sleep(0.2)
+            return await slow_agent(60, "late").acall(session)
+        finally:
+            await unlock.acall(session)
+
+    async def failing(session):
+        while not log:
+            await asyncio.sleep(0.001)
+        raise Fraud
+
+    with pytest.raises(Fraud):
+        ab.run(ab.workflow(lambda s: ab.parallel(s, [pay.acall, locked, failing])[0]), GO)
+    assert log == ["paying", "unlock 1"]

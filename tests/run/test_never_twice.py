@@ -232,6 +232,25 @@ def test_an_edited_tool_that_finished_beside_the_failure_is_not_called_again(log
     assert (ab.run(flow(2), id="r", upgrade=True).status, log) == ("done", ["pay 1"])
 
 
+def test_a_time_drawn_in_clean_up_is_not_given_to_the_retried_work():
+    check, times = broken(), []
+
+    @ab.workflow
+    def flow(session):
+        try:
+            ab.step(check)()
+            times.append(ab.random())
+        finally:
+            look = ab.step(lambda: 0)
+            times.append((look(), ab.random())[1])
+        return session
+
+    fails(flow, KeyError)
+    check.mend()
+    ab.run(flow, id="r")
+    assert len(set(times)) == 3
+
+
 async def test_clean_up_after_an_interruption_is_not_run_again(log):
     started, pay = asyncio.Event(), effect(log)
 

@@ -392,3 +392,94 @@ def test_a_rerun_of_an_upgraded_run_asks_the_new_prompt_and_pays_nothing_again(l
     assert ab.run(Desk(log, "New."), reuse="r").status == "done"
     assert (model.requests[asked].instructions, log) == ("New.", ["email 1", "refund 5"])
     assert len(model.requests[asked].messages) == 1
+
+
+@pytest.mark.parametrize("upgrade", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_new_code_that_raises_before_the_pause_leaves_the_run_paused(upgrade, is_async):
+    def flow(bug):
+        async def forward(session):
+            session = await ab.workflow(looking).acall(session)
+            return await ab.aask(await ab.workflow(lambda s: bug() or s).acall(session), "Ok?")
+
+        return ab.workflow(forward if is_async else lambda s: ab.ask(bug() or looking(s), "Ok?"))
+
+    run = ab.run(flow(lambda: None), GO, id="r")
+    before = all_of("r")
+    with pytest.raises(KeyError):
+        ab.run(flow(broken()), id="r", upgrade=upgrade)
+    assert (all_of("r"), len(run.pending)) == (before, 1)
+
+
+def test_a_call_whose_arguments_changed_keeps_its_result_and_is_not_made_again(log, caplog):
+    email, refund = effect(log, "email"), effect(log, "refund", approve=True)
+    settle(ab.run(steps((email, 1), (refund, 5)), GO, id="r"))
+    assert ab.run(steps((email, 2), (refund, 5)), id="r", upgrade=True).status == "done"
+    assert log == ["email 1", "refund 5"] and "keeps its call of email" in caplog.text
+
+
+def test_a_person_is_told_if_those_arguments_come_up_after_all(log):
+    def flow(*amounts):
+        def forward(session):
+            for amount in amounts:
+                session = ab.ask(effect(log).call(session, amount=amount), "Next?")
+            return session
+
+        return ab.workflow(forward)
+
+    ab.run(flow(2), GO, id="r")
+    ab.run(flow(1, 2), id="r", upgrade=True)
+    (item,) = talk(flow(1, 2), "yes").pending
+    assert ("which was therefore never made" in item.question, log) == (True, ["pay 2"])
+
+
+def paying_for(log):
+    drafter = ab.Agent(
+        "Draft.", ScriptedModel(lambda request: f"{last(request).text}{next(numbers)}")
+    )
+    pay = effect(log)
+
+    @ab.workflow
+    def one(session):
+        return pay.call(drafted := drafter(session), amount=int(drafted.text)).say(drafted.text)
+
+    return one
+
+
+def test_the_branches_of_a_mapped_workflow_follow_their_items(log):
+    one = paying_for(log)
+
+    def flow(*items):
+        def forward(session):
+            paid = [done.text[0] for done in one.map(map(ab.Session, items))]
+            return ab.ask(session, "Ok?").say("".join(paid))
+
+        return ab.workflow(forward)
+
+    settle(ab.run(flow("1", "2", "3"), GO, id="r"))
+    run = ab.run(flow("3", "1", "2"), id="r", upgrade=True)
+    assert (run.result.text, len(log), run.usage.requests) == ("312", 3, 3)
+
+
+def test_a_loop_over_another_list_is_refused_rather_than_given_the_wrong_payments(log):
+    one = paying_for(log)
+
+    def flow(*items):
+        return ab.workflow(lambda s: ab.ask(s.merge(*[one(ab.Session(i)) for i in items]), "Ok?"))
+
+    settle(ab.run(flow("1", "2"), GO, id="r"))
+    with pytest.raises(ab.Diverged, match="has called pay"):
+        ab.run(flow("2", "1"), id="r", upgrade=True)
+    assert len(log) == 2
+
+
+def test_a_call_that_was_moved_out_of_a_fan_out_is_not_made_again(log):
+    pay, ask = effect(log), ab.workflow(lambda s: ab.ask(s, "Ok?"))
+
+    def fan(*branches):
+        return lambda session: ab.parallel(session, [looking, *branches])[0]
+
+    settle(ab.run(ab.Sequential(fan(pay.call), ask), GO, id="r"))
+    with pytest.raises(ab.Diverged, match="no longer makes"):
+        ab.run(moved := ab.Sequential(fan(), ask, pay.call), id="r")
+    assert (ab.run(moved, id="r", upgrade=True).status, log) == ("done", ["pay 1"])

@@ -26,7 +26,7 @@ Role: TypeAlias = Literal["earlier", "kept", "aside", "discarded", "open"]
 kept Session that adds nothing to it, such as a selector's. `open`: the run has no result yet."""
 
 _SHORTEST_PREFIX = 6
-_ABOUT_SCOPES = (Kind.END, Kind.CLEANUP, Kind.UPGRADE)
+_ABOUT_SCOPES = (Kind.END, Kind.ITEMS, Kind.CLEANUP, Kind.UPGRADE)
 
 
 class Trace:

@@ -206,7 +206,8 @@ class Part:
     async def _advance(self, state: State, session: Session, passes: Passes) -> Wait:
         path = self._branch.scope
         watch = Watch(self._order.store, state.seconds)
-        ending = await passes.run(partial(self._start, state, session), watch)
+        ending = await passes.resume(partial(self._start, state, session), watch)
+        self._order.announcer.release()
         assert self._suspender is not None
         outcome = ending.outcome
         troubles = (one for one in (ending.context.fatal, outcome) if isinstance(one, _PASSING))

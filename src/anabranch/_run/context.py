@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from enum import Enum, auto
 from typing import Any
 
 from anabranch._run.budget import Budget
@@ -19,6 +20,17 @@ from anabranch.errors import Error
 from anabranch.models._model import Model
 
 MAX_TOOL_THREADS = 256
+
+
+class Cutoff(Enum):
+    """Why the library cut a pass short."""
+
+    RESTART = auto()
+    """To begin another, with what this one found out."""
+    REFUSAL = auto()
+    """The caller left something out, or asked for what is not safe."""
+    MISMATCH = auto()
+    """The code differs from the record, which an upgrade may get past."""
 
 
 class Liveness:
@@ -67,15 +79,16 @@ class Context:
         """Whether live work must wait until the code has asked for all that is recorded."""
         self.held = False
         """Whether any did wait, so that this pass is not the last."""
+        self.was_paused = False
+        self.went_live = False
+        """Whether the code has come to anything that is not recorded."""
         self.has_stopped_any = False
         """Whether any scope was ever halted or cancelled. Until then, none need be looked for."""
         self.abort: Callable[[], object] = _nothing
         """Cancels the pass, from any thread."""
         self.is_interrupted: Callable[[], object] = _nothing
 
-        self.restarting = False
-        self.refused = False
-        self.mismatched = False
+        self.cutoff: Cutoff | None = None
         self._fatal: BaseException | None = None
 
     @property
@@ -86,6 +99,10 @@ class Context:
     def fatal(self) -> BaseException | None:
         """An error that ends the pass even if the workflow catches it."""
         return self._fatal or self.announcer.failure
+
+    @property
+    def is_refused(self) -> bool:
+        return self.cutoff in (Cutoff.REFUSAL, Cutoff.MISMATCH)
 
     def end_with(self, error: BaseException) -> BaseException:
         """Makes an error fatal, unless another is already. Returns the one to raise."""
@@ -98,14 +115,13 @@ class Context:
         `mismatch` says that the code differs from the record, which an upgrade may get past.
         """
         if self.fatal is None:
-            self.refused = True
-            self.mismatched = mismatch
+            self.cutoff = Cutoff.MISMATCH if mismatch else Cutoff.REFUSAL
         return self.end_with(error)
 
     def restart(self) -> BaseException:
         """Ends the pass so that another can begin with what this one found out."""
         if self.fatal is None:
-            self.restarting = True
+            self.cutoff = Cutoff.RESTART
             self.abort()
         return self.end_with(asyncio.CancelledError())
 

@@ -61,6 +61,13 @@ def left_out(context: Context, agent: str, trail: Trail) -> Diverged:
     )
 
 
+def out_of_order(context: Context, agent: str) -> Diverged:
+    return Diverged(
+        f"run {context.id}, {agent} no longer awaits or cancels its calls as it did.\n"
+        + way_on(context.id, finished=context.finished)
+    )
+
+
 def unmatched(id: str, new: str, lost: Trail) -> Diverged:
     """The error for a new call that is not repeatable, while an old one is nowhere in the code."""
     item = lost.record

@@ -139,7 +139,8 @@ class Effect:
     def culprit(self) -> Culprit:
         """What a resume tries afresh, if this effect's failure ends the run."""
         item = self.record
-        return Culprit(self.key, item.name if item.once or item.unsure else None, item.unsure)
+        tool = item.name if item.once or item.unsure else None
+        return Culprit(self.key, tool, item.unsure, is_a_call=item.kind is not Kind.FIRST)
 
     @property
     def idempotency_seed(self) -> str:
@@ -164,14 +165,15 @@ class Effect:
         if self.waits and context.writer is not None:
             # The request may hold a drawn time or number, which a crash must not change any more.
             await context.catch_up()
-            scope.check_may_go_live()
+        if self.waits and scope.is_being_stopped:
+            await scope.give_way()
         try:
             outcome = await live(self)
         except Exception as error:
             if context.fatal is None:
                 await self.fail(error)
             raise
-        if scope.loose and self.repeatable and context.refused:
+        if scope.loose and self.repeatable and context.is_refused:
             scope.check_may_go_on()  # its own code may have swallowed the refusal
         return await self.finish(outcome)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from anabranch import _editions
 from anabranch._bridge import despite_cancellation, in_thread
 from anabranch._run import faults, record, retry
-from anabranch._run.context import Context
+from anabranch._run.context import Context, Cutoff
 from anabranch._run.order import Order, how_to_resume, prepare, remember_model
 from anabranch._run.ownership import Ownership
 from anabranch._run.passes import Ending, Passes, call_top, top_scope
@@ -17,6 +17,7 @@ from anabranch._run.record import State
 from anabranch._run.run import Run
 from anabranch._run.scope import Dispatcher, Paused, Scope
 from anabranch._run.stored import FINISHED, StoredRun
+from anabranch._run.upgrading import Upgrade
 from anabranch._run.watch import POLL_SECONDS, Watch
 from anabranch._session.graph import MAIN
 from anabranch._session.session import Session, local_of, node_of
@@ -119,7 +120,12 @@ class Execution:
         watch.cancelled = opened.before is not None and opened.before.cancel
 
         order.announcer.emit("run_start", order.id, state.flow, MAIN, "")
-        ending = await passes.run(partial(self._start, opened), watch)
+        start = partial(self._start, opened)
+        ending = await passes.resume(start, watch)
+        if ending.context.cutoff is Cutoff.MISMATCH and state.upgrade:
+            await ending.writer.finish_writing()
+            ending = await Upgrade(passes).run(start, watch)
+        order.announcer.release()
         state.seconds = watch.seconds
         status = None if watch.cancelled else self._host.conclude(ending, state)
         is_as_it_was = opened.before is not None and state.generation == generation
@@ -137,7 +143,7 @@ class Execution:
         fields = {"name": status, "error": error, "usage": ending.context.spent}
         order.announcer.emit("run_end", order.id, state.flow, MAIN, "", **fields)
         if failure is not None:
-            if not ending.context.mismatched:
+            if ending.context.cutoff is not Cutoff.MISMATCH:
                 failure.add_note(how_to_resume(order.id, state))
             raise failure
         stored = await in_thread(partial(StoredRun.load, order.id, order.store))

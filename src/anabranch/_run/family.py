@@ -8,10 +8,15 @@ looks at each other's journals before any such call, under one lock.
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
+from anabranch._bridge import despite_cancellation, in_thread
 from anabranch._run import record
 from anabranch._run.journal import format_1
 from anabranch._run.journal.trails import Entry, Trail, read_entries, trails_of
@@ -44,16 +49,17 @@ class Relative:
         format_1.add_labels(self.trails.values())
         self.superseded = {trail.record.origin for trail in self.trails.values()}
         """The keys of the effects whose place another has taken."""
+        self.calls: dict[str, list[Trail]] = defaultdict(list)
+        """By tool, its calls that cannot be repeated, made or reused: of each, the latest try."""
+        for trail in {t.scope: t for t in self.trails.values() if _may_be_once(t)}.values():
+            if trail.key not in self.superseded:
+                self.calls[trail.record.name].append(trail)
 
-    def calls(self) -> Iterable[Trail]:
-        """Its calls that cannot be repeated, made or reused: of each, the latest try."""
-        latest = {}
-        for trail in self.trails.values():
-            item = trail.record
-            may_be_once = item.reused and not item.files  # format 1 did not say
-            if item.kind is Kind.TOOL and (trail.once or may_be_once):
-                latest[trail.scope] = trail
-        return (trail for trail in latest.values() if trail.key not in self.superseded)
+
+def _may_be_once(trail: Trail) -> bool:
+    item = trail.record
+    is_not_known = item.reused and not item.files  # format 1 did not say
+    return item.kind is Kind.TOOL and (trail.once or is_not_known)
 
 
 class Precedent(NamedTuple):
@@ -65,7 +71,7 @@ class Precedent(NamedTuple):
 
 
 class Family:
-    """The relatives of one run. Its methods block."""
+    """The relatives of one run. Making one blocks."""
 
     def __init__(self, store: Store, id: str, state: State, own: Iterable[Trail]) -> None:
         self._store = store
@@ -78,6 +84,8 @@ class Family:
         """An ancestor that is no longer in the store, so that its calls are not known."""
         self.taken = set(_taken(own, state.reuse or ""))
         """The run and key of each result that a later run has as its own."""
+        self._locking: asyncio.Future[Lease] | None = None
+        self._holders = 0
         self._find_ancestors(state.reuse)
         self._find_others()
 
@@ -111,24 +119,48 @@ class Family:
 
     def precedent(self, request: Record, tools: Container[str]) -> Precedent | None:
         """The call that this one may repeat. `tools` are the names that this code defines."""
-        for ancestor in self.ancestors:
-            for trail in ancestor.calls():
-                is_free = (ancestor.id, trail.key) not in self.taken
-                if is_free and may_repeat(request, trail.record, tools):
-                    return Precedent(ancestor.id, trail.record.name, is_ancestor=True)
-        for other in self._others.values():
-            for trail in other.calls():
-                if not trail.record.reused and may_repeat(request, trail.record, tools):
-                    return Precedent(other.id, trail.record.name, is_ancestor=False)
+        for relative in (*self.ancestors, *self._others.values()):
+            is_ancestor = relative.id not in self._others
+            for name, calls in relative.calls.items():
+                # Those that are accounted for are dropped, so each is looked at only once.
+                calls[:] = [trail for trail in calls if self._stands(relative, trail, is_ancestor)]
+                if any(may_repeat(request, trail.record, tools) for trail in calls):
+                    return Precedent(relative.id, name, is_ancestor)
         return None
+
+    def _stands(self, relative: Relative, trail: Trail, is_ancestor: bool) -> bool:
+        if is_ancestor:
+            return (relative.id, trail.key) not in self.taken
+        return not trail.record.reused
 
     @property
     def may_change(self) -> bool:
         """Whether a relative could begin a call at any moment."""
         return bool(self._others) or any(one.row.status != "done" for one in self.ancestors)
 
-    def lock(self) -> Callable[[], None]:
-        """Takes the family's lock and catches up with the relatives. Returns what releases it."""
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        """Holds the family's lock, with all that the relatives did read. Our branches share it."""
+        if self._locking is None:
+            self._locking = asyncio.ensure_future(in_thread(self._lock))
+        locking = self._locking
+        self._holders += 1
+        try:
+            await asyncio.shield(locking)
+            yield
+        finally:
+            self._holders -= 1
+            if not self._holders:
+                self._locking = None
+                await self._unlock(locking)
+
+    async def _unlock(self, locking: asyncio.Future[Lease]) -> None:
+        await despite_cancellation(locking)
+        if not locking.cancelled() and locking.exception() is None:
+            release = in_thread(partial(self._store.release, locking.result()))
+            await despite_cancellation(asyncio.ensure_future(release))
+
+    def _lock(self) -> Lease:
         lease = self._acquire()
         try:
             for ancestor in self.ancestors:
@@ -138,7 +170,7 @@ class Family:
         except BaseException:
             self._store.release(lease)
             raise
-        return lambda: self._store.release(lease)
+        return lease
 
     def _acquire(self) -> Lease:
         eldest = self.ancestors[-1].id if self.ancestors else self._id

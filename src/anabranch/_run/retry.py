@@ -35,6 +35,8 @@ class Culprit(NamedTuple):
     tool: str | None = None
     """The name of the tool, if this is a call that is not repeatable."""
     unsure: bool = False
+    is_a_call: bool = False
+    """Whether it is a call that failed, rather than a note on what followed from that."""
 
 
 class Source(Enum):
@@ -67,10 +69,10 @@ class Setback:
         return self.source is Source.FAILURE and is_repeatable
 
 
-def behind(error: BaseException, setbacks: Sequence[Setback], last_returned: int) -> list[Setback]:
+def behind(error: BaseException, setbacks: Sequence[Setback], calls: int) -> list[Setback]:
     """Which of a scope's setbacks are tried afresh if this error of the scope ends the run.
 
-    `last_returned` is the position of its latest call that returned.
+    `calls` is how many calls it has made.
     """
     stated = {id(cause) for cause in faults.causes(error, stated_only=True)}
     handled_at_the_time = {id(cause) for cause in faults.causes(error)}
@@ -78,8 +80,8 @@ def behind(error: BaseException, setbacks: Sequence[Setback], last_returned: int
     def caused_it(setback: Setback) -> bool:
         if id(setback.error) in stated:
             return True
-        # An `except` block that fails before it gets anything done has not dealt with its error.
-        moved_on = last_returned >= setback.calls
+        # An `except` block that only raises another error has not dealt with this one.
+        moved_on = calls > setback.calls
         return setback.is_harmless and id(setback.error) in handled_at_the_time and not moved_on
 
     # One outage fails many branches, and the code is told of only one of them.
@@ -157,10 +159,15 @@ def voids(entries: Sequence[Entry], state: State) -> list[Entry]:
     failed = [standing.pop(key) for key in state.retry if key in standing]
     # Format 1 did not say what was clean-up, and a void without a home tells its reader so.
     notes = [_void(trail, None if state.format == 1 else "") for trail in failed]
-    for mark in [trail for trail in standing.values() if trail.record.kind is Kind.CLEANUP]:
-        for trail in [trail for trail in standing.values() if _is_cleanup(trail, mark)]:
-            del standing[trail.key]
-            notes.append(_void(trail, mark.scope))
+    marks = [trail for trail in standing.values() if trail.record.kind is Kind.CLEANUP]
+    unwound_from: dict[str, int] = {}
+    for mark in marks:
+        position = int(mark.record.digest)
+        unwound_from[mark.scope] = min(position, unwound_from.get(mark.scope, position))
+    for trail in standing.values() if marks else ():
+        is_mark = trail.record.kind is Kind.CLEANUP
+        if home := trail.scope if is_mark else _cleaning_up_for(trail.scope, unwound_from):
+            notes.append(_void(trail, home))
     last = entries[-1].seq if entries else 0
     return [note._replace(seq=seq) for seq, note in enumerate(notes, last + 1)]
 
@@ -174,13 +181,14 @@ def of_format_1(store: Store, run: str, state: State) -> tuple[str, ...]:
     return tuple(t.key for t in listed if not t.once or format_1.ended_the_run(t, state))
 
 
-def _is_cleanup(trail: Trail, mark: Trail) -> bool:
-    if trail is mark:
-        return True
-    if trail.scope == mark.scope or not trail.scope.startswith(mark.scope):
-        return False
-    position = paths.positions(trail.scope)[mark.scope.count("/")]
-    return position >= int(mark.record.digest)
+def _cleaning_up_for(path: str, unwound_from: dict[str, int]) -> str | None:
+    """The outermost scope that was unwinding when it made the call that leads to this path."""
+    home = None
+    while path:
+        path, position, _ = paths.split(path)
+        if position >= unwound_from.get(path, position + 1):
+            home = path
+    return home
 
 
 def _void(trail: Trail, home: str | None) -> Entry:

@@ -19,7 +19,6 @@ from anabranch.stores._transfer import reader
 
 
 class Taken(NamedTuple):
-    run: str
     name: str
     """How the rerun's record refers to it: its key, and its run if that is not the one reused."""
     trail: Trail
@@ -82,7 +81,7 @@ class Reusable:
         self._family.taken.add((run, trail.key))
         is_the_reused_run = run == self._family.ancestors[0].id
         name = trail.key if is_the_reused_run else f"{trail.key}@{run}"
-        return Taken(run, name, trail, self._steps.get(trail.record.node or ""))
+        return Taken(name, trail, self._steps.get(trail.record.node or ""))
 
     def winner(self, key: str) -> int | None:
         """Who won the race at this place before."""

@@ -46,7 +46,7 @@ GRACE_SECONDS = 2.0
 failure. Cutting it off would leave its outcome unknown."""
 
 HELD = "held"
-"""What a scope waits for when its live work is put off to the next pass."""
+"""What a scope waits for when that is only the next pass: no person need do anything."""
 
 _BEING_STOPPED = (ScopeState.HALTING, ScopeState.CANCELLED)
 _UNDER_WAY = (ScopeState.OPEN, *_BEING_STOPPED)
@@ -104,7 +104,6 @@ class Scope:
         "fans_out",
         "handed_up",
         "in_cleanup",
-        "last_returned",
         "loose",
         "names",
         "owner",
@@ -153,7 +152,6 @@ class Scope:
         self.waiting: tuple[str, ...] = ()
         """What calls made from here are paused on."""
 
-        self.last_returned = -1
         self.setbacks: list[Setback] = []
         self.handed_up: tuple[Setback, ...] = ()
         """Its own failure, or the failures that it collected, for its caller."""
@@ -201,8 +199,7 @@ class Scope:
             raise self.hold()
         if context.translation is not None and not context.translation.is_inserted(self.path):
             raise self.hold()
-        if self.is_being_stopped and not self.in_cleanup:
-            raise asyncio.CancelledError
+        context.went_live = True
 
     @property
     def manner(self) -> Manner:
@@ -264,7 +261,7 @@ class Scope:
             return
         described = sketch() if sketch else FIXED
         self.place = context.translation.claim(self.path, described, self.parent.manner)
-        if context.translation.misled:
+        if context.translation.guesses.misled:
             raise context.restart()
 
     def enter(self, body: Body[T]) -> Coroutine[Any, Any, T]:
@@ -345,8 +342,6 @@ class Scope:
         assert parent is not None
         if self.state is ScopeState.PAUSED:
             parent.waiting += self.waiting
-        elif self.state is ScopeState.RETURNED:
-            parent.last_returned = max(parent.last_returned, self.position)
         for setback in self.handed_up:
             parent.suffer(setback)
 
@@ -363,7 +358,8 @@ class Scope:
     def _check_nothing_left_out(self) -> None:
         """A call that cannot be repeated may have been moved, and would then be made again."""
         context = self.context
-        if self.place is None or not self.unfolded or self.loose or context.translation:
+        is_the_code_s_choice = (self.unfolded or self.fans_out) and not self.loose
+        if self.place is None or not is_the_code_s_choice or context.translation is not None:
             return
         assert context.journal is not None
         if (trail := context.journal.places.left_out_of(self.place)) is not None:
@@ -386,7 +382,7 @@ class Scope:
             self.suffer(Setback(error, source=Source.OWN_CODE))
 
     def _as_setback(self, failure: BaseException, ends_so_far: int) -> Setback:
-        causes = retry.behind(failure, self.setbacks, self.last_returned)
+        causes = retry.behind(failure, self.setbacks, self.calls)
         since = min([ends_so_far, *(cause.ends for cause in causes)])
         ends = self.attendant.ends[since:] if self.attendant else []
         return retry.passed_on(failure, causes, self.path, self.calls, ends)
@@ -402,6 +398,15 @@ class Scope:
         if not self.context.has_stopped_any:
             return False
         return any(scope.state in _BEING_STOPPED for scope in self.upwards())
+
+    async def give_way(self) -> None:
+        """In a scope that is being stopped, returns only if its effects are clean-up."""
+        if self.in_cleanup:
+            return
+        is_cancelled = any(scope.state is ScopeState.CANCELLED for scope in self.upwards())
+        if is_cancelled or self.loose:  # a tool that waited here would use up its own grace
+            raise asyncio.CancelledError
+        await asyncio.get_running_loop().create_future()  # for the cancellation, which is certain
 
     def _is_unwinding(self) -> bool:
         cancelled = any(scope.state is ScopeState.CANCELLED for scope in self.upwards())

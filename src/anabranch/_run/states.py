@@ -34,6 +34,8 @@ class Kind(StrEnum):
     TIMEOUT = "timeout"
     END = "end"
     """How a call from async code ended. Their order is the order in which the caller learned it."""
+    ITEMS = "items"
+    """A label for each Session of a `map`, by which an upgrade tells its branches apart."""
     CLEANUP = "cleanup"
     """From which of its calls on a scope was only unwinding, after a failure or a cancellation."""
     UPGRADE = "upgrade"

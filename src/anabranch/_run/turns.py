@@ -5,8 +5,7 @@ cancel them. Both depend on timing, and both steer it. So each call that it make
 its own, behind a stand-in that the code awaits, and the stand-ins of one scope take turns:
 
 - One call ends at a time, which is recorded, and the code gets a few rounds of the loop to react.
-- On a resume or a replay, the recorded ends come first, in their order. A call that had no end does
-  not start until they are through, since one of them may be the reason to stop it.
+- On a resume or a replay, the recorded ends come first, in their order.
 - A call that the code cancelled is recorded as stopped. It never runs again: it only waits to be
   cancelled as before, by the same failure or by the code's own timer.
 - A call that pauses keeps that to itself until the others have ended or paused too. A `TaskGroup`
@@ -21,6 +20,7 @@ import time
 from typing import Any, NamedTuple, TypeVar
 
 from anabranch._bridge import caught, stop
+from anabranch._run import divergence, faults
 from anabranch._run.effect import Effect
 from anabranch._run.journal.places import Place
 from anabranch._run.retry import Setback, Source
@@ -34,8 +34,8 @@ _ROUNDS_TO_REACT = 10
 """A result takes two rounds of the loop through each `gather`, `wait` or `wait_for` around it."""
 
 PATIENCE_SECONDS = 10.0
-"""Changed code may never do what a recorded end waits for. This much longer than it took the first
-time, we stop waiting. Under unchanged code it plays no part."""
+"""Changed code may never do what a recorded end waits for, such as cancel its call. This much later
+than it did so before, we conclude that the code has changed."""
 
 
 class _End(NamedTuple):
@@ -47,15 +47,26 @@ class _End(NamedTuple):
     calls: int
     """How many calls the scope had made by then."""
     seconds: float
+    """How long the call took."""
+    age: float
+    """How long the scope's code had been running, which is the longest that its timers had."""
+    stops_itself: bool
+    """Whether it was stopped by older code, and raises `Timeout` since this code would not."""
 
 
 def _end_of(place: Place | None) -> _End | None:
     if place is None or place.end is None:
         return None
     item = place.end.record
-    state, calls = item.value
+    state, calls, age = item.value
     return _End(
-        place.end.first.seq, place.position, state == ScopeState.STOPPED, calls, item.seconds
+        seq=place.end.first.seq,
+        position=place.position,
+        stopped=state == ScopeState.STOPPED,
+        calls=calls,
+        seconds=item.seconds,
+        age=age,
+        stops_itself=item.fault is not None,
     )
 
 
@@ -71,6 +82,10 @@ class _StandIn:
         self.work: asyncio.Task[Any] | None = None
         self.turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
+    def release(self) -> None:
+        if not self.turn.done():
+            self.turn.set_result(None)
+
 
 class Turns:
     """The calls of one scope whose code is a user's, and async."""
@@ -80,12 +95,12 @@ class Turns:
         self.ends: list[str] = []
         """The keys of the ends that the code has learned of, in that order."""
         self._failures = 0
+        self._began = time.monotonic()
 
         self._due: list[_End] = []
         """The recorded ends that are still to come, as a heap."""
         self._gone: set[int] = set()
         self._attended: dict[int, _StandIn] = {}
-        self._starting: dict[int, asyncio.Future[None]] = {}
         self._ended: dict[int, _StandIn] = {}
         self._paused: dict[int, _StandIn] = {}
 
@@ -137,7 +152,7 @@ class Turns:
         end = None if self._scope.loose else _end_of(child.place)
         if end is not None and not self._follows_the_record:
             # An upgrade has matched it by name, and the code may have gained or lost calls.
-            end = end._replace(position=child.position, calls=0)
+            end = end._replace(position=child.position, calls=0, age=end.seconds)
             heapq.heappush(self._due, end)
         return end
 
@@ -145,10 +160,6 @@ class Turns:
         child = call.scope
         if call.recorded is not None and call.recorded.stopped:
             return await self._stay_stopped(call)
-        if call.recorded is None and self._due and self._follows_the_record:
-            self._starting[child.position] = start = asyncio.get_running_loop().create_future()
-            self._advance()
-            await self._until(start, call)
         call.work = asyncio.create_task(caught(child.run(body, attended=True)))
         self._advance()
         await self._until(call.work, call)
@@ -176,11 +187,13 @@ class Turns:
         is_exit = isinstance(outcome, BaseException) and not isinstance(outcome, ordinary)
         return not is_exit and self._scope.context.fatal is None
 
-    async def _stay_stopped(self, call: _StandIn) -> Timeout:
-        """Waits to be cancelled. It returns only if the code has changed, and no longer does so."""
+    async def _stay_stopped(self, call: _StandIn) -> BaseException:
+        """Waits to be cancelled. It returns only under code that no longer does so."""
         call.scope.close()
         self._advance()
         await self._until(call.turn, call)
+        if (fatal := self._scope.context.fatal) is not None:
+            return fatal
         error = Timeout("This call was stopped before it ended, and so it stays.")
         self._record_stop(call, error)
         return error
@@ -218,9 +231,11 @@ class Turns:
 
     def _record_stop(self, call: _StandIn, error: BaseException) -> None:
         self._scope.suffer(Setback(error, source=Source.STOP))
-        self._record(call, ScopeState.STOPPED)
+        self._record(call, ScopeState.STOPPED, error)
 
-    def _record(self, call: _StandIn, state: ScopeState) -> None:
+    def _record(
+        self, call: _StandIn, state: ScopeState, error: BaseException | None = None
+    ) -> None:
         if self._scope.loose or self._is_overtaken():
             return
         effect = Effect(call.scope, Kind.END)
@@ -229,12 +244,13 @@ class Turns:
             effect.record.seconds = time.monotonic() - call.began
             # A lone call that returned had no rival, so the next effect need not wait for its row.
             decisive = state is not ScopeState.RETURNED or len(self._attended) > 1
-            effect.put_aside([state.value, self._scope.calls], decisive=decisive)
+            effect.record.fault = faults.capture(error) if isinstance(error, Timeout) else None
+            age = round(time.monotonic() - self._began, 3)
+            effect.put_aside([state.value, self._scope.calls, age], decisive=decisive)
 
     def _leave(self, call: _StandIn) -> None:
         position = call.scope.position
         del self._attended[position]
-        self._starting.pop(position, None)
         self._ended.pop(position, None)
         self._paused.pop(position, None)
         if call.recorded is not None:
@@ -262,11 +278,6 @@ class Turns:
             heapq.heappop(self._due)
         if self._due:
             self._follow(self._due[0])
-        elif self._starting:
-            for start in self._starting.values():
-                start.set_result(None)
-            self._starting.clear()
-            self._advance()
         elif self._ended:
             self._give_turn(next(iter(self._ended.values())))
         elif self._paused and len(self._paused) == len(self._attended):
@@ -275,30 +286,31 @@ class Turns:
     def _follow(self, due: _End) -> None:
         call = self._attended.get(due.position)
         has_ended = due.position in self._ended
-        if call is not None and has_ended and self._scope.calls >= due.calls:
+        if call is not None and (has_ended or due.stops_itself) and self._scope.calls >= due.calls:
             self._give_turn(call)
             return
         is_at_work = call is not None and call.work is not None and not has_ended
         if self._attended and not is_at_work:
             loop = asyncio.get_running_loop()
-            self._impatience = loop.call_later(due.seconds + PATIENCE_SECONDS, self._give_up, due)
+            self._impatience = loop.call_later(due.age + PATIENCE_SECONDS, self._give_up, due)
 
     def _give_up(self, due: _End) -> None:
-        call = self._attended.get(due.position)
-        if call is not None and due.stopped:
-            self._give_turn(call)
-        else:
-            self._due = [end for end in self._due if end.stopped and end is not due]
-            heapq.heapify(self._due)
-            self._advance()
+        context = self._scope.context
+        if context.translation is not None:
+            self._give_turn(self._attended[due.position])
+            return
+        context.refuse(divergence.out_of_order(context, self._scope.agent), mismatch=True)
+        context.abort()
+        for call in self._attended.values():  # a replay has nothing to abort it with
+            call.release()
 
     def _give_turn(self, call: _StandIn) -> None:
         self._has_turn = call
-        call.turn.set_result(None)
+        call.release()
 
     def _pause(self) -> None:
         paused = list(self._paused.values())
         self._paused.clear()
         for call in paused:
             call.scope.report()
-            call.turn.set_result(None)
+            call.release()

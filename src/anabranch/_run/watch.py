@@ -99,8 +99,10 @@ def _outcome_of(
     work: asyncio.Task[Session | BaseException], context: Context
 ) -> Session | BaseException:
     outcome = asyncio.CancelledError() if work.cancelled() else work.result()
-    if not isinstance(outcome, asyncio.CancelledError) or context.restarting:
+    if not isinstance(outcome, asyncio.CancelledError):
         return outcome
+    if context.cutoff is not None:
+        return context.fatal or outcome
     # Taken for an interruption, it would be resumed for ever by a server or a worker.
     leak = Error(
         "The workflow raised CancelledError, though nobody cancelled the run. Look for code that "

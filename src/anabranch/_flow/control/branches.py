@@ -11,9 +11,13 @@ from anabranch._flow.control.together import Job, is_failure, together
 from anabranch._flow.naming import Flow, call_flow, name_of, sketcher
 from anabranch._run import faults
 from anabranch._run.calls import active, call_in_scope, operation
+from anabranch._run.effect import Effect
+from anabranch._run.record import fingerprint
 from anabranch._run.scope import Group, Scope
+from anabranch._run.states import Kind
+from anabranch._run.upgrade.alignment import Sketch, Sort, item_label
 from anabranch._session.graph import MAIN
-from anabranch._session.session import Session, require_session
+from anabranch._session.session import Session, node_of, require_session
 from anabranch.errors import BudgetExceeded, OutputError, UsageError
 
 Errors: TypeAlias = Literal["raise", "collect"]
@@ -59,13 +63,28 @@ def _labelled(pairs: Sequence[Pair], *, mapped: bool = False) -> list[_Branch]:
     return branches
 
 
-def _jobs(scope: Scope, branches: list[_Branch], group: Group) -> list[Job]:
+def _jobs(
+    scope: Scope, branches: list[_Branch], group: Group, items: Sequence[bytes] = ()
+) -> list[Job]:
     """Gives every branch its scope before any of them starts."""
     scope.fans_out = True
-    return [
-        Job(scope.child(name, sketcher(flow, session)), partial(run_branch, flow, session, group))
-        for name, flow, session in branches
-    ]
+    jobs = []
+    for index, (name, flow, session) in enumerate(branches):
+        sketch = partial(Sketch, Sort.LAYER, items[index]) if items else sketcher(flow, session)
+        jobs.append(Job(scope.child(name, sketch), partial(run_branch, flow, session, group)))
+    return jobs
+
+
+def _record_items(scope: Scope, sessions: Sequence[Session]) -> list[bytes]:
+    """The branches of a `map` have one name, so only their inputs tell them apart."""
+    journal = scope.context.journal
+    if journal is None or scope.context.writer is None or scope.loose:
+        return []
+    items = [item_label(node_of(session)) for session in sessions]
+    effect = Effect(scope, Kind.ITEMS, fingerprint(items))
+    if effect.key not in journal.trails:
+        effect.put_aside(items, decisive=False)
+    return items
 
 
 async def run_branch(flow: Flow, session: Session, group: Group, scope: Scope) -> Session:
@@ -103,7 +122,8 @@ def fan_out(
 
     async def body(scope: Scope) -> list[Any]:
         decides = is_failure if errors == "raise" else partial(_ends_the_run, scope)
-        jobs = _jobs(scope, branches, Group(limit, stops_on_failure=errors == "raise"))
+        items = _record_items(scope, sessions) if name == "map" else ()
+        jobs = _jobs(scope, branches, Group(limit, stops_on_failure=errors == "raise"), items)
         outcomes, first = await together(scope, jobs, decides, limit)
         if first is not None:
             raise outcomes[first]

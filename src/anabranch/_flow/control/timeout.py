@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from anabranch._run import faults
@@ -56,24 +58,32 @@ class _Deadline:
                 return await body(scope)
             # A call that had begun in time has its time again, however slowly the resume came here.
             left = self._at - time.monotonic() if scope.place is None else self._seconds
-            in_time, result = await _within(left, scope, body)
+            in_time, result = await _within(left, scope, body, partial(_expire, effect, error))
             if in_time:
                 return result
             scope.waiting = ()
-            effect.record.fault = faults.capture(error)
-            effect.put_aside(None)
             await scope.context.catch_up()
         scope.blame(error, effect.culprit)
         raise error
 
 
-async def _within(seconds: float, scope: Scope, body: Body[Any]) -> tuple[bool, Any]:
+def _expire(effect: Effect, error: Timeout) -> None:
+    """On record before the call unwinds, since its clean-up may make effects."""
+    effect.scope.mark(ScopeState.CANCELLED)
+    effect.record.fault = faults.capture(error)
+    effect.put_aside(None)
+
+
+async def _within(
+    seconds: float, scope: Scope, body: Body[Any], expire: Callable[[], None]
+) -> tuple[bool, Any]:
     """Whether the call ended in time, and its result if so."""
     if seconds <= 0:
+        expire()
         return False, None
     loop = asyncio.get_running_loop()
     deadline = loop.time() + seconds
-    marking = loop.call_at(deadline, scope.mark, ScopeState.CANCELLED)
+    expiry = loop.call_at(deadline, expire)  # in the same round of the loop as the cancellation
     try:
         async with asyncio.timeout_at(deadline) as clock:
             result = await body(scope)
@@ -82,5 +92,5 @@ async def _within(seconds: float, scope: Scope, body: Body[Any]) -> tuple[bool, 
             raise
         return False, None
     finally:
-        marking.cancel()
+        expiry.cancel()
     return not clock.expired(), result

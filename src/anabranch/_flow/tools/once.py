@@ -7,15 +7,14 @@ already taken that result. Where it is only possible, somebody must say that thi
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack
 
-from anabranch._bridge import despite_cancellation, in_thread
 from anabranch._flow.tools.action import defined_names
 from anabranch._run.divergence import unmatched
 from anabranch._run.effect import Effect
 from anabranch._run.family import may_repeat
+from anabranch._run.journal.leftovers import Leftover, Role
+from anabranch._run.record import Record
 from anabranch._run.states import Phase
 from anabranch._text import brief
 from anabranch.errors import Diverged, RunBusy
@@ -38,16 +37,23 @@ def check_is_new(effect: Effect) -> str | None:
 
     begun = context.journal.leftovers.begun(scope.path)
     for leftover in begun:
-        if leftover.binding and leftover.trail.record.name not in context.redo:
+        if leftover.role is Role.LOST and leftover.trail.record.name not in context.redo:
             raise context.refuse(unmatched(context.id, name, leftover.trail), mismatch=True)
-    for leftover in begun:
-        earlier = leftover.trail.record
-        if not leftover.binding and may_repeat(effect.record, earlier, defined_names):
-            arguments = brief((earlier.info or {}).get("args", ""), 200)
-            return (
-                f"This run has already called {earlier.name}({arguments}), and the code has not "
-                "come to that call again. Approve only if this is another one."
-            )
+    return next(filter(None, (_doubt(effect.record, leftover) for leftover in begun)), None)
+
+
+def _doubt(request: Record, leftover: Leftover) -> str | None:
+    earlier = leftover.trail.record
+    arguments = brief((earlier.info or {}).get("args", ""), 200)
+    made = f"This run has already called {earlier.name}({arguments})"
+    is_identical = (earlier.name, earlier.label) == (request.name, request.label)
+    if leftover.role is Role.REASSIGNED and is_identical:
+        return (
+            f"{made}. An upgrade took that for a call with other arguments, which was therefore "
+            "never made. Approve only if this one is to be made again."
+        )
+    if leftover.role is Role.STANDS_IN and may_repeat(request, earlier, defined_names):
+        return f"{made}, and the code has not come to that again. Approve only if this is another."
     return None
 
 
@@ -90,29 +96,15 @@ def may_have_happened(effect: Effect, attempt: int) -> bool:
 
 async def record_intent(effect: Effect, attempt: int) -> None:
     """From here on, the call counts as begun."""
-    async with _family_lock(effect):
-        effect.record.once = True
-        await effect.note(
-            Phase.intent(attempt), value=effect.idempotency_seed, info=effect.record.info
-        )
-
-
-@asynccontextmanager
-async def _family_lock(effect: Effect) -> AsyncIterator[None]:
-    """Keeps a related run from beginning the same call between our look and our intent."""
     context = effect.scope.context
-    if context.family is None or not context.family.may_change:
-        yield
-        return
-    locking = asyncio.ensure_future(in_thread(context.family.lock))
-    try:
-        try:
-            await asyncio.shield(locking)
-        except RunBusy as error:
-            raise context.refuse(error) from None
-        _check_family(effect)
-        yield
-    finally:
-        await despite_cancellation(locking)
-        if not locking.cancelled() and locking.exception() is None:
-            await despite_cancellation(asyncio.ensure_future(in_thread(locking.result())))
+    async with AsyncExitStack() as stack:
+        if context.family is not None and context.family.may_change:
+            # No relative may begin the same call between our look and our intent.
+            try:
+                await stack.enter_async_context(context.family.locked())
+            except RunBusy as error:
+                raise context.refuse(error) from None
+            _check_family(effect)
+        effect.record.once = True
+        seed = effect.idempotency_seed
+        await effect.note(Phase.intent(attempt), value=seed, info=effect.record.info)

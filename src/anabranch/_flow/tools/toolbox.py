@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from anabranch._flow.control.together import Job, is_failure, together
 from anabranch._flow.tools.builtin import EXPAND, Expander, NoSuchTool
 from anabranch._flow.tools.toolset import Responder, Toolset, ToolUse, offer_of
-from anabranch._run.scope import Paused, Scope
+from anabranch._run.scope import HELD, Scope
 from anabranch._session.session import Session, apply, local_of, node_of, with_scratch
 from anabranch.errors import UsageError
 from anabranch.models._protocol import ToolSpec
@@ -103,7 +103,7 @@ async def _in_turn(
     try:
         start = session if before is None else await before
         if start is None:
-            raise Paused
+            raise scope.paused_on(HELD)
         result = await tool.respond(scope, start, use)
         return result
     finally:

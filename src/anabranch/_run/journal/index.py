@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from anabranch._objects import Blob
 from anabranch._run.journal import format_1
-from anabranch._run.journal.leftovers import Leftover, Leftovers
+from anabranch._run.journal.leftovers import Leftover, Leftovers, Role
 from anabranch._run.journal.paths import generation_of
 from anabranch._run.journal.places import Place, Places
 from anabranch._run.journal.trails import Entry, Trail, steps_of, trails_of
@@ -28,7 +28,7 @@ from anabranch.stores._protocol import Store
 from anabranch.stores._transfer import reader
 
 _NO_EFFECTS = frozenset({Kind.CLEANUP, Kind.UPGRADE, Kind.BRANCH, Kind.SCOPE})
-_OF_ONE_PASS = _NO_EFFECTS | {Kind.END}
+_OF_ONE_PASS = _NO_EFFECTS | {Kind.END, Kind.ITEMS}
 
 
 class Journal:
@@ -102,10 +102,10 @@ class Journal:
     def _is_expected(self, trail: Trail) -> bool:
         return trail.state is EffectState.FINISHED or trail.once or self._expects_pending
 
-    def _inherit(self, listed: Iterable[tuple[str, str, bool]]) -> None:
-        for key, home, binding in listed:
+    def _inherit(self, listed: Iterable[tuple[str, str, str]]) -> None:
+        for key, home, role in listed:
             if key in self.trails:
-                self.leftovers.add(Leftover(self.trails[key], home, binding))
+                self.leftovers.add(Leftover(self.trails[key], home, Role(role)))
 
     def _keep_result(self, trail: Trail, home: str) -> None:
         worth_keeping = trail.record.fault is None and trail.record.kind not in _OF_ONE_PASS

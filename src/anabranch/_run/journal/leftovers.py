@@ -11,14 +11,24 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import StrEnum
 
 from anabranch._run.journal.paths import in_any_generation
 from anabranch._run.journal.trails import Trail
 from anabranch._run.record import NO_FILES, Record
 from anabranch._run.states import Kind
 
-_TIED_TO_A_SCOPE = frozenset({Kind.FIRST, Kind.TIMEOUT})
-"""These say something about one scope, and their request does not say which."""
+
+class Role(StrEnum):
+    """What a leftover means for a new call that is not repeatable, and is not the same call."""
+
+    STANDS_IN = "stands in"
+    """If the two are alike, a person must say that they differ."""
+    LOST = "lost"
+    """An upgrade found it nowhere, so any new call could be it, and is refused."""
+    REASSIGNED = "reassigned"
+    """An upgrade gave its result to a call with other arguments. If its own arguments come up
+    after all, that was a mistake, and a person is told."""
 
 
 @dataclass(eq=False)
@@ -26,13 +36,14 @@ class Leftover:
     trail: Trail
     home: str
     """It stands in only for calls in this scope or below. Empty for the whole run."""
-    binding: bool = False
-    """Whether it is a call that an upgrade found nowhere, so that any new call could be it."""
+    role: Role = Role.STANDS_IN
 
     def is_home(self, path: str) -> bool:
-        if self.trail.record.kind in _TIED_TO_A_SCOPE:
-            return in_any_generation(path) == in_any_generation(self.trail.scope)
-        return in_any_generation(path).startswith(in_any_generation(self.home))
+        trail = self.trail
+        if trail.once or trail.waits_on or trail.record.kind is Kind.ASK:
+            return in_any_generation(path).startswith(in_any_generation(self.home))
+        # What is harmless to repeat is not worth the risk of a stale time or reading elsewhere.
+        return in_any_generation(path) == in_any_generation(trail.scope)
 
 
 class Leftovers:
@@ -54,6 +65,8 @@ class Leftovers:
     def add(self, leftover: Leftover) -> None:
         trail = leftover.trail
         self._left[trail.key] = leftover
+        if leftover.role is Role.REASSIGNED:
+            return
         self._by_digest[trail.record.kind, trail.record.digest].append(leftover)
         if trail.withdrawn:
             self._tries[trail.scope] = trail
@@ -61,7 +74,9 @@ class Leftovers:
             self._by_name[trail.record.kind, trail.record.name].append(leftover)
 
     def discard(self, trail: Trail) -> None:
-        self._left.pop(trail.key, None)
+        leftover = self._left.get(trail.key)
+        if leftover is not None and leftover.role is not Role.REASSIGNED:
+            del self._left[trail.key]
 
     def take(self, path: str, request: Record, preferred: str = "") -> Trail | None:
         """The leftover that this request is. Of several, the one from the preferred scope."""

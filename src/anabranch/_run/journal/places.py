@@ -20,6 +20,7 @@ class Place:
         "called",
         "children",
         "end",
+        "items",
         "last_position",
         "name",
         "parent",
@@ -37,6 +38,8 @@ class Place:
         self.trails: list[Trail] = []
         """Its own effects, in order."""
         self.end: Trail | None = None
+        self.items: list[bytes] = []
+        """Of a `map`: the label of each branch, if that was recorded."""
         self.last_position = -1
         """Of its latest call that made effects."""
         self.called = False
@@ -64,6 +67,9 @@ class Places:
 
     def expect(self, trail: Trail) -> None:
         place = self._place(trail.scope)
+        if trail.record.kind is Kind.ITEMS:
+            place.items = trail.record.value
+            return
         self._unread[place.path][trail.key] = trail
         self.unread += 1
         if trail.record.kind is Kind.END:
@@ -101,10 +107,6 @@ class Places:
             if (unread := self._unread.pop(place.path, None)) is not None:
                 self.unread -= len(unread)
                 stack += place.children
-
-    def has_effects(self, path: str) -> bool:
-        """Whether any effect was recorded at this call's position."""
-        return paths.split(path)[:2] in self._at
 
     def instead_of(self, path: str) -> Trail | None:
         """A record that stands where the code, in this scope, asks for one that does not exist."""

@@ -9,5 +9,5 @@ that the run is resumed like any other, and so is replayed with no knowledge of 
 - `translation` is one try at the whole journal.
 - `rebasing` applies an old change of files to the new code's files.
 
-`_run/passes.py` drives it, and commits a translation in one transaction or not at all.
+`_run/upgrading.py` drives it, and commits a translation in one transaction or not at all.
 """

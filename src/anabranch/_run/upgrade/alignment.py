@@ -18,7 +18,7 @@ was guessed away, that is a `Lesson`, and the translation starts again without t
 from __future__ import annotations
 
 from bisect import bisect_right, insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -26,7 +26,7 @@ from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from anabranch._run.journal.places import Place
-from anabranch._run.record import label_of
+from anabranch._run.record import fingerprint, label_of
 from anabranch._run.states import Kind
 from anabranch._session import graph
 from anabranch._session.graph import Node
@@ -62,6 +62,8 @@ class Sketch(NamedTuple):
 FIXED = Sketch(Sort.FIXED)
 LAYER = Sketch(Sort.LAYER)
 
+_REFUTATIONS = 3
+
 Identity: TypeAlias = tuple[str, bytes | None]
 """A name and a label. With None, the name alone."""
 
@@ -77,6 +79,11 @@ def agent_sketch(node: Node) -> Sketch:
     return LAYER
 
 
+def item_label(node: Node) -> bytes:
+    """What tells one Session of a `map` from the others."""
+    return fingerprint(agent_sketch(node).label, node.branch, node.tree.id)[:8]
+
+
 @dataclass
 class Lessons:
     """What is known of the new code. It grows from one try to the next."""
@@ -85,6 +92,15 @@ class Lessons:
     """The calls that it still makes, so that no other call is an edit of them."""
     unpassable: set[str] = field(default_factory=set)
     """The names of anchors that it still reaches."""
+    refuted: Counter[str] = field(default_factory=Counter)
+    """By name, how often a call was wrongly taken for an edit."""
+    has_moved_calls: bool = False
+    """Whether it makes an old call in another scope. Then no position can be trusted with a call
+    that is not repeatable."""
+
+    def forbid(self, guess: Identity) -> bool:
+        # In a loop each round has other labels, and would be a lesson of its own.
+        return guess in self.kept or self.refuted[guess[0]] >= _REFUTATIONS
 
 
 @dataclass
@@ -97,15 +113,25 @@ class Guesses:
     edited: set[Identity] = field(default_factory=set)
     questions: set[Identity] = field(default_factory=set)
     """Those of `edited` whose answer was given to a question in other words."""
+    has_edited_once: bool = False
     passed: set[Identity] = field(default_factory=set)
+    misled: bool = False
+    """Whether one turned out wrong, so that this try must be given up."""
 
-    def are_refuted_by(self, name: str, label: bytes | None) -> bool:
-        """Whether a new call shows a guess to be wrong. If so, the lesson is learned."""
+    def check(self, name: str, label: bytes | None) -> None:
+        """Learns from a new call that shows a guess to be wrong."""
         identities = {(name, label), (name, None)}
-        self.lessons.kept |= (wrongly_edited := identities & self.edited)
-        if wrongly_passed := identities & self.passed:
+        if wrongly_edited := identities & self.edited:
+            self.lessons.kept |= wrongly_edited
+            self.lessons.refuted[name] += 1
+            self.misled = True
+        if identities & self.passed:
             self.lessons.unpassable.add(name)
-        return bool(wrongly_edited or wrongly_passed)
+            self.misled = True
+
+    def note_move(self) -> None:
+        self.lessons.has_moved_calls = True
+        self.misled |= self.has_edited_once
 
 
 class OldCall(NamedTuple):
@@ -114,6 +140,10 @@ class OldCall(NamedTuple):
     sketch: Sketch
     is_anchor: bool
     has_results: bool
+
+    @property
+    def is_once(self) -> bool:
+        return any(trail.once for trail in self.place.trails)
 
     @property
     def identity(self) -> Identity:
@@ -172,6 +202,7 @@ class Alignment:
             self._free[listing].remove(choice.old.rank)
         if choice.guessed is not None:
             self._guesses.edited.add(choice.guessed)
+            self._guesses.has_edited_once |= choice.old.is_once
         return choice
 
     def give_back(self, choice: Choice) -> None:
@@ -207,6 +238,8 @@ class Alignment:
         if sketch.sort is Sort.FIXED:
             return None
         has_moved = (name, sketch.label) in self._guesses.recorded
+        if has_moved and sketch.label is not None and (name, sketch.label) not in self._free:
+            self._guesses.note_move()
         if has_moved and (sketch.label is not None or sketch.sort is Sort.LAYER):
             return None
         # An answer is given only to a question in the very same place.
@@ -221,7 +254,8 @@ class Alignment:
                 guessed = old.place.name, None
             else:
                 continue
-            if guessed not in self._guesses.lessons.kept:
+            lessons = self._guesses.lessons
+            if not lessons.forbid(guessed) and not (old.is_once and lessons.has_moved_calls):
                 return Choice(old, guessed)
         return None
 

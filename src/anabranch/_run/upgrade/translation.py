@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from anabranch._objects import Stored
 from anabranch._run.journal import paths
 from anabranch._run.journal.index import Journal
-from anabranch._run.journal.leftovers import Leftover, Leftovers
+from anabranch._run.journal.leftovers import Leftover, Leftovers, Role
 from anabranch._run.journal.places import Place
 from anabranch._run.journal.trails import Trail
 from anabranch._run.record import Record
@@ -52,6 +52,9 @@ class Past:
         self.identities = {(place.name, self.sketches[place].label) for place in places}
 
     def _sketch(self, place: Place) -> Sketch:
+        items = place.parent.items if place.parent else []
+        if place.position < len(items):
+            return Sketch(Sort.LAYER, items[place.position])
         own = [trail.record for trail in place.trails if trail.record.kind is not Kind.TIMEOUT]
         own = own or self._withdrawn.get(place.path, [])
         if not own:
@@ -92,11 +95,11 @@ class Translation:
         self.past = past
         self.guesses = Guesses(lessons, past.identities)
         self._may_call_once = may_call_once
-        self.misled = False
-        """Whether a guess turned out wrong, so that this try must be given up."""
         self.next_once: str | None = None
         """A tool that is not repeatable, to whose new call the code has come."""
         self.wants_to_insert_once = False
+        self.reassigned: list[Trail] = []
+        """The calls that cannot be repeated, and now stand for ones with other arguments."""
         self.rows: list[Row] = []
         self.roots: list[Stored] = []
         self.origins: dict[str, str] = {}
@@ -131,10 +134,9 @@ class Translation:
         parent = self._frames[above]
         parent.unfolded = True
         frame = self._frames[path] = _Frame(path, parent)
+        self.guesses.check(name, sketch.label)
         if parent.parent is None:  # the top workflow is itself, whatever it is called
             frame.place = next(iter(self.past.root.children), None)
-        elif self.guesses.are_refuted_by(name, sketch.label):
-            self.misled = True
         elif parent.place is not None:
             if parent.children is None:
                 sketch_of = self.past.sketches.__getitem__
@@ -149,7 +151,7 @@ class Translation:
         frame.unmatched = [trail for trail in place.trails if trail.result is not None]
         self._claimed[place.path] = frame
         for leftover in self._unhoused.pop(place.path, ()):
-            self._leftovers.add(Leftover(leftover.trail, frame.path, leftover.binding))
+            self._leftovers.add(Leftover(leftover.trail, frame.path, leftover.role))
 
     def unfold(self, path: str) -> None:
         """Notes that a workflow's own code runs in this scope."""
@@ -194,6 +196,8 @@ class Translation:
         found = self._next_in(frame, request)
         if found is not None and fits is not None and not fits(found.record):
             found = None
+        if found is not None and found.once and found.record.label not in (request.label, b""):
+            self.reassigned.append(found)
         if found is None:
             found = self._leftovers.take(path, request, frame.place.path if frame.place else "")
         if found is not None or request.kind not in (Kind.FIRST, Kind.TIMEOUT):
@@ -261,9 +265,11 @@ class Translation:
         carried = set(self.origins.values())
         adopted = [Leftover(trail, "") for key, trail in self._used.items() if key not in carried]
         housed = [one for one in self._leftovers if one.home and one.trail.once]
-        roaming = [one.trail for one in self._leftovers if not one.home]
+        reassigned = [one for one in self._leftovers if one.role is Role.REASSIGNED]
+        reassigned += [Leftover(trail, "", Role.REASSIGNED) for trail in self.reassigned]
+        roaming = [one.trail for one in self._leftovers if not (one.home or one in reassigned)]
         roaming += [one.trail for some in self._unhoused.values() for one in some if one.trail.once]
-        return [*adopted, *housed, *filter(None, map(self._settled_in, roaming))]
+        return [*adopted, *housed, *reassigned, *filter(None, map(self._settled_in, roaming))]
 
     def _settled_in(self, trail: Trail) -> Leftover | None:
         """Where an effect that the new code has not come to may still come up."""
@@ -273,7 +279,7 @@ class Translation:
         if home is not None:
             return Leftover(trail, home)
         is_known_not_to_have_happened = trail.withdrawn and not trail.record.unsure
-        return Leftover(trail, "", binding=not is_known_not_to_have_happened)
+        return Leftover(trail, "", Role.STANDS_IN if is_known_not_to_have_happened else Role.LOST)
 
     def _undisturbed_home(self, trail: Trail) -> str | None:
         """The new scope that stands for a call's old one, if the new code did not go into that."""
