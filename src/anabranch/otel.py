@@ -49,11 +49,14 @@ class _Open:
     """A span that has started. It is the current one, so that a tool's own spans go below it."""
 
     def __init__(self, start: Event, span: trace.Span, parent: _Open | None) -> None:
-        self.start, self.span, self.parent = start, span, parent
+        self.start = start
+        self.span = span
+        self.parent = parent
         self.before = context.get_current()
         self.children: set[_Open] = set()
         self.said: dict[str, list[str]] = {"reasoning": [], "text": []}
-        self.ended = self.is_agent = False
+        self.ended = False
+        self.is_agent = False
         if parent is not None and parent.start.run == start.run:
             parent.children.add(self)
         context.attach(context.set_value(_INNERMOST, self, trace.set_span_in_context(span)))
@@ -77,7 +80,8 @@ class _Spans:
     """
 
     def __init__(self, tracer: trace.Tracer, content: bool) -> None:
-        self._tracer, self._content = tracer, content
+        self._tracer = tracer
+        self._content = content
         self._speaking: dict[tuple[str, str], _Open] = {}
 
     def __call__(self, event: Event) -> None:
@@ -85,14 +89,7 @@ class _Spans:
         if event.type in ("text", "reasoning", "retry"):
             self._hear(inner, event)
             return
-        while (
-            inner and inner.start.run == event.run and not event.scope.startswith(inner.start.scope)
-        ):
-            if not inner.ended:
-                inner.span.set_attribute("anabranch.unfinished", True)
-            inner.end()
-            context.attach(inner.before)
-            inner = inner.parent
+        inner = _end_those_left(inner, event)
         if event.type in _ENDS.values():
             self._start(inner, event)
         elif _is(inner, _ENDS.get(event.type), event):
@@ -106,40 +103,48 @@ class _Spans:
             self._remark(inner, event)
 
     def _start(self, parent: _Open | None, event: Event) -> None:
-        attributes = {"anabranch.branch": event.branch}
+        title, attributes = self._describe(event)
+        attributes["anabranch.branch"] = event.branch
         if event.run:
             attributes["gen_ai.conversation.id"] = event.run
-        operation, subject, kind = "invoke_workflow", event.agent, trace.SpanKind.INTERNAL
-        if event.type == "request":
-            provider, _, model = event.name.partition(":")
-            operation, subject = "chat", model or provider
-            kind = kind if provider == "local" else trace.SpanKind.CLIENT
-            attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
-            attributes |= {"gen_ai.request.model": subject, "gen_ai.agent.name": event.agent}
-            if parent is not None:
-                _mark_as_agent(parent)
-                parent.span.set_attribute(
-                    "gen_ai.provider.name", attributes["gen_ai.provider.name"]
-                )
-        elif event.type == "tool_call":
-            operation, subject = "execute_tool", event.name
-            attributes |= {"gen_ai.tool.name": subject, "gen_ai.tool.type": "function"}
-            if self._content:
-                attributes["gen_ai.tool.call.arguments"] = event.text
-        elif event.type == "run_start":
-            operation = "run"
-        if operation != "run":
-            attributes["gen_ai.operation.name"] = operation
-        span = self._tracer.start_span(f"{operation} {subject}", kind=kind, attributes=attributes)
+        provider = attributes.get("gen_ai.provider.name")
+        if provider is not None and parent is not None:
+            _mark_as_agent(parent)
+            parent.span.set_attribute("gen_ai.provider.name", provider)
+        kind = trace.SpanKind.INTERNAL if provider in (None, "local") else trace.SpanKind.CLIENT
+        span = self._tracer.start_span(title, kind=kind, attributes=attributes)
         opened = _Open(event, span, parent)
         if event.type == "request":
             self._speaking[event.run, event.scope] = opened
 
+    def _describe(self, start: Event) -> tuple[str, dict[str, str]]:
+        """A span's name, and the attributes that depend on what starts."""
+        if start.type == "run_start":
+            return f"run {start.agent}", {}
+        if start.type == "request":
+            provider, _, model = start.name.partition(":")
+            model = model or provider
+            return f"chat {model}", {
+                "gen_ai.operation.name": "chat",
+                "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+                "gen_ai.request.model": model,
+                "gen_ai.agent.name": start.agent,
+            }
+        if start.type == "tool_call":
+            attributes = {
+                "gen_ai.operation.name": "execute_tool",
+                "gen_ai.tool.name": start.name,
+                "gen_ai.tool.type": "function",
+            }
+            if self._content:
+                attributes["gen_ai.tool.call.arguments"] = start.text
+            return f"execute_tool {start.name}", attributes
+        return f"invoke_workflow {start.agent}", {"gen_ai.operation.name": "invoke_workflow"}
+
     def _hear(self, inner: _Open | None, event: Event) -> None:
-        # A back end may pass pieces on from a task or a thread of its own.
-        call = (
-            inner if _is(inner, "request", event) else self._speaking.get((event.run, event.scope))
-        )
+        call = inner
+        if not _is(inner, "request", event):  # a back end may speak from its own task or thread
+            call = self._speaking.get((event.run, event.scope))
         if call is None or event.replayed:
             return
         if event.type == "retry":
@@ -154,7 +159,8 @@ class _Spans:
         opened.span.add_event(f"anabranch.{event.type}", given)
 
     def _finish(self, opened: _Open, event: Event) -> None:
-        span, put = opened.span, opened.span.set_attribute
+        span = opened.span
+        put = span.set_attribute
         if event.type == "run_end":
             put("anabranch.status", event.name)
         elif event.type == "usage":
@@ -190,19 +196,32 @@ class _Spans:
             put("gen_ai.output.messages", json.dumps([message], ensure_ascii=False))
 
 
+def _end_those_left(inner: _Open | None, event: Event) -> _Open | None:
+    """Ends the spans that this event is no longer inside, and gives the innermost that remains."""
+    while inner is not None:
+        is_of_this_run = inner.start.run == event.run
+        if not is_of_this_run or event.scope.startswith(inner.start.scope):
+            break
+        if not inner.ended:
+            inner.span.set_attribute("anabranch.unfinished", True)
+        inner.end()
+        context.attach(inner.before)
+        inner = inner.parent
+    return inner
+
+
 def _is(opened: _Open | None, start: str | None, event: Event) -> bool:
     """Whether this span began with such an event, at this event's place."""
-    return opened is not None and (start, event.run, event.scope) == (
-        opened.start.type,
-        opened.start.run,
-        opened.start.scope,
-    )
+    if opened is None or opened.start.type != start:
+        return False
+    return opened.start.run == event.run and opened.start.scope == event.scope
 
 
 def _mark_as_agent(opened: _Open) -> None:
     """Events do not tell an agent from a workflow: an agent is one that calls a model itself."""
     if opened.start.type == "agent_start" and not opened.is_agent:
-        opened.is_agent, name = True, opened.start.agent
+        opened.is_agent = True
+        name = opened.start.agent
         opened.span.update_name(f"invoke_agent {name}")
         opened.span.set_attribute("gen_ai.operation.name", "invoke_agent")
         opened.span.set_attribute("gen_ai.agent.name", name)

@@ -74,7 +74,9 @@ class Progress:
     def __exit__(self, *details: object) -> None:
         if self._live is not None:
             self._live.stop()
-        self._live, self._top, self._nodes = None, _Node(""), {}
+        self._live = None
+        self._top = _Node("")
+        self._nodes = {}
 
     def __call__(self, event: Event) -> None:
         with self._lock:
@@ -91,14 +93,16 @@ class Progress:
 
     def _take(self, event: Event) -> str:
         """Updates the tree, and returns what a log should say of the event, if anything."""
-        node, key, news = self._nearest(event), f"{event.run}/{event.scope}", ""
+        node = self._nearest(event)
+        key = f"{event.run}/{event.scope}"
+        news = ""
         match event.type:
             case "run_start":
                 return f"run {event.run}"
             case "branch_start" | "agent_start" if key not in self._nodes:
-                name = event.branch if event.type == "branch_start" else event.agent
-                label = one_line(name.rpartition(".")[2] if name == event.agent else name, 50)
-                self._nodes[key] = node.running[key] = _Node(label, node)
+                child = _Node(_label(event), node)
+                self._nodes[key] = child
+                node.running[key] = child
                 node.doing = ""
             case "agent_end" if key in self._nodes:
                 return self._end(key, event.error)
@@ -120,18 +124,16 @@ class Progress:
                 news = f"{event.name} failed: {event.error}" if event.error else node.doing
                 news = news if news.startswith(event.name) else event.name
                 node.doing = ""
-            case "decision":
-                news = node.doing = f"chose {event.name or 'nothing'}: {event.text}"
-            case "retry":
-                news = node.doing = f"trying again: {event.text}"
-            case "pause":
-                news = node.doing = f"waits for a person: {event.name} {event.text}"
+            case "decision" | "retry" | "pause":
+                news = _remark(event)
+                node.doing = news
         return "" if event.replayed else news
 
     def _end(self, key: str, error: str) -> str:
         node = self._nodes.pop(key)
         assert node.parent is not None
-        node.state, node.doing = _state(error), ""
+        node.state = _state(error)
+        node.doing = ""
         del node.parent.running[key]
         node.parent.ended.append(node)
         node.parent.ended_count += 1
@@ -144,12 +146,27 @@ class Progress:
 
         room = max(3, min(_MAX_ROWS, console.height - 2))
         with self._lock:
-            rows = _rows_below(self._top, room, None)
+            rows = _rows_below(self._top, room, indent=None)
         lines = [Text.assemble(*row) for row in rows]
         return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
 
 
 _Row = list[tuple[str, str]]
+
+
+def _label(start: Event) -> str:
+    name = start.branch if start.type == "branch_start" else start.agent
+    if name == start.agent:
+        name = name.rpartition(".")[2]
+    return one_line(name, 50)
+
+
+def _remark(event: Event) -> str:
+    if event.type == "decision":
+        return f"chose {event.name or 'nothing'}: {event.text}"
+    if event.type == "retry":
+        return f"trying again: {event.text}"
+    return f"waits for a person: {event.name} {event.text}"
 
 
 def _state(error: str) -> str:
@@ -159,40 +176,58 @@ def _state(error: str) -> str:
 
 
 def _rows_below(node: _Node, room: int, indent: str | None) -> list[_Row]:
-    """At most `room` rows. Calls that are running come first when there is too little."""
+    """At most `room` rows. The top ones have no `indent`, and no lines lead to them."""
     total = len(node.running) + node.ended_count
     if not total or room < 1:
         return []
-    running = list(node.running.values())
-    places = total if total <= room and len(node.ended) == node.ended_count else room - 1
-    if len(running) == 1 and running[0].running:  # leave the room to the calls below it
-        places = min(places, max(1, room // 4))
-    running = running[:places]
-    ended = list(node.ended)[max(0, len(node.ended) - (places - len(running))) :]
+    ended, running = _shown_below(node, room)
     shown = [*ended, *running]
-    folded = len(shown) < total
-    spare, deep = room - len(shown) - folded, len(running) or len(ended)
+    is_folded = len(shown) < total
+    spare = room - len(shown) - int(is_folded)
+    unfolded = running or ended
     rows: list[_Row] = []
     for child in shown:
-        last = child is shown[-1] and not folded
-        stem = "" if indent is None else indent + ("└─ " if last else "├─ ")
-        tokens = f"  {child.tokens:,} tokens" if child.tokens else ""
-        state = "" if child.state in ("running", "done") else f"  {child.state}"
-        rows.append(
-            [
-                (stem, "dim"),
-                ("✓ " if child.state == "done" else "● ", _MARKS[child.state]),
-                (child.label, "bold" if child.state == "running" else ""),
-                (state, _MARKS[child.state]),
-                (tokens, "cyan"),
-                (f"  {one_line(child.doing, 2 * _TAIL)}".rstrip(), "dim"),
-            ]
-        )
-        below = "" if indent is None else indent + ("   " if last else "│  ")
-        if child.state == "running" or not running:
-            rows += _rows_below(child, spare // deep, below)
-    if folded:
+        stem, below = _lines_to(indent, is_last=child is shown[-1] and not is_folded)
+        rows.append(_row(child, stem))
+        if child in unfolded:
+            rows += _rows_below(child, spare // len(unfolded), below)
+    if is_folded:
         more = {"running": len(node.running) - len(running), "ended": node.ended_count - len(ended)}
         summary = ", ".join(f"{count:,} more {what}" for what, count in more.items() if count)
         rows.append([(f"{indent or ''}└─ {summary}", "dim")])
     return rows
+
+
+def _shown_below(node: _Node, room: int) -> tuple[list[_Node], list[_Node]]:
+    """The ended and the running calls that get a row. With too little room, the running do."""
+    running = list(node.running.values())
+    total = len(running) + node.ended_count
+    all_are_kept = len(node.ended) == node.ended_count
+    places = total if total <= room and all_are_kept else room - 1
+    if len(running) == 1 and running[0].running:  # leave the room to the calls below it
+        places = min(places, max(1, room // 4))
+    running = running[:places]
+    left_out = max(0, len(node.ended) - (places - len(running)))
+    return list(node.ended)[left_out:], running
+
+
+def _lines_to(indent: str | None, *, is_last: bool) -> tuple[str, str]:
+    """What stands before a row, and before the rows below it."""
+    if indent is None:
+        return "", ""
+    if is_last:
+        return f"{indent}└─ ", f"{indent}   "
+    return f"{indent}├─ ", f"{indent}│  "
+
+
+def _row(node: _Node, stem: str) -> _Row:
+    tokens = f"  {node.tokens:,} tokens" if node.tokens else ""
+    state = "" if node.state in ("running", "done") else f"  {node.state}"
+    return [
+        (stem, "dim"),
+        ("✓ " if node.state == "done" else "● ", _MARKS[node.state]),
+        (node.label, "bold" if node.state == "running" else ""),
+        (state, _MARKS[node.state]),
+        (tokens, "cyan"),
+        (f"  {one_line(node.doing, 2 * _TAIL)}".rstrip(), "dim"),
+    ]

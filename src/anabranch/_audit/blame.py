@@ -23,7 +23,8 @@ class Blame(Report):
     lines: tuple[Line, ...]
 
     def _lines(self) -> Iterator[str]:
-        yield f"{self.path} at {short(self.node)}{'' if self.lines else ' is empty.'}"
+        heading = f"{self.path} at {short(self.node)}"
+        yield heading if self.lines else f"{heading} is empty."
         width = len(str(len(self.lines)))
         for _, run in groupby(enumerate(self.lines, 1), key=lambda pair: pair[1].node):
             numbered = list(run)

@@ -16,6 +16,8 @@ from anabranch._flow.agent.speaker import head_of
 from anabranch._objects import TAG, Blob
 from anabranch._run.journal.trails import Entry
 from anabranch._run.record import Record, fingerprint
+from anabranch._run.states import Kind
+from anabranch._run.stored import short_id
 from anabranch._session import message
 from anabranch._session.projection import Audience, Cut, project
 from anabranch._session.usage import NOTHING
@@ -57,14 +59,22 @@ class Timeline(Report):
     def _lines(self) -> Iterator[str]:
         rows = [["call", "at", "took", "tokens", "branch", "agent", "what"]]
         for call in self.calls:
-            note = f": {brief(call.error, 70)}" if call.error else " (reused)" * call.reused
-            if call.before_upgrade:
-                note += " (before the upgrade)"
             times = f"{call.started - self.calls[0].started:.2f} s", f"{call.seconds:.2f} s"
             tokens = f"{call.usage.tokens:,}" if call.usage.tokens else ""
-            what = f"{call.kind} {call.name}{note}"
+            what = f"{call.kind} {call.name}{_note(call)}"
             rows.append([call.id, *times, tokens, call.branch, call.agent, what])
         yield from table(rows, right=(1, 2, 3))
+
+
+def _note(call: Call) -> str:
+    note = ""
+    if call.error:
+        note = f": {brief(call.error, 70)}"
+    elif call.reused:
+        note = " (reused)"
+    if call.before_upgrade:
+        note += " (before the upgrade)"
+    return note
 
 
 @dataclass(frozen=True)
@@ -91,9 +101,9 @@ class Spending(Report):
         for title, shares in ("agent", self.agents), ("branch", self.branches):
             rows += [[title, "calls", "requests", "in", "cached", "out", "cost", "time"]]
             for share in shares:
-                *counts, cost = share.calls, *msgspec.structs.astuple(share.usage)
-                figures = [*[f"{n:,}" for n in counts], money(cost), f"{share.seconds:.1f} s"]
-                rows.append([share.name, *figures])
+                *used, cost = msgspec.structs.astuple(share.usage)
+                counts = [f"{number:,}" for number in (share.calls, *used)]
+                rows.append([share.name, *counts, money(cost), f"{share.seconds:.1f} s"])
             rows.append([""] * 8)
         yield from table(rows, right=range(1, 8))
         yield f"Spent {self.usage}."
@@ -143,14 +153,12 @@ class Request(Report):
             yield from quoted(tool["description"], 2)
         for said in self.messages:
             about = f" for {said.answers}" if said.answers else ""
-            yield f"{said.role}{about}{', failed' * said.failed}"
-            yield from quoted(said.text, 2) if said.text else ()
+            failed = ", failed" if said.failed else ""
+            yield f"{said.role}{about}{failed}"
+            if said.text:
+                yield from quoted(said.text, 2)
             yield from (f"  attachment {name}" for name in said.files)
             yield from (f"  call {call.id} {call.name}({call.arguments})" for call in said.calls)
-
-
-def call_id(entry: Entry) -> str:
-    return entry.key[:12]
 
 
 def cut_of(item: Record) -> Cut:
@@ -163,23 +171,25 @@ def spec_of(trace: Trace, item: Record) -> dict[str, Any]:
 
 
 def _call(trace: Trace, entry: Entry, branch: str) -> Call:
-    item, node = entry.record, trace.place(entry.record)
+    item = entry.record
+    node = trace.place(item)
     error = failure(item)
-    if node and item.node and (chunks := node.step.chunks) and chunks[0].detail.failed:
-        error = chunks[0].text
+    made = node.step.chunks if node and item.node else ()
+    if made and made[0].detail.failed:  # a failure that the agent was told of
+        error = made[0].text
     return Call(
-        call_id(entry),
-        item.kind.value,
-        item.name,
-        item.agent,
-        node.branch if node else branch,
-        node.id if node else None,
-        item.started,
-        item.seconds,
-        spent(item),
-        error,
-        item.reused,
-        trace.is_before_upgrade(entry),
+        id=short_id(entry),
+        kind=item.kind.value,
+        name=item.name,
+        agent=item.agent,
+        branch=node.branch if node else branch,
+        node=node.id if node else None,
+        started=item.started,
+        seconds=item.seconds,
+        usage=spent(item),
+        error=error,
+        reused=item.reused,
+        before_upgrade=trace.is_before_upgrade(entry),
     )
 
 
@@ -217,7 +227,8 @@ def _branches(trace: Trace) -> dict[str, str]:
 
 def spending(trace: Trace) -> Spending:
     calls = timeline(trace).calls
-    agents, branches = _shares(calls, lambda c: c.agent), _shares(calls, lambda c: c.branch)
+    agents = _shares(calls, lambda call: call.agent)
+    branches = _shares(calls, lambda call: call.branch)
     return Spending(trace.id, trace.row.usage, agents, branches)
 
 
@@ -233,10 +244,10 @@ def _shares(calls: Sequence[Call], key: Callable[[Call], str]) -> tuple[Share, .
 
 
 def request(trace: Trace, call: str) -> Request:
-    entry = next((e for e in trace.results if call_id(e) == call), None)
+    entry = next((e for e in trace.results if short_id(e) == call), None)
     if entry is None and isinstance(call, str) and call.startswith(TAG):
         entry = trace.made_by.get(trace.find(call).id)
-    if entry is None or entry.record.kind != "model":
+    if entry is None or entry.record.kind is not Kind.MODEL:
         raise NotFound(
             f"{call!r} names no model call of run {trace.id}. Give a call's id from the run's "
             "timeline, or the id of the Session that holds the model's reply."
@@ -246,7 +257,7 @@ def request(trace: Trace, call: str) -> Request:
     seen_by = Audience(spec["agent"], head_of(spec), cut_of(item))
     prompt = project(trace.sessions[item.input or ""], seen_by)
     return Request(
-        call_id(entry),
+        short_id(entry),
         item.agent,
         item.name,
         spec["instructions"],

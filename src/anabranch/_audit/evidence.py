@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from anabranch import _objects
-from anabranch._audit.calls import Call, call_id, calls_of, cut_of, spec_of
+from anabranch._audit.calls import Call, calls_of, cut_of, spec_of
 from anabranch._audit.report import Report, quoted, short
 from anabranch._audit.trace import Role, Trace, wording
 from anabranch._run.journal.trails import Entry
+from anabranch._run.states import Kind
+from anabranch._run.stored import short_id
 from anabranch._session import graph, rendering
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node
 from anabranch._session.projection import hiding
 from anabranch._text import brief, count
 from anabranch.stores._transfer import reader
+
+_How: TypeAlias = Literal["summarised", "merged", "dropped", "masked", "clipped"]
 
 _VERBS = {
     "recall": "recalled",
@@ -96,8 +100,10 @@ class Recalled(Report):
             yield f"{short(event.node or ''):11}  {what} in scope {event.scope}, {where}"
             for fact in event.facts:
                 notes = [f"from run {fact.run}" if fact.run else "from no stored run"]
-                notes += [] if fact.score is None else [f"score {fact.score:.2f}"]
-                notes += [f"supersedes {fact.supersedes}"] if fact.supersedes else []
+                if fact.score is not None:
+                    notes.append(f"score {fact.score:.2f}")
+                if fact.supersedes:
+                    notes.append(f"supersedes {fact.supersedes}")
                 yield f"  {fact.id}: {', '.join(notes)}"
                 yield from quoted(fact.text, 4)
                 for source in fact.sources[-3:]:
@@ -108,7 +114,7 @@ class Recalled(Report):
 class Omission:
     """Chunks that models did not see whole. `node` is where that began."""
 
-    how: Literal["summarised", "merged", "dropped", "masked", "clipped"]
+    how: _How
     by: str
     """The compressor, or the agent whose view it was."""
     branch: str
@@ -132,32 +138,42 @@ class Dropped(Report):
             yield f"Run {self.run} kept nothing from its models."
         shown: set[str] = set()
         for item in self.omissions:
-            chunks, calls = count(len(item.chunks), "chunk"), count(len(item.calls), "call")
+            chunks = count(len(item.chunks), "chunk")
+            calls = count(len(item.calls), "call")
             what = _HOW[item.how].format(by=item.by, chunks=chunks, calls=calls)
             yield f"{short(item.node)}  {what}, {_where(item.branch, item.role)}"
             if item.summary is not None:
                 yield from ("  the summary", *quoted(item.summary, 4))
             for chunk in item.chunks:
-                yield f"  {short(chunk.id)}  {_title(chunk)}{', as above' * (chunk.id in shown)}"
-                yield from () if chunk.id in shown else quoted(chunk.text, 4)
+                heading = f"  {short(chunk.id)}  {_title(chunk)}"
+                if chunk.id in shown:
+                    yield f"{heading}, as above"
+                else:
+                    yield heading
+                    yield from quoted(chunk.text, 4)
                 shown.add(chunk.id)
 
 
 def _where(branch: str, role: Role | None) -> str:
-    return f"on branch {branch}{' (discarded)' * (role == 'discarded')}"
+    remark = " (discarded)" if role == "discarded" else ""
+    return f"on branch {branch}{remark}"
 
 
 def recalled(trace: Trace) -> Recalled:
-    entries = [e for e in trace.results if e.record.kind == "memory" and e.record.name in _VERBS]
-    calls = calls_of(trace, [entry for entry in entries if entry.record.fault is None])
+    uses = [entry for entry in trace.results if entry.record.kind is Kind.MEMORY]
+    told = [entry for entry in uses if entry.record.name in _VERBS and entry.record.fault is None]
+    calls = calls_of(trace, told)
     return Recalled(trace.id, tuple(memory_event(trace, entry, call) for entry, call in calls))
 
 
 def memory_event(trace: Trace, entry: Entry, call: Call) -> MemoryEvent:
     item = entry.record
     items = trace.sessions[item.node].meta["items"] if item.node else item.value
-    facts = tuple(_fact(trace, one) for one in ([items] if isinstance(items, dict) else items))
-    scope, role = (item.info or {})["scope"], trace.roles[call.node] if call.node else None
+    if isinstance(items, dict):  # `add` gives one fact
+        items = [items]
+    facts = tuple(_fact(trace, one) for one in items)
+    scope = (item.info or {})["scope"]
+    role = trace.roles[call.node] if call.node else None
     return MemoryEvent(item.name, scope, call.agent, call.branch, call.node, role, facts)
 
 
@@ -170,8 +186,14 @@ def _fact(trace: Trace, item: dict[str, Any]) -> Fact:
         for id in ids
         if found.get(id, b"").startswith(_objects.CHUNK)
     )
-    origin = item.get("run"), sources, item.get("supersedes")
-    return Fact(item["id"], item["text"], item.get("score"), *origin)
+    return Fact(
+        id=item["id"],
+        text=item["text"],
+        score=item.get("score"),
+        run=item.get("run"),
+        sources=sources,
+        supersedes=item.get("supersedes"),
+    )
 
 
 def dropped(trace: Trace) -> Dropped:
@@ -199,22 +221,53 @@ def _originals(entries: Iterable[graph.PlacedChunk]) -> tuple[Original, ...]:
     return tuple(_original(entry.chunk) for entry in entries)
 
 
+class _Hiding(NamedTuple):
+    """What the omissions that are told as one have in common."""
+
+    how: _How
+    agent: str
+    branch: str
+    role: Role
+
+
+@dataclass
+class _Hidden:
+    """`node` is where it began. The two dictionaries are ordered sets."""
+
+    node: Node
+    chunks: dict[ChunkData, None] = field(default_factory=dict)
+    calls: dict[str, None] = field(default_factory=dict)
+
+
 def _unseen(trace: Trace) -> Iterator[Omission]:
-    clips = any(rendering.is_clipped(c) for node in trace.nodes for c in node.step.chunks)
-    groups: dict[tuple[Any, ...], tuple[Node, dict[ChunkData, None], dict[str, None]]] = {}
+    """What agents' views hid. A record has only its view's cut, so the rest is worked out again."""
+    any_is_clipped = any(rendering.is_clipped(c) for node in trace.nodes for c in node.step.chunks)
+    groups: dict[_Hiding, _Hidden] = {}
     agents: dict[str | None, str] = {}
     for entry in trace.results:
         item = trace.original(entry).record
-        if item.kind != "model" or not (any(cut := cut_of(item)) or clips):
+        if item.kind is not Kind.MODEL:
+            continue
+        cut = cut_of(item)
+        if not (any(cut) or any_is_clipped):
             continue
         if item.spec not in agents:
             agents[item.spec] = spec_of(trace, item)["agent"]
-        agent, node = agents[item.spec], trace.place(entry.record) or trace.input
+        agent = agents[item.spec]
+        node = trace.place(entry.record) or trace.input
         for position, said in enumerate(graph.conversation(trace.sessions[item.input or ""])):
             if how := hiding(said, position, agent, cut):
-                key = how, agent, node.branch, trace.roles[node.id]
-                _, chunks, calls = groups.setdefault(key, (node, {}, {}))
-                chunks[said.chunk] = calls[call_id(entry)] = None
-    for (kind, agent, branch, role), (node, chunks, calls) in groups.items():
-        originals = tuple(map(_original, chunks))
-        yield Omission(kind, agent, branch, node.id, role, originals, None, tuple(calls))
+                key = _Hiding(cast("_How", how), agent, node.branch, trace.roles[node.id])
+                hidden = groups.setdefault(key, _Hidden(node))
+                hidden.chunks[said.chunk] = None
+                hidden.calls[short_id(entry)] = None
+    for key, hidden in groups.items():
+        yield Omission(
+            how=key.how,
+            by=key.agent,
+            branch=key.branch,
+            node=hidden.node.id,
+            role=key.role,
+            chunks=tuple(map(_original, hidden.chunks)),
+            calls=tuple(hidden.calls),
+        )

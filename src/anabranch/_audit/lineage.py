@@ -80,29 +80,36 @@ def lineage(trace: Trace) -> Lineage:
 
 
 def describe_node(trace: Trace, session: graph.Node) -> Node:
-    step, entry = session.step, trace.made_by.get(session.id)
-    name = text = ""
-    failed = session.id in trace.notes and any(e.record.fault for e in trace.notes[session.id])
+    step = session.step
+    entry = trace.made_by.get(session.id)
+    usage = spent(entry.record) if entry else NOTHING
+    name, text = _name_and_text(session)
+    holds_a_failure = bool(step.chunks) and step.chunks[-1].detail.failed
+    notes = trace.notes.get(session.id)
+    a_call_on_it_failed = notes is not None and any(note.record.fault for note in notes)
+    return Node(
+        id=session.id,
+        parents=tuple([parent.id for parent in trace.parents(session)]),
+        op=step.op,
+        name=step.branch or name,
+        branch=session.branch,
+        role=trace.roles[session.id],
+        text=brief(text, 80),
+        failed=holds_a_failure or a_call_on_it_failed,
+        wrote=step.tree is not None and bool(session.parents),
+        tokens=usage.tokens,
+        cost=usage.cost,
+    )
+
+
+def _name_and_text(session: graph.Node) -> tuple[str, str]:
+    step = session.step
+    if step.op == "decision":
+        return str(session.meta["choice"]), session.meta["reason"]
+    if step.op in ("recall", "commit"):
+        facts = " ".join(item["text"] for item in session.meta.get("items", ()))
+        return session.meta.get("scope", ""), facts
     if step.chunks:
         chunk = step.chunks[-1]
-        name, text = chunk.detail.tool or chunk.author, wording(chunk)
-        failed = failed or chunk.detail.failed
-    if step.op == "decision":
-        name, text = str(session.meta["choice"]), session.meta["reason"]
-    elif step.op in ("recall", "commit"):
-        name = session.meta.get("scope", "")
-        text = " ".join(item["text"] for item in session.meta.get("items", ()))
-    usage = spent(entry.record) if entry else NOTHING
-    return Node(
-        session.id,
-        tuple([parent.id for parent in trace.parents(session)]),
-        step.op,
-        step.branch or name,
-        session.branch,
-        trace.roles[session.id],
-        brief(text, 80),
-        failed,
-        step.tree is not None and bool(session.parents),
-        usage.tokens,
-        usage.cost,
-    )
+        return chunk.detail.tool or chunk.author, wording(chunk)
+    return "", ""

@@ -11,7 +11,7 @@ from anabranch._text import brief, count
 
 def run_html(run: Run) -> str:
     trace = Trace(run)
-    answer, fault = why(trace), trace.state.fault
+    answer = why(trace)
     rows = [[step.branch, step.kind, step.by, told(step)] for step in answer.path]
     html = box(f"Run {run.id}", f"of {trace.state.flow}, {answer.status}: {answer.usage}", rows)
     if answer.discarded:
@@ -21,4 +21,6 @@ def run_html(run: Run) -> str:
     if pending := run.pending:
         rows = [[p.id, p.kind, p.agent, p.question or f"{p.tool}({p.args})"] for p in pending]
         html += box("Pending", "", rows)
-    return html + (box("Error", fault.message, []) if fault else "")
+    if (fault := trace.state.fault) is not None:
+        html += box("Error", fault.message, [])
+    return html

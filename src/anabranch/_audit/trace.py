@@ -1,4 +1,13 @@
-"""A stored run as one graph: its Sessions, the records that made them, and what became of each."""
+"""A stored run as one graph: its Sessions, the records that made them, and what became of each.
+
+The journal is written for resuming, and read as it stands it would mislead in three ways:
+
+- The results of one turn's tool calls are recorded as they come, and then put in order. So one
+  result may have a *draft* Session beside its *final* one, and only the final one is shown.
+- An upgrade *carries* results to new places, so one effect may have several rows. It is shown once,
+  in its latest place, with the request that it was first made for.
+- Nothing records that a branch was discarded. That follows from the result's lineage: see `Role`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +22,7 @@ from anabranch._run.journal.trails import Entry, read_entries
 from anabranch._run.record import Record, State
 from anabranch._run.run import Run, stored_of
 from anabranch._run.states import RESULT, Kind
+from anabranch._run.summary import stated
 from anabranch._session.chunk import ChunkData
 from anabranch._session.decoding import load_graph
 from anabranch._session.graph import Node
@@ -37,8 +47,9 @@ class Trace:
             raise UsageError(
                 f"An audit takes a Run, not {type(run).__name__}. Open one with ab.load_run(id)."
             )
+        self.id = run.id
+        self.store = stored_of(run).store
         # The row comes first: a journal that is read later holds all that the row refers to.
-        self.id, self.store = run.id, stored_of(run).store
         self.row: RunRow = stored_of(run).refresh().row
         self.state = record.decode(self.row.data, State)
         if earlier and earlier.row.created != self.row.created:  # removed, and its id used again
@@ -76,10 +87,11 @@ class Trace:
     def latest(self, note: Entry) -> Entry | None:
         """The result of the effect that a note is about, in its latest place."""
         key = note.key_in(RESULT)
-        while key in self.successors and (
-            key not in self.by_key or self.successors[key].record.carried
-        ):
-            key = self.successors[key].key
+        while (successor := self.successors.get(key)) is not None:
+            was_made_afresh = key in self.by_key and not successor.record.carried
+            if was_made_afresh:
+                break
+            key = successor.key
         return self.by_key.get(key)
 
     def is_before_upgrade(self, entry: Entry) -> bool:
@@ -90,7 +102,8 @@ class Trace:
     @cached_property
     def _last_old_generation(self) -> int:
         upgrades = [e.scope for e in self.entries if e.record.kind is Kind.UPGRADE]
-        return [-1, 0, *map(generation_of, upgrades)][-2]
+        generations = [0, *map(generation_of, upgrades)]
+        return generations[-2] if upgrades else -1
 
     def final(self, id: str) -> str:
         """The id by which a Session is shown: a draft goes by that of its final form."""
@@ -115,12 +128,17 @@ class Trace:
         for node in self.sessions.values():
             if node.step.op == "detach" and node.step.chunks and node is not self.input:
                 wanted[node.step.chunks[-1].id].append(node)
+        if not wanted:
+            return {}
         sources: dict[str, tuple[Node, ...]] = {}
-        for id in self.made_by if wanted else ():
+        for id in self.made_by:
             source = self.sessions[id]
-            for node in wanted.get(source.step.chunks[-1].id, ()) if source.step.chunks else ():
-                below = source.root is node.step
-                if not below and (node.id not in sources or source.tree == node.tree):
+            if not source.step.chunks:
+                continue
+            for node in wanted.get(source.step.chunks[-1].id, ()):
+                descends_from_it = source.root is node.step
+                is_best_so_far = node.id not in sources or source.tree == node.tree
+                if is_best_so_far and not descends_from_it:
                     sources[node.id] = (source,)
         return sources
 
@@ -167,15 +185,14 @@ class Trace:
             roles = {node.id: "kept" for node in self.lineage([self.result])}
         roles |= {node.id: "earlier" for node in self.lineage([self.input])}
         roles[self.input.id] = "open" if self.result is None else "kept"
+        otherwise: Role = "open" if self.result is None else "discarded"
         checks = set() if self.result is None else _checks(self.nodes)
         for node in self.nodes:
-            if node.id not in roles:
-                above = roles.get(node.parents[0].id) if node.parents else None
-                starts = node.id in checks or _starts_aside(node)
-                if above == "aside" or (above != "discarded" and starts):
-                    roles[node.id] = "aside"
-                else:
-                    roles[node.id] = "open" if self.result is None else "discarded"
+            if node.id in roles:
+                continue
+            above = roles.get(node.parents[0].id) if node.parents else None
+            starts_aside = above != "discarded" and (node.id in checks or _starts_aside(node))
+            roles[node.id] = "aside" if above == "aside" or starts_aside else otherwise
         return roles
 
     @cached_property
@@ -197,9 +214,12 @@ class Trace:
         if self.result is not None:
             return [self.result]
         keys = [key for key in (*self.state.pending, *self.state.retry) if key in self.by_key]
-        for entries in [self.by_key[key] for key in keys], self.results[::-1]:
-            if places := [place for e in entries if (place := self.place(e.record))]:
-                return places[:1] if len(entries) > len(keys) else places
+        stops = [self.by_key[key].record for key in keys]
+        if places := [place for item in stops if (place := self.place(item))]:
+            return places
+        for entry in reversed(self.results):
+            if place := self.place(entry.record):
+                return [place]
         return [self.input]
 
     def find(self, id: str) -> Node:
@@ -243,16 +263,23 @@ def _checks(nodes: list[Node]) -> set[str]:
 
 
 def _finals(sessions: Iterable[Node]) -> dict[str, str]:
-    """The results of one turn's calls are recorded as they come, and then put in order."""
+    """By the id of each draft, that of its final form."""
     forms: dict[object, list[Node]] = defaultdict(list)
     for node in sessions:
         step = node.step
-        if step.op == "tool" and step.chunks[0].detail.index:
-            turn, results = node, 0
-            while turn.step.op == "tool":
-                turn, results = turn.parents[0], results + 1
-            same = forms[turn.id, step.receipt, step.chunks[0].id]
-            same.insert(0 if results > step.chunks[0].detail.index else len(same), node)
+        if step.op != "tool" or not (index := step.chunks[0].detail.index):
+            continue
+        turn = node
+        results = 0
+        while turn.step.op == "tool":
+            turn = turn.parents[0]
+            results += 1
+        same = forms[turn.id, step.receipt, step.chunks[0].id]
+        follows_all_earlier_results = results > index
+        if follows_all_earlier_results:
+            same.insert(0, node)
+        else:
+            same.append(node)
     return {draft.id: same[0].id for same in forms.values() for draft in same[1:]}
 
 
@@ -261,9 +288,8 @@ def spent(item: Record) -> Usage:
     return NOTHING if item.usage is None or item.reused else item.usage
 
 
-def failure(item: Record | State) -> str | None:
-    fault = item.fault
-    return f"{fault.type.rpartition(':')[2]}: {fault.message}" if fault else None
+def failure(item: Record) -> str | None:
+    return stated(item.fault)
 
 
 def wording(chunk: ChunkData) -> str:

@@ -11,8 +11,9 @@ from typing import Any, Literal
 from anabranch._audit.report import Report, Spent, abridged, money, short, table
 from anabranch._audit.trace import Trace, failure, spent, wording
 from anabranch._run.journal.trails import Entry
-from anabranch._run.states import VOID, Stage
+from anabranch._run.states import VOID, Kind, Stage
 from anabranch._run.stored import status_of
+from anabranch._run.verdicts import Verdict
 from anabranch._session import graph
 from anabranch._session.graph import Node
 from anabranch._session.merge_files import merge_files
@@ -97,14 +98,19 @@ class Why(Report):
 
 
 def told(step: Step) -> str:
-    used = Counter(step.tools if step.kind == "agent" else ())
-    tools = ", ".join(name if times == 1 else f"{name} x{times}" for name, times in used.items())
-    reason = f": {brief(step.reason, 300)}" if step.reason else ""
-    return f"{f'[{tools}] ' if tools else ''}{brief(step.text)}{reason}"
+    line = brief(step.text)
+    if step.kind == "agent" and step.tools:
+        used = Counter(step.tools).items()
+        tools = ", ".join(name if times == 1 else f"{name} x{times}" for name, times in used)
+        line = f"[{tools}] {line}"
+    if step.reason:
+        line += f": {brief(step.reason, 300)}"
+    return line
 
 
 def why(trace: Trace) -> Why:
-    lost, result = discarded(trace), trace.result
+    lost = discarded(trace)
+    result = trace.result
     return Why(
         trace.id,
         status_of(trace.row),
@@ -118,33 +124,52 @@ def why(trace: Trace) -> Why:
 
 
 def _path(trace: Trace) -> list[Step]:
+    """Walks the lineage, with what people and selectors said about each Session around it."""
     steps: list[Step] = []
-    (words, unheeded), asides = verdicts(trace), _asides(trace)
+    acted_on, waiting = verdicts(trace)
+    asides = _asides(trace)
     tip = ""  # the latest Session of the last step, while that is an agent's and may go on
     on_path = {node.id: node for node in trace.lineage(trace.ends)}
     for node in on_path.values():
         if trace.roles[node.id] == "earlier":
             continue
-        steps += words.get(node.id, ())
+        steps += acted_on.get(node.id, ())
         made = None if node is trace.input else _step(trace, node)
-        if made and made.kind == "summary":
-            # Its drafts come just before it, and are no steps of their own.
-            drafts = {draft.id for draft in node.parents[1:]}
-            while steps and steps[-1].kind == "agent" and steps[-1].node in drafts:
-                made = replace(made, usage=made.usage + steps.pop().usage)
-        follows = bool(node.parents) and node.parents[0].id == tip
-        if made and follows and steps and (made.kind, made.by) == (steps[-1].kind, steps[-1].by):
-            last = steps.pop()
-            made = replace(made, tools=last.tools + made.tools, usage=last.usage + made.usage)
-        if made:
+        follows_tip = bool(node.parents) and node.parents[0].id == tip
+        if made is not None:
+            if made.kind == "summary":
+                made = _absorb_drafts(steps, made, node)
+            if follows_tip:
+                made = _absorb_last_turn(steps, made)
             steps.append(made)
-        if (made and made.kind == "agent") or (follows and node.step.op == "feedback"):
+        is_an_agents = made is not None and made.kind == "agent"
+        sends_it_back = follows_tip and node.step.op == "feedback"
+        if is_an_agents or sends_it_back:
             tip = node.id
-        steps += [*remarks(trace, node), *unheeded.get(node.id, ())]
+        steps += remarks(trace, node)
+        steps += waiting.get(node.id, ())
         for aside in asides.get(node.id, ()):
             if aside.id not in on_path:
-                steps += [*words.get(aside.id, ()), *remarks(trace, aside)]
+                steps += acted_on.get(aside.id, ())
+                steps += remarks(trace, aside)
     return steps
+
+
+def _absorb_drafts(steps: list[Step], summary: Step, node: Node) -> Step:
+    """A summary's drafts come just before it, and are no steps of their own."""
+    drafts = {draft.id for draft in node.parents[1:]}
+    while steps and steps[-1].kind == "agent" and steps[-1].node in drafts:
+        draft = steps.pop()
+        summary = replace(summary, usage=summary.usage + draft.usage)
+    return summary
+
+
+def _absorb_last_turn(steps: list[Step], made: Step) -> Step:
+    """Takes the last step into this one, if both are the same agent's."""
+    if not steps or (steps[-1].kind, steps[-1].by) != (made.kind, made.by):
+        return made
+    last = steps.pop()
+    return replace(made, tools=last.tools + made.tools, usage=last.usage + made.usage)
 
 
 def _asides(trace: Trace) -> dict[str, list[Node]]:
@@ -160,8 +185,11 @@ def _asides(trace: Trace) -> dict[str, list[Node]]:
 
 
 def _step(trace: Trace, node: Node) -> Step | None:
-    op, chunks, entry = node.step.op, node.step.chunks, trace.made_by.get(node.id)
-    where, usage = (node.branch, node.id), spent(entry.record) if entry else NOTHING
+    op = node.step.op
+    chunks = node.step.chunks
+    entry = trace.made_by.get(node.id)
+    usage = spent(entry.record) if entry else NOTHING
+    where = node.branch, node.id
     if op == "merge":
         return Step("merge", "", *where, merged(node))
     if op == "summary":
@@ -173,28 +201,33 @@ def _step(trace: Trace, node: Node) -> Step | None:
         return Step("recall" if op == "recall" else "commit", by, *where, facts, usage=usage)
     if op not in ("call", "answer", "tool"):
         return None
-    chunk, detail = chunks[-1], chunks[-1].detail
-    if op == "tool" and detail.index is None:
-        call = "".join(f"{call.name}({call.arguments})" for call in detail.calls)
-        return Step("tool", chunk.author, *where, call, tools=(detail.tool,))
-    tools = (detail.tool,) if op == "tool" else ()
-    text = "" if op == "tool" else wording(chunk)
-    return Step("agent", chunk.author, *where, text, "", tools, usage)
+    chunk = chunks[-1]
+    if op != "tool":
+        return Step("agent", chunk.author, *where, wording(chunk), usage=usage)
+    detail = chunk.detail
+    was_called_by_an_agent = detail.index is not None
+    if was_called_by_an_agent:
+        return Step("agent", chunk.author, *where, "", tools=(detail.tool,), usage=usage)
+    call = "".join(f"{call.name}({call.arguments})" for call in detail.calls)
+    return Step("tool", chunk.author, *where, call, tools=(detail.tool,))
 
 
 def merged(node: Node) -> str:
     """What a merge took. It does not record whose files won, so that is worked out again."""
     receiver, *branches = node.parents
     names = graph.labels(receiver, branches)
-    parts = [", ".join(names) or "nothing"]
-    same = [at for at, parent in enumerate(node.parents) if parent.tree == node.tree]
-    if 0 < len(same) < len(node.parents) and merge_files(receiver, branches) != node.tree:
-        parts.insert(0, f"files only from {[receiver.branch, *names][same[0]]}")
-    if node.meta.get("chunks") == "answers":
-        parts.insert(0, "answers only")
+    parts = []
     if node.tree.conflicts:
-        parts.insert(0, f"{count(len(node.tree.conflicts), 'file')} in conflict")
-    return "; ".join([*parts[:-1], f"merged {parts[-1]}"])
+        parts.append(f"{count(len(node.tree.conflicts), 'file')} in conflict")
+    if node.meta.get("chunks") == "answers":
+        parts.append("answers only")
+    same = [at for at, parent in enumerate(node.parents) if parent.tree == node.tree]
+    has_only_some_parents_files = 0 < len(same) < len(node.parents)
+    if has_only_some_parents_files and merge_files(receiver, branches) != node.tree:
+        winner = [receiver.branch, *names][same[0]]
+        parts.append(f"files only from {winner}")
+    parts.append(f"merged {', '.join(names) or 'nothing'}")
+    return "; ".join(parts)
 
 
 def remarks(trace: Trace, node: Node) -> Iterator[Step]:
@@ -205,7 +238,7 @@ def remarks(trace: Trace, node: Node) -> Iterator[Step]:
             void = trace.by_key.get(entry.key_in(VOID))
             again = "tried afresh on resume" if void and not void.record.value else ""
             yield Step("failure", item.agent, node.branch, node.id, error, again, (), spent(item))
-        elif item.kind == "decision":
+        elif item.kind is Kind.DECISION:
             yield decision(node, item.value)
 
 
@@ -226,17 +259,36 @@ def verdicts(trace: Trace) -> tuple[dict[str, list[Step]], dict[str, list[Step]]
             continue
         asked = trace.by_key[entry.key_in(entry.phase.at(Stage.PENDING))]
         latest = (trace.latest(entry) or asked).record
-        node, steps = trace.place(latest) or trace.input, acted_on if latest.node else waiting
-        word, info = entry.record.value, asked.record.info or {}
-        name = entry.record.name
-        subject = f"{name}({word.get('args', info.get('args', ''))})" if name else info["question"]
-        text = f"{_VERBS[word['action']]} {subject}"
-        reason = word.get("reason") or "the arguments were changed" * ("args" in word)
-        if "value" in word:
-            reason = value if isinstance(value := json.loads(word["value"]), str) else word["value"]
-        by, tools = word["by"] or "a person", (name,) if name else ()
-        steps[node.id].append(Step("approval", by, node.branch, node.id, text, reason, tools))
+        node = trace.place(latest) or trace.input
+        steps = acted_on if latest.node else waiting
+        steps[node.id].append(_approval(entry, asked, node))
     return acted_on, waiting
+
+
+def _approval(settled: Entry, asked: Entry, node: Node) -> Step:
+    word: Verdict = settled.record.value
+    info = asked.record.info or {}
+    tool = settled.record.name
+    arguments = word.get("args", info.get("args", ""))
+    subject = f"{tool}({arguments})" if tool else info["question"]
+    return Step(
+        kind="approval",
+        by=word["by"] or "a person",
+        branch=node.branch,
+        node=node.id,
+        text=f"{_VERBS[word['action']]} {subject}",
+        reason=_reason(word),
+        tools=(tool,) if tool else (),
+    )
+
+
+def _reason(word: Verdict) -> str:
+    if "value" in word:
+        answer = json.loads(word["value"])
+        return answer if isinstance(answer, str) else str(word["value"])
+    if "args" in word:
+        return "the arguments were changed"
+    return word.get("reason") or ""
 
 
 def discarded(trace: Trace) -> tuple[Discarded, ...]:
@@ -246,9 +298,11 @@ def discarded(trace: Trace) -> tuple[Discarded, ...]:
     for node in trace.nodes:
         if trace.roles[node.id] == "discarded":
             above = trace.parents(node)
-            piece = pieces.get(above[0].id) if above and node.step.branch is None else None
+            keeps_its_label = bool(above) and node.step.branch is None
+            piece = pieces.get(above[0].id) if keeps_its_label else None
             if piece is None:
-                starts.append(piece := [])
+                piece = []
+                starts.append(piece)
             piece.append(node)
             pieces[node.id] = piece
     found = (_summed(trace, piece) for piece in starts)

@@ -14,12 +14,10 @@ def register(commands: Commands) -> None:
     commands.add("rm", rm, "remove a run, or let go of a saved Session", json=False)
     commands.add("gc", gc, "delete what no run or saved Session uses", run=False)
     commands.add("verify", verify, "check every byte of the store", run=False)
-    commands.add("pack", pack, "write a run as one portable file", json=False).add_argument(
-        "file", metavar="FILE"
-    )
-    commands.add("unpack", unpack, "add a packed run to the store", run=False).add_argument(
-        "file", metavar="FILE"
-    )
+    packed = commands.add("pack", pack, "write a run as one portable file", json=False)
+    unpacked = commands.add("unpack", unpack, "add a packed run to the store", run=False)
+    for parser in (packed, unpacked):
+        parser.add_argument("file", metavar="FILE")
 
 
 def rm(args: Args) -> None:
@@ -63,4 +61,7 @@ def unpack(args: Args) -> None:
     from anabranch.stores import care
 
     id = care.unpack(args.file, store=args.store)
-    say_json({"id": id}) if args.json else say(id)
+    if args.json:
+        say_json({"id": id})
+    else:
+        say(id)

@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(WRONG_USAGE)
 
 
-class _Version(argparse.Action):
+class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *given: object, **named: object) -> None:
         from importlib.metadata import version
 
@@ -39,7 +39,9 @@ class Commands:
             epilog="Exit codes: 0 done, 1 failed, 2 wrong usage, 3 paused.",
             allow_abbrev=False,
         )
-        self._parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
+        self._parser.add_argument(
+            "--version", action=_ShowVersion, nargs=0, help="show the version"
+        )
         self._group = self._parser.add_subparsers(metavar="COMMAND", required=True)
 
     def add(

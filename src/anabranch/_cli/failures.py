@@ -11,7 +11,8 @@ from anabranch._cli.commands import FAILED, WRONG_USAGE
 from anabranch._cli.output import note
 from anabranch.errors import Error, UsageError
 
-INTERRUPTED, BROKEN_PIPE = 130, 141
+INTERRUPTED = 130
+BROKEN_PIPE = 141
 """As a shell reports SIGINT and SIGPIPE."""
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -53,7 +54,9 @@ def _users_frames(trace: traceback.TracebackException) -> list[traceback.FrameSu
 
 def _keep_users_frames(trace: traceback.TracebackException) -> None:
     # With none of the user's frames it is a fault of ours, and a report needs them all.
-    if (theirs := _users_frames(trace)) or hasattr(trace, "lineno"):  # as a SyntaxError has
+    theirs = _users_frames(trace)
+    is_syntax_error = hasattr(trace, "lineno")
+    if theirs or is_syntax_error:
         trace.stack = traceback.StackSummary.from_list(theirs)
     for inner in (trace.__cause__, trace.__context__, *(trace.exceptions or ())):
         if inner is not None:

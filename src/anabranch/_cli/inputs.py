@@ -54,7 +54,8 @@ def new_session(args: Args) -> Session:
         from anabranch.sandboxes._pool import BUILTIN
 
         _plugins.find("sandboxes", args.sandbox.partition(":")[0], BUILTIN)
-    parts = [] if (prompt := _prompt(args)) is None else [prompt]
+    prompt = _prompt(args)
+    parts = [] if prompt is None else [prompt]
     return Session(*parts, files=args.files, sandbox=args.sandbox)
 
 
@@ -100,7 +101,9 @@ def limit(text: str) -> tuple[str, float | None]:
         number = float(value)
     except ValueError:
         number = math.nan
-    if not 0 <= number < 2**53 or (whole and not number.is_integer()):
+    is_in_range = 0 <= number < 2**53
+    is_of_its_kind = number.is_integer() or not whole
+    if not (is_in_range and is_of_its_kind):
         kind = "a whole number" if whole else "a number"
         raise argparse.ArgumentTypeError(f"{name} is {kind}, zero or more, or none; not {value!r}")
     return name, int(number) if whole else number
@@ -108,4 +111,7 @@ def limit(text: str) -> tuple[str, float | None]:
 
 def budget(args: Args, recorded: dict[str, Any] | None) -> Budget | None:
     """The limits given, laid over those that the run has: raising one must not lift the rest."""
-    return Budget(**{**(recorded or {}), **dict(args.budget)}) if args.budget else None
+    if not args.budget:
+        return None
+    limits = (recorded or {}) | dict(args.budget)
+    return Budget(**limits)

@@ -1,4 +1,8 @@
-"""Finding the workflow that `file.py:Name` or `module:Name` names."""
+"""Finding the workflow that `file.py:Name` or `module:Name` names.
+
+A run remembers that name, to be resumed from any folder. And a file must get the module name that
+`import` would give it, or its neighbours would import a second copy of its tools and types.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +27,10 @@ from anabranch.errors import NotFound, UsageError
 def load_flow(spec: str) -> Workflow[Any]:
     """The workflow, marked with a name that finds it again from any folder."""
     place, _, name = spec.rpartition(":")
-    if not place or "/" in name or "\\" in name:
-        place, name = spec, ""
+    colon_is_in_a_path = "/" in name or "\\" in name
+    if not place or colon_is_in_a_path:
+        place = spec
+        name = ""
     with _no_script(place):
         if place.endswith(".py") or os.sep in place or "/" in place:
             place = os.path.abspath(os.path.expanduser(place))
@@ -32,7 +38,8 @@ def load_flow(spec: str) -> Workflow[Any]:
         else:
             module = _import_module(place)
             file = getattr(module, "__file__", None)
-            place = file if file and _home(Path(file)) == (Path.cwd(), place) else place
+            if file and _home(Path(file)) == (Path.cwd(), place):  # found only from this folder
+                place = file
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
@@ -84,8 +91,9 @@ def _as_flow(found: Any, name: str, module: ModuleType) -> Workflow[Any]:
             f"{name} is not a Workflow, an Agent or a function of a Session. "
             f"The workflows there are: {_candidates(module)}."
         )
+    arguments = [] if is_class else [None]
     try:
-        inspect.signature(found).bind(*[] if is_class else [None])
+        inspect.signature(found).bind(*arguments)
     except (TypeError, ValueError) as error:
         way = (
             f"Make an instance in its module, `flow = {name}(...)`, and name that."
@@ -97,24 +105,23 @@ def _as_flow(found: Any, name: str, module: ModuleType) -> Workflow[Any]:
 
 
 def _candidates(module: ModuleType) -> str:
-    names = [
-        name
-        for name, value in vars(module).items()
-        if isinstance(value, Workflow)
-        or (
-            isinstance(value, type)
-            and issubclass(value, Workflow)
-            and not value.__module__.startswith("anabranch.")
-        )
-    ]
+    names = [name for name, value in vars(module).items() if _is_candidate(value)]
     return ", ".join(names) or "none"
+
+
+def _is_candidate(value: object) -> bool:
+    if isinstance(value, type) and issubclass(value, Workflow):
+        return not value.__module__.startswith("anabranch.")
+    return isinstance(value, Workflow)
 
 
 def _home(file: Path) -> tuple[Path, str]:
     """The folder from which a file is imported, and its module's name there."""
-    folder, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    folder = file.parent
+    parts = [] if file.stem == "__init__" else [file.stem]
     while (folder / "__init__.py").is_file() and folder.name.isidentifier():
-        folder, parts = folder.parent, [folder.name, *parts]
+        parts.insert(0, folder.name)
+        folder = folder.parent
     return folder, ".".join(parts)
 
 
@@ -145,14 +152,17 @@ def _import_file(file: Path) -> ModuleType:
     _search(folder)
     top = name.partition(".")[0]
     known = find_spec(top) if top.isidentifier() and top != "__main__" else None
-    if known and known.origin and _home(Path(known.origin))[0] == folder and "." not in file.stem:
+    origin = known.origin if known else None
+    import_finds_it = origin is not None and _home(Path(origin))[0] == folder
+    if import_finds_it and "." not in file.stem:
         return import_module(name)
     # Its name is taken, or is not one that `import` accepts.
     name = f"_flow_{file.stem.replace('.', '_')}"
     loader = SourceFileLoader(name, str(file))
     found = spec_from_file_location(name, file, loader=loader)
     assert found is not None
+    module = module_from_spec(found)
     # Dataclasses and Pydantic look a class's module up while it is still being executed.
-    module = sys.modules[name] = module_from_spec(found)
+    sys.modules[name] = module
     loader.exec_module(module)
     return module

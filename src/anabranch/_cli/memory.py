@@ -30,7 +30,8 @@ def register(commands: Commands) -> None:
 
 def memory(args: Args) -> None:
     action = args.action or "list"
-    if (wanted := _OPERANDS[action]) and args.operand is None:
+    wanted = _OPERANDS[action]
+    if wanted and args.operand is None:
         raise UsageError(f"Say which: anabranch memory {action} {wanted}")
     if not wanted and args.operand is not None:
         raise UsageError("`memory list` takes no argument. To list one scope, give --scope.")

@@ -76,12 +76,13 @@ def _chosen(args: Args, run: Run[Any], *, other: str) -> list[Pending]:
         if args.item is not None:
             raise UsageError("Give an ITEM or --all, not both.")
         # Never an unknown outcome: running a call twice takes a word about that very call.
-        if chosen := [item for item in pending if item.kind == "approval"]:
-            return chosen
+        chosen = [item for item in pending if item.kind == "approval"]
     elif args.item is not None:
-        if chosen := [item for item in pending if item.id == args.item]:
-            return chosen
-    elif len(chosen := [item for item in pending if item.kind != other] or pending) == 1:
+        chosen = [item for item in pending if item.id == args.item]
+    else:
+        fitting = [item for item in pending if item.kind != other] or pending
+        chosen = fitting if len(fitting) == 1 else []
+    if chosen:
         return chosen
     items = "".join(f"\n  {item.id}  {item.kind}  {item.tool or ''}".rstrip() for item in pending)
     raise UsageError(f"Name one of the items that run {run.id} waits for:{items}")
@@ -133,10 +134,13 @@ def parse_answer(text: str, schema: dict[str, Any] | None) -> object:
         try:
             readings.insert(0, json.loads(text, parse_constant=_no_constant))
         except (ValueError, RecursionError):
-            readings += [_WORDS[word]] if (word := text.strip().lower()) in _WORDS else []
+            if (word := text.strip().lower()) in _WORDS:
+                readings.append(_WORDS[word])
     allowed = (schema or {}).get("enum")
     for value in readings:
-        if _TYPES[type(value)] & kinds and (allowed is None or value in allowed):
+        has_the_type = bool(_TYPES[type(value)] & kinds)
+        is_allowed = allowed is None or value in allowed
+        if has_the_type and is_allowed:
             return value
     wanted = f"one of {json.dumps(allowed)}" if allowed else f"JSON: {' or '.join(sorted(kinds))}"
     raise UsageError(f"{text!r:.80} is not an answer to this question, which takes {wanted}.")

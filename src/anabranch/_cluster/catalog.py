@@ -1,4 +1,8 @@
-"""Names for workflows that hold in every worker, since all load the same code."""
+"""Names for workflows that hold in every worker, since all load the same code.
+
+To run a branch elsewhere, its workflow must be named, since code is never sent. A workflow that
+has no such name, as one built inside `forward`, runs where its parent does.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +23,20 @@ class Catalog:
     def __init__(self, top: Workflow) -> None:
         self._flows: dict[str, Workflow] = {}
         self._keys: dict[int, str] = {}
-        self._add("", top)
-        for flow in (flows := list(self._flows.values())):
-            module = getattr(getattr(flow, "forward", None), "__module__", None) or "anabranch."
-            if not module.startswith("anabranch.") and module not in self._flows:
-                self._flows[module] = flow
-                for name, value in list(vars(sys.modules.get(module, object)).items()):
-                    for place, found in find_workflows(name, value):
-                        flows += self._add(f"{module}:{place}", found)
+        flows = self._add("", top)
+        seen: set[str] = set()
+        for flow in flows:  # which grows, as those found may come from further modules
+            module = _users_module(flow)
+            if module is not None and module not in seen:
+                seen.add(module)
+                flows += self._add_globals(module)
+
+    def _add_globals(self, module: str) -> list[Workflow]:
+        added: list[Workflow] = []
+        for name, value in list(vars(sys.modules.get(module, object)).items()):
+            for place, found in find_workflows(name, value):
+                added += self._add(f"{module}:{place}", found)
+        return added
 
     def _add(self, key: str, top: Workflow) -> list[Workflow]:
         tree = {key: top} | {f"{key}/{name}": flow for name, flow in top.named_children().items()}
@@ -68,3 +78,10 @@ class Catalog:
             return self._flows[described["flow"]], with_decoder(session, decode)
         except KeyError:
             return None
+
+
+def _users_module(flow: Workflow) -> str | None:
+    """The module of its `forward`, unless that is one of ours."""
+    forward = getattr(flow, "forward", None)
+    module: str | None = getattr(forward, "__module__", None)
+    return module if module and not module.startswith("anabranch.") else None

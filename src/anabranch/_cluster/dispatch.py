@@ -1,4 +1,9 @@
-"""Turns fan-outs and long sleeps into suspensions, so that waiting holds no worker."""
+"""Turns fan-outs and long sleeps into suspensions, so that waiting holds no worker.
+
+Parents that kept their slots while their children waited for one would deadlock the cluster. So a
+parent unwinds as for a pause, says what it waits for, and is executed again from the journal. A
+note there tells it which branches have gone as far as they can, and these it executes itself.
+"""
 
 from __future__ import annotations
 
@@ -44,8 +49,10 @@ class Suspender:
         return self._is_noted(path, self._stopped(path))
 
     def _stopped(self, path: str) -> Phase:
-        news = bisect_left(self._news, path + "\U0010ffff") - bisect_left(self._news, path)
-        return Phase(Stage.STOPPED, str(news))
+        """The phase counts the news at or below the path, so that further news makes another."""
+        first = bisect_left(self._news, path)
+        end = bisect_left(self._news, path + "\U0010ffff")
+        return Phase(Stage.STOPPED, str(end - first))
 
     def _is_noted(self, path: str, phase: Phase) -> bool:
         trail = self._journal.trails.get(key_of(path, Record(kind=Kind.BRANCH), RESULT))

@@ -16,13 +16,17 @@ from temporalio.common import RetryPolicy
 
 from anabranch._cluster.messages import Assignment, Branch, Wait
 
-WORKFLOW, ACTIVITY, SIGNAL = "anabranch", "anabranch-advance", "wake"
+WORKFLOW = "anabranch"
+ACTIVITY = "anabranch-advance"
+SIGNAL = "wake"
 TASK_TIMEOUT = timedelta(seconds=5)
 
 _RETRY = RetryPolicy(
     initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=10)
 )
-_FIRST_LOOK, _RAREST_LOOK = 0.5, 60.0
+_FIRST_LOOK = 0.5
+_RAREST_LOOK = 60.0
+"""Seconds between looks at a paused run."""
 _LONG_HISTORY = 1000
 
 
@@ -49,7 +53,9 @@ class Driver:
 
     @workflow.run
     async def run(self, job: Assignment) -> Wait:
-        wait, job, look = job.wait, replace(job, wait=None), _FIRST_LOOK
+        wait = job.wait
+        job = replace(job, wait=None)
+        look = _FIRST_LOOK
         while True:
             looking = False
             if wait is None:
@@ -82,8 +88,9 @@ class Driver:
             async with places[branch.group]:
                 if branch.stops_on_failure and branch.group in failed:
                     return
+                part = replace(job, branch=branch)
                 # An activity costs a tenth of a workflow, so a branch becomes one only to wait.
-                wait = await _advance(part := replace(job, branch=branch))
+                wait = await _advance(part)
                 if wait.branches or wait.seconds:
                     name = sha256(branch.scope.encode()).hexdigest()[:16]
                     wait = await workflow.execute_child_workflow(

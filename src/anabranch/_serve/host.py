@@ -45,8 +45,9 @@ class ServerHost(Host):
         lease = super().acquire(order, state, row)
         try:
             self._found = order.store.run(order.id)
-            is_start = order.session is not None
-            if self._found and (is_start or self._found.status == "failed"):
+            was_started_meanwhile = self._found is not None and order.session is not None
+            has_failed_meanwhile = self._found is not None and self._found.status == "failed"
+            if was_started_meanwhile or has_failed_meanwhile:
                 raise RunBusy(f"Another process has just had run {order.id}.")
         except BaseException:
             order.store.release(lease)

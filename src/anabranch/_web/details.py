@@ -14,10 +14,13 @@ from anabranch._audit.trace import Trace
 from anabranch._files.entry import Entry
 from anabranch._files.patch import patch
 from anabranch._files.tree import EMPTY
+from anabranch._run.states import Kind
 from anabranch._session import graph
 from anabranch._session.graph import Node
 
-_PAGE, _MAX_FILES, _MAX_PATCHED = 60, 200, 1 << 20
+_PAGE = 60
+_MAX_FILES = 200
+_MAX_PATCHED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,8 @@ class Changes:
 
 
 def _turn(trace: Trace, entry: graph.PlacedChunk) -> Turn:
-    chunk, detail = entry.chunk, entry.chunk.detail
+    chunk = entry.chunk
+    detail = chunk.detail
     return Turn(
         trace.final(entry.node),
         entry.block,
@@ -100,32 +104,44 @@ def conversation(trace: Trace, node: Node, before: int | None) -> Conversation:
 
 
 def detail(trace: Trace, node: Node) -> Detail:
-    made, op = trace.made_by.get(node.id), node.step.op
+    made = trace.made_by.get(node.id)
     failed = [entry for entry in trace.notes.get(node.id, ()) if entry.record.fault]
     calls = list(calls_of(trace, [made, *failed] if made else failed))
-    remarks = [step for words in why.verdicts(trace) for step in words.get(node.id, ())]
-    remarks += why.remarks(trace, node)
-    if op == "merge":
-        remarks.insert(0, why.Step("merge", "", node.branch, node.id, why.merged(node)))
-    elif op == "decision":
-        remarks.insert(0, why.decision(node, dict(node.meta)))
+    used_memory = made is not None and made.record.kind is Kind.MEMORY
+    return Detail(
+        id=node.id,
+        turns=_own_turns(trace, node),
+        calls=[call for _, call in calls],
+        remarks=_remarks(trace, node),
+        memory=memory_event(trace, *calls[0]) if used_memory else None,
+        omission=omitted_at(trace, node),
+        conflicts=node.tree.conflicts,
+        usage=graph.usage(node),
+    )
+
+
+def _own_turns(trace: Trace, node: Node) -> list[Turn]:
+    """What it adds. A tool's result also shows its call, which an earlier turn holds."""
     turns = [_turn(trace, graph.PlacedChunk(chunk, node.id)) for chunk in node.step.chunks[-_PAGE:]]
-    if op == "tool" and (index := node.step.chunks[0].detail.index) is not None:
+    if node.step.op == "tool" and (index := node.step.chunks[0].detail.index) is not None:
         asking = node
         while asking.step.op == "tool":
             asking = asking.parents[0]
         asked = _turn(trace, graph.PlacedChunk(asking.step.chunks[0], asking.id))
         turns[0].calls.extend(asked.calls[index : index + 1])
-    return Detail(
-        node.id,
-        turns,
-        [call for _, call in calls],
-        remarks,
-        memory_event(trace, *calls[0]) if made and made.record.kind == "memory" else None,
-        omitted_at(trace, node),
-        node.tree.conflicts,
-        graph.usage(node),
-    )
+    return turns
+
+
+def _remarks(trace: Trace, node: Node) -> list[why.Step]:
+    remarks = []
+    if node.step.op == "merge":
+        remarks.append(why.Step("merge", "", node.branch, node.id, why.merged(node)))
+    elif node.step.op == "decision":
+        remarks.append(why.decision(node, dict(node.meta)))
+    for settled in why.verdicts(trace):
+        remarks += settled.get(node.id, ())
+    remarks += why.remarks(trace, node)
+    return remarks
 
 
 def changes(trace: Trace, node: Node, since: Literal["parent", "input"]) -> Changes:
@@ -140,4 +156,6 @@ def _change(path: str, old: Entry | None, new: Entry | None) -> Change:
     text = None
     if all(entry.blob.size <= _MAX_PATCHED for entry in (old, new) if entry):
         text = patch(EMPTY.replace({path: old}), EMPTY.replace({path: new}))
-    return Change(path, "changed" if old and new else "deleted" if old else "added", text)
+    if old and new:
+        return Change(path, "changed", text)
+    return Change(path, "deleted" if old else "added", text)

@@ -44,7 +44,9 @@ class Guard:
     def __init__(
         self, app: ASGIApp, tokens: Collection[str], hosts: Collection[str] | None, max_body: int
     ) -> None:
-        self._app, self._hosts, self._max_body = app, hosts, max_body
+        self._app = app
+        self._hosts = hosts
+        self._max_body = max_body
         self._tokens = [token.encode() for token in tokens if token]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,7 +61,8 @@ class Guard:
         async def limited() -> Message:
             nonlocal size
             message = await receive()
-            if (size := size + len(message.get("body", b""))) > self._max_body:
+            size += len(message.get("body", b""))
+            if size > self._max_body:
                 raise HTTPException(413, f"A request has at most {self._max_body:,} bytes.")
             return message
 
@@ -69,18 +72,15 @@ class Guard:
             await send(message)
 
         refusal = self._refusal(scope, Headers(scope=scope))
-        await (self._app if refusal is None else problem(*refusal))(scope, limited, marked)
+        responder = self._app if refusal is None else problem(*refusal)
+        await responder(scope, limited, marked)
 
     def _refusal(self, scope: Scope, headers: Headers) -> tuple[int, str] | None:
         host = headers.get("host", "").lower()
         # A hostile page can point its own name at this address, and is then of the same origin.
         if self._hosts is not None and re.sub(r":\d+$", "", host) not in self._hosts:
             return 403, "This server does not answer to that host name."
-        origin = headers.get("origin")
-        foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        if (origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")) or (
-            foreign and headers.get("sec-fetch-mode") != "navigate"
-        ):
+        if _is_from_elsewhere(headers, host):
             return 403, "Requests from another origin are refused."
         if scope["path"].startswith(STATIC) or self._has_token(scope, headers):
             return None
@@ -92,3 +92,14 @@ class Guard:
             query = QueryParams(scope["query_string"] if scope["method"] == "GET" else b"")
             given = query.get("token", "")
         return any(hmac.compare_digest(given.strip().encode(), one) for one in self._tokens)
+
+
+def _is_from_elsewhere(headers: Headers, host: str) -> bool:
+    """A link on another site may lead here, but its scripts may not ask."""
+    origin = headers.get("origin")
+    own_origins = f"http://{host}", f"https://{host}"
+    if origin is not None and origin.lower() not in own_origins:
+        return True
+    is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    follows_a_link = headers.get("sec-fetch-mode") == "navigate"
+    return is_foreign and not follows_a_link

@@ -47,7 +47,8 @@ async def _refused(request: Request, error: Exception) -> Response:
         # Not FastAPI's own reply, which repeats the input and fails on some.
         found = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:5])
         return problem(422, "; ".join(found))
-    return problem(next(code for kind, code in _STATUSES if isinstance(error, kind)), str(error))
+    status = next(code for kind, code in _STATUSES if isinstance(error, kind))
+    return problem(status, str(error))
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -36,7 +36,8 @@ class Traces:
         with self._lock:
             trace, rests_until = self._kept.pop(run, (None, 0.0))
             began = time.monotonic()
-            if trace is None or (began >= rests_until and trace.is_stale()):
+            is_outdated = trace is not None and began >= rests_until and trace.is_stale()
+            if trace is None or is_outdated:
                 trace = Trace(load_run(run, store=self._store), trace)
                 # A large live run is always stale, and must not be read again for every request.
                 rests_until = began + 3 * (time.monotonic() - began)

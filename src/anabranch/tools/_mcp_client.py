@@ -1,4 +1,8 @@
-"""One connection through the official SDK. Only this module imports it."""
+"""One connection through the official SDK. Only this module imports it.
+
+The SDK's errors and logs hold whole URLs, which may hold tokens, and its errors come wrapped in
+exception groups. So none leaves this module: each is put into words of our own.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,7 @@ MAX_PAGES = 200
 _MAX_LOG = 1 << 20
 
 
-class Result(NamedTuple):
+class CallResult(NamedTuple):
     text: str
     files: tuple[File, ...]
     failed: bool
@@ -54,7 +58,8 @@ class Connection:
         self._log: IO[bytes] | None = None
         self._problem = "The connection was closed."
         self._life = anyio.CancelScope()
-        self._settled, self._listing_lock = asyncio.Event(), asyncio.Lock()
+        self._settled = asyncio.Event()
+        self._listing_lock = asyncio.Lock()
         self._loop = asyncio.get_running_loop()
         self.task = self._loop.create_task(self._own())
 
@@ -87,7 +92,8 @@ class Connection:
                 except Exception as error:  # read here, while the server's log is still open
                     self._problem = self._explain(error)
         finally:
-            self._client = self._log = None
+            self._client = None
+            self._log = None
             self._settled.set()
 
     async def _hold(self, stack: AsyncExitStack) -> None:
@@ -100,7 +106,8 @@ class Connection:
         )
         with self._life:
             async with client:
-                self._life.deadline, self._client = float("inf"), client
+                self._life.deadline = float("inf")
+                self._client = client
                 self._settled.set()
                 await anyio.sleep_forever()
         if anyio.current_time() >= self._life.deadline:
@@ -116,8 +123,10 @@ class Connection:
                 command=os.path.expanduser(command), args=args, env=server.env, cwd=server.cwd
             )
             return stdio_client(start, cast(Any, self._log))
-        old = urlsplit(server.url).path.rstrip("/").endswith("/sse")
-        if old if server.sse is None else server.sse:
+        speaks_sse = server.sse
+        if speaks_sse is None:
+            speaks_sse = urlsplit(server.url).path.rstrip("/").endswith("/sse")
+        if speaks_sse:
             return sse_client(server.url, server.headers, 30, float("inf"))
         http = httpx2.AsyncClient(
             headers=server.headers,
@@ -154,7 +163,8 @@ class Connection:
         elif isinstance(error, httpx2.TransportError):
             text += " Check its URL, and that it is running."
         if self._log is not None:
-            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 8000))
+            size = self._log.seek(0, os.SEEK_END)
+            self._log.seek(max(0, size - 8000))
             if said := scrub(self._log.read().decode(errors="replace")).strip()[-1000:]:
                 text += f" It wrote:\n{said}"
         return only_hosts(text)
@@ -165,12 +175,14 @@ class Connection:
         assert self._client is not None
         if self._log is not None and os.fstat(self._log.fileno()).st_size > _MAX_LOG:
             self._log.truncate(0)
-        failure, name = ToolError, self._server.name
+        failure = ToolError
+        name = self._server.name
         try:
             return await request(self._client)
         except exceptions.SessionNotFoundError:
             self._life.cancel()
-            failure, problem = self.Expired, f"The MCP server {name} has ended the session."
+            failure = self.Expired
+            problem = f"The MCP server {name} has ended the session."
         except exceptions.ConnectionClosedError as error:
             if not isinstance(error.__cause__, httpx2.RequestError):
                 self._life.cancel()  # so that the next call connects afresh
@@ -185,7 +197,7 @@ class Connection:
                 self._listing = dump(await self._ask(_list))
             return self._listing
 
-    async def call(self, tool: str, args: dict[str, Any]) -> Result:
+    async def call(self, tool: str, args: dict[str, Any]) -> CallResult:
         doubt = " The call may or may not have taken effect."
         return _read(await self._ask(lambda client: client.call_tool(tool, args), doubt))
 
@@ -208,7 +220,7 @@ async def _list(client: Client) -> dict[str, object]:
     return {"server": client.server_info.name if client.server_info else "", "tools": ordered}
 
 
-def _read(result: types.CallToolResult) -> Result:
+def _read(result: types.CallToolResult) -> CallResult:
     texts: list[str] = []
     files: list[File] = []
     for block in result.content:
@@ -224,13 +236,14 @@ def _read(result: types.CallToolResult) -> Result:
     if not any(texts) and result.structured_content is not None:
         texts = [msgspec.json.encode(result.structured_content).decode()]
     texts += [f"{file.name} is attached." for file in files]
-    return Result("\n".join(texts), tuple(files), bool(result.is_error))
+    return CallResult("\n".join(texts), tuple(files), bool(result.is_error))
 
 
 def _redact_record(record: logging.LogRecord) -> bool:
     cause = record.exc_info and record.exc_info[1]
     record.msg = only_hosts(f"{record.getMessage()}: {cause}" if cause else record.getMessage())
-    record.args, record.exc_info = (), None
+    record.args = ()
+    record.exc_info = None
     return True
 
 

@@ -20,7 +20,7 @@ from anabranch._bridge import background_loop, in_thread
 from anabranch.tools._mcp_server import Server
 
 if TYPE_CHECKING:
-    from anabranch.tools._mcp_client import Connection, Result
+    from anabranch.tools._mcp_client import CallResult, Connection
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Link:
         """The server's name and tools, as JSON."""
         return await _there(self._listing())
 
-    async def call(self, tool: str, args: dict[str, Any]) -> Result:
+    async def call(self, tool: str, args: dict[str, Any]) -> CallResult:
         return await _there(self._call(tool, args))
 
     async def close(self) -> None:
@@ -44,14 +44,16 @@ class Link:
             await _there(self._connection.close())
 
     async def _listing(self) -> str:
-        return await (await self._connected()).listing()
+        connection = await self._connected()
+        return await connection.listing()
 
-    async def _call(self, tool: str, args: dict[str, Any]) -> Result:
+    async def _call(self, tool: str, args: dict[str, Any]) -> CallResult:
         connection = await self._connected()
         try:
             return await connection.call(tool, args)
         except connection.Expired:  # the server did nothing, so the call is safe to make again
-            return await (await self._connected()).call(tool, args)
+            connection = await self._connected()
+            return await connection.call(tool, args)
 
     async def _connected(self) -> Connection:
         if self._connection is None:
@@ -61,7 +63,8 @@ class Link:
 
         connection = self._connection
         if connection is None or not connection.usable:
-            connection = self._connection = Context().run(Connection, self.server.resolved())
+            connection = Context().run(Connection, self.server.resolved())
+            self._connection = connection
             _open.add(connection)
             connection.task.add_done_callback(lambda _: _open.discard(connection))
             weakref.finalize(self, connection.drop).atexit = False

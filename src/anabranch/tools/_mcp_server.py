@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from anabranch._net.urls import is_web_url
 from anabranch._secrets import URL_SCHEME, Secret, hide_suspected, scrub
@@ -41,19 +41,32 @@ class Server:
         values = [*self.command, self.url, *self.env.values(), *self.headers.values()]
         if not all(isinstance(value, str | Secret) for value in values):
             raise UsageError("An MCP server's command, env and headers hold text or ab.Secrets.")
-        if (self.url and (self.env or self.cwd)) or (self.command and self.headers):
+        is_url_with_a_commands_options = self.url and (self.env or self.cwd)
+        is_command_with_headers = self.command and self.headers
+        if is_url_with_a_commands_options or is_command_with_headers:
             raise UsageError("An MCP server's env and cwd go with a command, headers with a URL.")
-        if isinstance(self.url, str) and self.url and not (self.expands and "${" in self.url):
+        if self.url and self._is_plain(self.url):
             _check_url(self.url)
-        words = [word if isinstance(word, str) else "" for word in self.command]
-        named = [*self.env.items(), *self.headers.items()]
-        named += [
-            (flag, value) for flag, value in pairwise(words) if re.fullmatch(r"-[\w-]+", flag)
-        ]
-        named += [(flag, value) for flag, _, value in (word.partition("=") for word in words)]
-        for name, value in [*named, *(("", value) for value in values)]:
-            if isinstance(value, str) and not (self.expands and "${" in value):
+        unnamed = [("", value) for value in values]
+        for name, value in [*self._named_values(), *unnamed]:
+            if self._is_plain(value):
                 hide_suspected(name, value)
+
+    def _is_plain(self, value: Value) -> TypeGuard[str]:
+        """Whether it is used as it stands, and not read on connecting."""
+        return isinstance(value, str) and not (self.expands and "${" in value)
+
+    def _named_values(self) -> Iterator[tuple[str, Value]]:
+        """Variables, headers, `--flag value` and `flag=value`. A name can betray a credential."""
+        yield from self.env.items()
+        yield from self.headers.items()
+        words = [word if isinstance(word, str) else "" for word in self.command]
+        for flag, value in pairwise(words):
+            if re.fullmatch(r"-[\w-]+", flag):
+                yield flag, value
+        for word in words:
+            flag, _, value = word.partition("=")
+            yield flag, value
 
     @classmethod
     def at(cls, address: Address, name: str, env: object, headers: object, cwd: object) -> Server:
@@ -61,11 +74,8 @@ class Server:
             raise UsageError("An MCP server's env and headers are mappings of name to text.")
         if not (isinstance(cwd, str | os.PathLike | None) and isinstance(name, str)):
             raise UsageError("An MCP server's cwd is a folder, and its name is text.")
-        url: Value = ""
-        if isinstance(address, Secret) or (isinstance(address, str) and URL_SCHEME.match(address)):
-            url, words = address, []
-        else:
-            words = _words(address)
+        url = _url(address)
+        words = [] if url else _words(address)
         folder = None if cwd is None else os.path.abspath(os.path.expanduser(cwd))
         return cls(name, tuple(words), url, dict(env or {}), dict(headers or {}), folder)
 
@@ -82,6 +92,11 @@ class Server:
         """What tells it from another server, without its credentials."""
         values = [self.url, *self.command, *self.env.values(), self.cwd or ""]
         return [scrub(value) if isinstance(value, str) else value.variable for value in values]
+
+    def offers(self, tool: str) -> bool:
+        """Whether its settings let agents have this tool."""
+        is_included = self.included is None or tool in self.included
+        return is_included and tool not in self.excluded
 
     def resolved(self) -> Server:
         """With plain text in place of every secret and variable."""
@@ -112,9 +127,17 @@ class Server:
         return value or default or ""
 
 
+def _url(address: object) -> Value:
+    """The address if it is a URL, and else nothing."""
+    if isinstance(address, Secret):
+        return address
+    return address if isinstance(address, str) and URL_SCHEME.match(address) else ""
+
+
 def _words(address: object) -> list[Value]:
     path = os.fspath(address) if isinstance(address, str | os.PathLike) else ""
-    if path.endswith(".json") and (" " not in path or os.path.isfile(path)):
+    names_one_file = path.endswith(".json") and (" " not in path or os.path.isfile(path))
+    if names_one_file:
         raise UsageError("To read a settings file, use MCP.from_file(path).")
     if isinstance(address, str):
         try:
@@ -129,7 +152,9 @@ def _words(address: object) -> list[Value]:
 
 def _origin(url: str) -> str:
     scheme, _, rest = url.partition("://")
-    return f"{scheme}://{re.split('[/?#]', rest)[0].rpartition('@')[2]}"
+    authority = re.split("[/?#]", rest)[0]
+    host = authority.rpartition("@")[2]
+    return f"{scheme}://{host}"
 
 
 def _check_url(url: str) -> None:

@@ -21,7 +21,8 @@ _KINDS = {str: "text", list: "a list", dict: "an object", bool: "true or false"}
 
 def read_settings(path: str | os.PathLike[str]) -> list[Server]:
     """The servers that are not switched off."""
-    text, where = read_file(path), os.fspath(path)
+    text = read_file(path)
+    where = os.fspath(path)
     try:
         settings = _parse(text)
         listed = settings.get("mcpServers", settings.get("servers"))
@@ -32,7 +33,8 @@ def read_settings(path: str | os.PathLike[str]) -> list[Server]:
             where = f"{os.fspath(path)}, server {name!r}"
             if not isinstance(entry, dict):
                 raise UsageError('a server is an object with a "command" or a "url"')
-            if not _field(entry, bool, "disabled") and _field(entry, bool, "enabled") is not False:
+            is_off = _field(entry, bool, "disabled") or _field(entry, bool, "enabled") is False
+            if not is_off:
                 servers.append(_server(name, entry))
     except UsageError as error:
         raise UsageError(f"{where}: {str(error).rstrip('.')}.") from None
@@ -88,7 +90,8 @@ def _server(name: str, entry: dict[str, Any]) -> Server:
     if bool(command) == bool(url):
         raise UsageError('it needs either a "command" or a "url"')
     transport = re.sub("[-_ ]", "", _field(entry, str, "type", "transport") or "").lower()
-    if transport and (transport not in _TRANSPORTS or (transport == "stdio") != bool(command)):
+    fits = transport in _TRANSPORTS and (transport == "stdio") == bool(command)
+    if transport and not fits:
         raise UsageError('"type" is "stdio" for a command, and "http" or "sse" for a URL')
     if entry.get("envFile"):
         raise UsageError('"envFile" is not read. Put its variables in "env", as ${NAME}')

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Container, Mapping
 from functools import cached_property
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,7 +21,7 @@ from anabranch.models import ToolSpec
 from anabranch.tools._mcp_link import Link
 
 
-class Listed(NamedTuple):
+class ListedTool(NamedTuple):
     """A tool as its server describes it."""
 
     name: str
@@ -39,12 +39,15 @@ class Policy(NamedTuple):
 def legal_name(*parts: str) -> str:
     """A name that every provider takes. One that is cut short keeps a digest of the whole."""
     whole = "_".join(filter(None, parts))
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", whole if re.match("[A-Za-z_]", whole) else f"_{whole}")
+    name = whole if re.match("[A-Za-z_]", whole) else f"_{whole}"
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     return name if len(name) <= 64 else f"{name[:55]}_{fingerprint(canonical(whole)).hex()[:8]}"
 
 
 class RemoteTool(Action):
-    def __init__(self, name: str, listed: Listed, server: str, link: Link, policy: Policy) -> None:
+    def __init__(
+        self, name: str, listed: ListedTool, server: str, link: Link, policy: Policy
+    ) -> None:
         self._listed = listed
         self._server = server
         self._link = link
@@ -69,7 +72,8 @@ class RemoteTool(Action):
 
     def renamed(self, taken: Container[str]) -> RemoteTool:
         stem = self._server or "mcp"
-        names = (legal_name(f"{stem}{n if n > 1 else ''}", self._listed.name) for n in count(1))
+        prefixes = chain([stem], (f"{stem}{number}" for number in count(2)))
+        names = (legal_name(prefix, self._listed.name) for prefix in prefixes)
         name = next(name for name in names if name not in taken)
         return RemoteTool(name, self._listed, self._server, self._link, self._policy)
 
@@ -86,10 +90,11 @@ class RemoteTool(Action):
 
     async def execute(self, attempt: Attempt, args: dict[str, Any]) -> object:
         async with attempt.timed():
-            text, attempt.attached, failed = await self._link.call(self._listed.name, args)
-        if failed:
-            raise ToolError(text or f"{self.name} failed, and gave no reason.")
-        return text
+            result = await self._link.call(self._listed.name, args)
+        attempt.attached = result.files
+        if result.failed:
+            raise ToolError(result.text or f"{self.name} failed, and gave no reason.")
+        return result.text
 
 
 def _problems(schema: dict[str, Any], args: Mapping[str, object]) -> list[str]:

@@ -6,6 +6,7 @@ import asyncio
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
@@ -24,14 +25,14 @@ from anabranch.stores._transfer import reader
 from anabranch.tools._mcp_link import Link
 from anabranch.tools._mcp_server import Address, Server
 from anabranch.tools._mcp_settings import read_settings
-from anabranch.tools._mcp_tool import Listed, Policy, RemoteTool, legal_name
+from anabranch.tools._mcp_tool import ListedTool, Policy, RemoteTool, legal_name
 
 __all__ = ["MCP"]
 
 _TIMEOUT = 600
 
 
-class _Options(TypedDict, total=False):
+class _ToolOptions(TypedDict, total=False):
     only: Collection[str] | None
     repeatable: bool | Collection[str]
     approve: bool | Collection[str] | Mapping[str, bool | Callable[..., bool]]
@@ -41,7 +42,7 @@ class _Options(TypedDict, total=False):
 
 class _Listing(msgspec.Struct):
     server: str
-    tools: list[Listed]
+    tools: list[ListedTool]
 
 
 class MCP(Toolset):
@@ -72,13 +73,13 @@ class MCP(Toolset):
         env: Mapping[str, str | Secret] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str | Secret] | None = None,
-        **options: Unpack[_Options],
+        **options: Unpack[_ToolOptions],
     ) -> None:
         self._set_up([Server.at(server, name, env, headers, cwd)], options)
 
     @classmethod
     def from_file(
-        cls, path: str | os.PathLike[str], *servers: str, **options: Unpack[_Options]
+        cls, path: str | os.PathLike[str], *servers: str, **options: Unpack[_ToolOptions]
     ) -> Self:
         """The servers of an `mcpServers` JSON file: those named, or else all that are enabled."""
         listed = {server.name: server for server in read_settings(path)}
@@ -91,14 +92,13 @@ class MCP(Toolset):
         self._set_up([listed[name] for name in sorted(set(servers) or listed)], options)
         return self
 
-    def _set_up(self, servers: list[Server], options: _Options) -> None:
-        if unknown := options.keys() - _Options.__optional_keys__:
+    def _set_up(self, servers: list[Server], options: _ToolOptions) -> None:
+        if unknown := options.keys() - _ToolOptions.__optional_keys__:
             raise UsageError(f"MCP has no option {min(unknown)!r}.")
         self._links = [Link(server) for server in servers]
-        self._timeout, self._version = options.get("timeout", _TIMEOUT), options.get("version")
-        if not (
-            self._timeout is None or (type(self._timeout) in (int, float) and self._timeout > 0)
-        ):
+        self._version = options.get("version")
+        self._timeout = options.get("timeout", _TIMEOUT)
+        if self._timeout is not None and not _is_positive(self._timeout):
             raise UsageError(f"timeout is a number of seconds above zero, not {self._timeout!r}.")
         only = options.get("only")
         self._choices = {
@@ -128,7 +128,8 @@ class MCP(Toolset):
             # A blob of its own, so that five hundred agents store it once.
             if self._listed[0] != texts:
                 self._listed = texts, Blob(f'{{"servers":[{",".join(texts)}]}}'.encode())
-            fresh.append(blob := self._listed[1])
+            blob = self._listed[1]
+            fresh.append(blob)
             effect.record.spec = blob.id
             effect.roots.append(blob)
             return Outcome(value=blob.id)
@@ -152,17 +153,17 @@ class MCP(Toolset):
             for listed in listing.tools:
                 name = legal_name(server.name, listed.name)
                 known |= {name, listed.name}
-                only, repeatable, approve = (
-                    given if isinstance(given, bool) else given.get(name, given.get(listed.name))
-                    for given in self._choices.values()
+                chosen = partial(self._chosen, name, listed.name)
+                if not (chosen("only") and server.offers(listed.name)):
+                    continue
+                policy = Policy(
+                    repeatable=bool(chosen("repeatable")),
+                    approve=chosen("approve") or False,
+                    timeout=self._timeout,
+                    version=self._version,
                 )
-                included = server.included is None or listed.name in server.included
-                if only and included and listed.name not in server.excluded:
-                    policy = Policy(
-                        bool(repeatable), approve or False, self._timeout, self._version
-                    )
-                    tool = RemoteTool(name, listed, server.name or listing.server, link, policy)
-                    tools.append(ActionResponder(tool))
+                tool = RemoteTool(name, listed, server.name or listing.server, link, policy)
+                tools.append(ActionResponder(tool))
         # A misspelt name in `approve` would let a call through that was meant to wait.
         for option, given in self._choices.items():
             if not isinstance(given, bool) and (unknown := given.keys() - known):
@@ -171,6 +172,11 @@ class MCP(Toolset):
                     f"It has: {', '.join(sorted(known)) or 'none'}."
                 )
         return tools
+
+    def _chosen(self, name: str, servers_name: str, option: str) -> Any:
+        """An option's setting for one tool, which may be called as we or as its server do."""
+        given = self._choices[option]
+        return given if isinstance(given, bool) else given.get(name, given.get(servers_name))
 
     async def aclose(self) -> None:
         """The async form of `close`."""
@@ -191,6 +197,10 @@ class MCP(Toolset):
 
     async def __aexit__(self, *details: object) -> None:
         await self.aclose()
+
+
+def _is_positive(seconds: Any) -> bool:
+    return type(seconds) in (int, float) and seconds > 0
 
 
 def _choice(option: str, given: Any) -> bool | dict[str, Any]:
