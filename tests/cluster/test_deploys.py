@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from support.deployed import Desk, leaky
+from support.deployed import Desk, leaky, quitter
 from support.postgres import postgres, postgres_url  # noqa: F401
 from support.temporal import temporal, until  # noqa: F401
 
@@ -129,3 +129,10 @@ def test_a_workflow_that_leaks_a_cancellation_fails_once(cluster, where):
     # A branch's parent executes it again, to get its outcome.
     assert cluster.ledger == ["leaked"] * (2 if where == "in a branch" else 1)
     assert ab.load_run("r", store=cluster.store).status == "failed"
+
+
+def test_a_cancellation_just_before_a_long_sleep_is_not_slept_through(cluster):
+    cluster.deploy("Help.", flow="quitter")
+    task = ab.Session(cluster.store)
+    run = cluster.options["engine"].submit(quitter, task, id="r", store=cluster.store)
+    until(lambda: run.status == "cancelled", 30)

@@ -11,6 +11,7 @@ from support import free_port, wire_rules
 from support.provider import APIS, DROP, Raw, Say, sse
 
 import anabranch as ab
+from anabranch._run.run import stored_of
 
 
 def look(step: int = 0) -> str:
@@ -229,7 +230,7 @@ def test_a_key_reaches_no_store_log_event_or_traceback(
     assert not any(b"MARKER" in request.raw for request in provider.requests)
     assert "MARKER" not in f"{seen} {caplog.text} {capfd.readouterr()}"
     # A store may compress what it holds, so it is also read back.
-    stored = [(run._state, run.error, run.error.session) for run in ab.list_runs()]
+    stored = [(stored_of(run).state, run.error, run.error.session) for run in ab.list_runs()]
     assert len(stored) == 2 and "MARKER" not in str(stored)
     files = [path for path in default_store.rglob("*") if path.is_file()]
     assert files and not any(b"MARKER" in path.read_bytes() for path in files)

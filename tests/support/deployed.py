@@ -5,24 +5,19 @@ import os
 
 import anabranch as ab
 from anabranch.testing import ScriptedModel, call
-
-
-def _enter(line):
-    with open(os.environ["LEDGER"], "a") as ledger:
-        ledger.write(f"{line}\n")
-    return line
+from support.served import enter
 
 
 @ab.tool
 def email(to: str) -> str:
     """Write to a customer."""
-    return _enter(f"emailed {to}")
+    return enter(f"emailed {to}")
 
 
 @ab.tool(approve=True)
 def refund(to: str) -> str:
     """Pay a customer back."""
-    return _enter(f"refunded {to}")
+    return enter(f"refunded {to}")
 
 
 def clerk(request):
@@ -42,7 +37,7 @@ class Desk(ab.Workflow):
         customers = session.text.split()
         if customers == ["later"]:
             session = self.clerk(session.say("content"))
-            _enter("sleeps")
+            enter("sleeps")
             ab.sleep(3600)
             return session
         if len(customers) == 1:
@@ -52,7 +47,7 @@ class Desk(ab.Workflow):
 
 @ab.workflow
 async def leak(session):
-    _enter("leaked")
+    enter("leaked")
     abandoned = asyncio.get_running_loop().create_future()
     abandoned.cancel()
     await abandoned
@@ -63,3 +58,11 @@ async def leaky(session):
     if session.text == "in a branch":
         await leak.amap([session.say("one")])
     return await leak.acall(session)
+
+
+@ab.workflow
+def quitter(session):
+    """Its run is cancelled just as its worker lets go of it. The prompt names the store."""
+    ab.load_run("r", store=session.text).cancel()
+    ab.sleep(3600)
+    return session

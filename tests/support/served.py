@@ -5,7 +5,7 @@ import os
 import anabranch as ab
 
 
-def _enter(line):
+def enter(line):
     with open(os.environ["LEDGER"], "a") as ledger:
         ledger.write(f"{line}\n")
     return line
@@ -14,13 +14,13 @@ def _enter(line):
 @ab.tool
 def book(label: str) -> str:
     """Book something."""
-    return _enter(f"booked {label}")
+    return enter(f"booked {label}")
 
 
 @ab.tool(approve=True)
 def pay(amount: int) -> str:
     """Pay something."""
-    return _enter(f"paid {amount}")
+    return enter(f"paid {amount}")
 
 
 class Desk(ab.Workflow):

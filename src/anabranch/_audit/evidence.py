@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, Literal, NamedTuple
 
 from anabranch import _objects
 from anabranch._audit.calls import Call, calls_of, cut_of, spec_of
@@ -16,11 +16,9 @@ from anabranch._run.stored import short_id
 from anabranch._session import graph, rendering
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node
-from anabranch._session.projection import hiding
+from anabranch._session.projection import Hidden, hiding
 from anabranch._text import brief, count
 from anabranch.stores._transfer import reader
-
-_How: TypeAlias = Literal["summarised", "merged", "dropped", "masked", "clipped"]
 
 _VERBS = {
     "recall": "recalled",
@@ -114,7 +112,7 @@ class Recalled(Report):
 class Omission:
     """Chunks that models did not see whole. `node` is where that began."""
 
-    how: _How
+    how: Literal["summarised", "merged", "dropped", "masked", "clipped"]
     by: str
     """The compressor, or the agent whose view it was."""
     branch: str
@@ -224,14 +222,14 @@ def _originals(entries: Iterable[graph.PlacedChunk]) -> tuple[Original, ...]:
 class _Hiding(NamedTuple):
     """What the omissions that are told as one have in common."""
 
-    how: _How
+    how: Hidden
     agent: str
     branch: str
     role: Role
 
 
 @dataclass
-class _Hidden:
+class _Unseen:
     """`node` is where it began. The two dictionaries are ordered sets."""
 
     node: Node
@@ -242,7 +240,7 @@ class _Hidden:
 def _unseen(trace: Trace) -> Iterator[Omission]:
     """What agents' views hid. A record has only its view's cut, so the rest is worked out again."""
     any_is_clipped = any(rendering.is_clipped(c) for node in trace.nodes for c in node.step.chunks)
-    groups: dict[_Hiding, _Hidden] = {}
+    groups: dict[_Hiding, _Unseen] = {}
     agents: dict[str | None, str] = {}
     for entry in trace.results:
         item = trace.original(entry).record
@@ -257,8 +255,8 @@ def _unseen(trace: Trace) -> Iterator[Omission]:
         node = trace.place(entry.record) or trace.input
         for position, said in enumerate(graph.conversation(trace.sessions[item.input or ""])):
             if how := hiding(said, position, agent, cut):
-                key = _Hiding(cast("_How", how), agent, node.branch, trace.roles[node.id])
-                hidden = groups.setdefault(key, _Hidden(node))
+                key = _Hiding(how, agent, node.branch, trace.roles[node.id])
+                hidden = groups.setdefault(key, _Unseen(node))
                 hidden.chunks[said.chunk] = None
                 hidden.calls[short_id(entry)] = None
     for key, hidden in groups.items():

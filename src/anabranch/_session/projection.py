@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from hashlib import sha256
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -61,7 +61,10 @@ def is_own(entry: PlacedChunk, agent: str) -> bool:
     return not entry.block and (chunk.detail.imported or chunk.author == agent)
 
 
-def hiding(entry: PlacedChunk, position: int, agent: str, cut: Cut) -> str | None:
+Hidden: TypeAlias = Literal["dropped", "masked", "clipped"]
+
+
+def hiding(entry: PlacedChunk, position: int, agent: str, cut: Cut) -> Hidden | None:
     """How this entry is kept from the agent, if it is."""
     chunk = entry.chunk
     if 0 < position < cut.dropped:
