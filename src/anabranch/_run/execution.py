@@ -100,8 +100,11 @@ class Execution:
             if isinstance(opened, StoredRun):
                 return Run(opened, typed=True)
             stored, result = await self._go(*opened)
-        if stored.row.cancel and stored.row.status == "paused":  # asked for since the last look
-            await in_thread(stored.cancel)
+        if stored.row.status not in FINISHED:
+            # Whoever asked to cancel since the last look found the run owned, and left it to us.
+            await in_thread(stored.refresh)
+            if stored.row.cancel:
+                await in_thread(stored.cancel)
         return Run(stored, result, typed=True)
 
     def _open(self) -> StoredRun | tuple[Opened, Passes]:
