@@ -42,7 +42,10 @@ def main(programs: int = 5000, first: int = 0) -> int:
             elif start < programs * (ON_TEMPORAL + ON_POSTGRES):
                 where = "PostgreSQL"
                 arguments = database.database(), seeds
-            found = crashes.drive(trials.in_random_programs, *arguments)
+            try:
+                found = crashes.drive(trials.in_random_programs, *arguments)
+            except AssertionError as error:  # a trial hung, or something wrote to standard error
+                return {"violations": [f"In seeds {seeds[0]} to {seeds[1] - 1}:\n{error}"]}
             return found | {where: found["programs"]}
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -7,14 +7,20 @@
 | 9 | a payment begins again, unless a person said so or its own error ended the run |
 | 10 | the code takes another way than before, or makes an effect in a part that it had left |
 
+A trial that outlasts its deadline is a violation too. It ends the process, since what hangs cannot
+be stopped, and leaves its story and every stack on standard error.
+
 A kill needs a fork, so tests call this through `crashes.drive`, in a process of its own.
 """
 
 import asyncio
+import faulthandler
+import gc
 import logging
 import os
 import random
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -33,6 +39,7 @@ from support.programs import Bug, Fraud, World
 START = ab.Session("Go.")
 EXPECTED = (Bug, Fraud, ab.ModelError, ab.ToolError)
 LIVES = 60
+DEADLINE_SECONDS = 120
 
 
 class Violation(Exception):
@@ -49,6 +56,8 @@ class Trial:
     """One program, from its first life until it is done or can only fail in the same way again."""
 
     def __init__(self, seed, store, temporal=None):
+        self.seed = seed
+        self.child = None
         self.chance = random.Random(seed)
         self.store = open_store(store)
         self.temporal = temporal
@@ -122,7 +131,9 @@ class Trial:
                 ab.run(flow, START, **given)
             finally:
                 os._exit(0)
+        self.child = child
         _, status = os.waitpid(child, 0)
+        self.child = None
         self.totals["killed"] += os.waitstatus_to_exitcode(status) == -signal.SIGKILL
         return self.unseen_failure()
 
@@ -249,6 +260,10 @@ class Trial:
             item = entry.record
             yield f"# {entry.scope} {item.kind}.{item.occurrence} {item.phase} {item.value!s:.30}"
 
+    def report(self):
+        lines = [f"Seed {self.seed}", self.program, *self.story, *map(" ".join, World.lines())]
+        return "\n".join(map(str, [*lines, *self.journal()]))
+
     def check_replay(self, run):
         before = len(World.lines())
         try:
@@ -301,21 +316,58 @@ def ledger():
         yield
 
 
-def in_random_programs(store, seeds, temporal=None):
+@contextmanager
+def deadline(trial, seconds):
+    home = os.getpid()
+
+    def give_up(*_):
+        try:
+            print(f"Seed {trial.seed} hung in process {os.getpid()}.", file=sys.stderr, flush=True)
+            faulthandler.dump_traceback()
+            print_tasks()
+            if os.getpid() == home:
+                end_child(trial.child)
+                print(trial.report(), file=sys.stderr, flush=True)
+        finally:
+            os._exit(1)
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+def print_tasks():
+    for task in gc.get_objects():
+        if type(task) is asyncio.Task and not task.done():
+            print(task.get_name(), file=sys.stderr)
+            waiting = task.get_coro()
+            while frame := getattr(waiting, "cr_frame", None):
+                traceback.print_stack(frame, limit=1)
+                waiting = waiting.cr_await
+    sys.stderr.flush()
+
+
+def end_child(child):
+    if child is not None:
+        os.kill(child, signal.SIGALRM)  # it prints its own stacks, if it still can
+        time.sleep(2)
+        os.kill(child, signal.SIGKILL)
+
+
+def in_random_programs(store, seeds, temporal=None, seconds=DEADLINE_SECONDS):
     """The totals over a range of seeds. Each violation is described under `violations`."""
     logging.disable(logging.CRITICAL)
     totals, violations = Counter(), []
     for seed in range(*seeds):
         trial = Trial(seed, store, temporal)
-        with ledger():
+        with ledger(), deadline(trial, seconds):
             try:
                 trial.run()
             except Exception:
-                lines = [*trial.story, *map(" ".join, World.lines()), *trial.journal()]
-                story = "\n".join(map(str, lines))
-                violations.append(
-                    f"Seed {seed}\n{trial.program}\n{story}\n{traceback.format_exc()}"
-                )
+                violations.append(f"{trial.report()}\n{traceback.format_exc()}")
             with suppress(ab.Error):  # so that no late thread writes to the next ledger
                 trial.store.release(_when_free(trial))
         totals.update(trial.totals)
