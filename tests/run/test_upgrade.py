@@ -483,3 +483,28 @@ def test_a_call_that_was_moved_out_of_a_fan_out_is_not_made_again(log):
     with pytest.raises(ab.Diverged, match="no longer makes"):
         ab.run(moved := ab.Sequential(fan(), ask, pay.call), id="r")
     assert (ab.run(moved, id="r", upgrade=True).status, log) == ("done", ["pay 1"])
+
+
+def test_an_upgrade_ends_though_a_task_has_lost_its_only_call(log):
+    def build(tools):
+        def part(tool):
+            async def step(session):
+                if tool is None:
+                    return session
+                await asyncio.sleep(0.01)
+                return await tool.acall(session)
+
+            return ab.workflow(step)
+
+        async def both(session):
+            return session.merge(*await asyncio.gather(*(part(t).acall(session) for t in tools)))
+
+        def flow(session):
+            return ab.ask(part(None)(ab.workflow(both)(session)), "More?")
+
+        return ab.workflow(flow)
+
+    pay, ship = effect(log), effect(log, "ship")
+    settle(ab.run(build([pay, ship]), GO, id="r"))
+    assert ab.run(build([None, ship]), id="r", upgrade=True).status == "done"
+    assert sorted(log) == ["pay 1", "ship 1"]

@@ -125,7 +125,9 @@ class Guesses:
             self.lessons.kept |= wrongly_edited
             self.lessons.refuted[name] += 1
             self.misled = True
-        if identities & self.passed:
+        # Among calls made at once, an anchor can be passed in spite of the lesson: its own call
+        # took it, made no effect and gave it back. Another try would only go the same way.
+        if identities & self.passed and name not in self.lessons.unpassable:
             self.lessons.unpassable.add(name)
             self.misled = True
 
