@@ -508,3 +508,121 @@ def test_an_upgrade_ends_though_a_task_has_lost_its_only_call(log):
     settle(ab.run(build([pay, ship]), GO, id="r"))
     assert ab.run(build([None, ship]), id="r", upgrade=True).status == "done"
     assert sorted(log) == ["pay 1", "ship 1"]
+
+
+def test_an_answer_never_goes_to_a_question_that_took_the_place_of_its_own():
+    ab.run(form("Newsletter?", "Name?"), GO, id="r")
+    talk(form("Newsletter?", "Name?"), "yes")
+    run = ab.run(form("Charge 500?", "Name?"), id="r", upgrade=True)
+    assert {item.question for item in run.pending} == {"Charge 500?", "Name?"}
+
+
+def test_questions_that_change_places_keep_their_answers():
+    ab.run(form("Name?", "Age?", "Town?"), GO, id="r")
+    settle(talk(form("Name?", "Age?", "Town?"), "Ada", "36"), "Ely")
+    run = ab.run(new := form("Age?", "Name?", "Town?"), id="r", upgrade=True)
+    assert run.result.text == str({"Age?": "36", "Name?": "Ada", "Town?": "Ely"})
+    assert ab.replay(new, "r").result == run.result
+
+
+def test_a_message_typed_just_before_the_chat_s_prompt_is_reworded_is_kept():
+    ab.run(chat(), GO, id="r", model=ScriptedModel(fresh))
+    talk(chat(), "one")
+    run = talk(new := chat(question=lambda session: "Anything else?"), "two", upgrade=True)
+    assert [item.question for item in run.pending] == ["Anything else?"]
+    assert {"one", "two"} <= set(texts(run := talk(new, "bye")))
+    assert ab.replay(new, "r").result == run.result
+
+
+def test_a_question_is_asked_again_if_its_answer_is_not_of_the_new_type():
+    def flow(kind):
+        return ab.workflow(lambda s: ab.ask(ab.ask(s, "Age?", output=kind), "Ok?"))
+
+    ab.run(flow(str), GO, id="r")
+    talk(flow(str), "old")
+    run = ab.run(flow(int), id="r", upgrade=True)
+    assert [item.question for item in run.pending] == ["Age?"]
+    assert talk(flow(int), 36, "yes").status == "done"
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_the_same_question_about_several_people_keeps_each_one_s_answer(is_mapped):
+    one = ab.workflow(lambda session: ab.ask(session, "Refund?"))
+
+    def flow(*people):
+        def forward(session):
+            sessions = [ab.Session(person) for person in people]
+            answers = one.map(sessions) if is_mapped else [one(each) for each in sessions]
+            return ab.ask(session, "Ok?").say(" ".join(answer.text for answer in answers))
+
+        return ab.workflow(forward)
+
+    def finish(flow, run, until=None):
+        while run.pending and run.pending[0].question != until:
+            for item in run.pending:
+                run.answer(item.id, f"for-{item.session.text}")
+            run = ab.run(flow, id="r")
+        return run
+
+    finish(old := flow("Ann", "Bob", "Cid"), ab.run(old, GO, id="r"), until="Ok?")
+    new = flow("Dan", "Bob", "Cid") if is_mapped else flow("Bob", "Cid")
+    run = finish(new, ab.run(new, id="r", upgrade=True))
+    assert run.result.text == "for-Dan " * is_mapped + "for-Bob for-Cid"
+
+
+class Panel(ab.Workflow):
+    def __init__(self, *instructions):
+        self.critics = [ab.Agent(one) for one in instructions]
+
+    def forward(self, session):
+        answers = [critic(session).text for critic in self.critics]
+        return ab.ask(session, "Ok?").say("|".join(answers))
+
+
+@pytest.mark.parametrize("panel", ["xabc", "axbc", "bc", "cab", "xbc"])
+def test_agents_in_a_list_keep_their_own_answers(panel):
+    settle(ab.run(Panel(*"abc"), GO, id="r", model=(model := ScriptedModel(fresh))))
+    run = ab.run(Panel(*panel), id="r", upgrade=True)
+    is_an_edit = panel == "xbc"  # of a's instructions
+    assert [one[0] for one in run.result.text.split("|")] == list("abc" if is_an_edit else panel)
+    assert len(model.requests) == 3 + (len(panel) > 3)
+
+
+def test_a_renamed_agent_keeps_its_turns_though_another_is_inserted_before_it():
+    def flow(**agents):
+        layers = [ab.Agent(text, name=name) for name, text in agents.items()]
+        return ab.Sequential(*layers, lambda session: ab.ask(session, "Ok?"))
+
+    settle(ab.run(flow(bot="Chat."), GO, id="r", model=ScriptedModel(fresh)))
+    run = ab.run(flow(guard="Guard.", helper="Chat."), id="r", upgrade=True)
+    said = {chunk.author: chunk.text.split()[0] for chunk in run.result.chunks}
+    assert (said["guard"], said["helper"], run.usage.requests) == ("Guard.", "Chat.", 2)
+
+
+def test_a_step_with_other_arguments_is_called_anew_but_not_for_another_session():
+    @ab.step
+    def balance(session: ab.Session, who: str) -> str:
+        return f"{who} {next(numbers)}"
+
+    def flow(who, note):
+        return ab.workflow(lambda s: ab.ask(s.say(balance(s.say(note), who)), "Ok?"))
+
+    first = ab.run(flow("ann", "old"), GO, id="r").pending[0].session.text
+    assert first in texts(ab.run(flow("ann", "new"), id=settle(ab.load_run("r")), upgrade=True))
+    settle(ab.run(flow("ann", "old"), GO, id="s"))
+    assert texts(ab.run(flow("bob", "old"), id="s", upgrade=True))[1].startswith("bob")
+
+
+def test_an_inserted_decision_is_not_given_the_answer_of_another():
+    judge = ab.Selector(model=ScriptedModel(lambda r: "yes" if "Valid" in last(r).text else "no"))
+
+    def flow(is_guarded):
+        def forward(session):
+            if is_guarded and judge.decide(session, "Fraud?"):
+                return session.say("Refused.")
+            return ab.ask(session, "Ok?") if judge.decide(session, "Valid?") else session
+
+        return ab.workflow(forward)
+
+    settle(ab.run(flow(False), GO, id="r"), "fine")
+    assert ab.run(flow(True), id="r", upgrade=True).result.text == "fine"

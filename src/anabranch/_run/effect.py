@@ -237,7 +237,7 @@ class Effect:
         if context.translation is not None:
             earlier = context.translation.match(self.scope.path, self.record, self.fits)
         elif context.journal.leftovers:
-            earlier = context.journal.leftovers.take(self.scope.path, self.record)
+            earlier = context.journal.leftovers.take(self.scope.path, self.record, fits=self.fits)
         else:
             earlier = None
         if earlier is None:

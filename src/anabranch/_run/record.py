@@ -81,7 +81,7 @@ class Record(Linked, omit_defaults=True, rename=_SHORT_NAMES, kw_only=True):
     variant: bytes = b""
     """What must also match for a rerun to reuse it, though a resume may change it."""
     label: bytes = b""
-    """Covers only the arguments or the question, so it outlasts a change of code."""
+    """Covers only the arguments, question or instructions, so it outlasts a change of code."""
     files: bytes = b""
     """Of a tool: a digest of the files that it used, or `NO_FILES`. Format 1 did not record it."""
     fault: Fault | None = None

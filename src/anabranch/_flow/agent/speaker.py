@@ -15,7 +15,7 @@ from anabranch._flow.tools import delegate
 from anabranch._flow.tools.builtin import EXPAND
 from anabranch._objects import Blob, canonical
 from anabranch._run.effect import Effect, Outcome, receipt
-from anabranch._run.record import Record, fingerprint
+from anabranch._run.record import Record, fingerprint, label_of
 from anabranch._run.scope import Scope
 from anabranch._run.states import Kind
 from anabranch._secrets import scrub
@@ -57,6 +57,7 @@ class Speaker:
     ) -> None:
         self._scope = scope
         self._name = name
+        self._label = label_of(canonical(instructions))
         self._output = output
         self._view = view
         self._own_model = model
@@ -140,6 +141,7 @@ class Speaker:
             spec=self._spec,
             adapt=self._adapt,
             name=self._model.spec,
+            label=self._label,
             info={"cut": list(cut)} if any(cut) else None,
             variant=b"" if self._own_model else fingerprint(model_identity(self._model))[:6],
         )

@@ -69,8 +69,9 @@ def _jobs(
     """Gives every branch its scope before any of them starts."""
     scope.fans_out = True
     jobs = []
+    item_sketch = partial(Sketch, Sort.LAYER, items=frozenset(items))
     for index, (name, flow, session) in enumerate(branches):
-        sketch = partial(Sketch, Sort.LAYER, items[index]) if items else sketcher(flow, session)
+        sketch = partial(item_sketch, items[index]) if items else sketcher(flow, session)
         jobs.append(Job(scope.child(name, sketch), partial(run_branch, flow, session, group)))
     return jobs
 

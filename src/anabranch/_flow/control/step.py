@@ -20,6 +20,7 @@ from anabranch._run.record import Record, fingerprint, label_of, normal_argument
 from anabranch._run.scope import Scope
 from anabranch._run.states import Kind
 from anabranch._run.upgrade.alignment import Sketch, Sort
+from anabranch._session.session import Session
 from anabranch._session.values import Codec, Invalid, dump
 from anabranch.errors import UsageError
 
@@ -68,12 +69,18 @@ class _JournalledFunction:
 
     def operation(self, args: Any, kwargs: Any) -> Coroutine[Any, Any, Any]:
         def sketch() -> Sketch:
-            return Sketch(Sort.CALL, label_of(normal_arguments(self._as_json(args, kwargs))))
+            return Sketch(Sort.CALL, self._label(args, kwargs))
 
         return operation(self.name, partial(self._perform, args, kwargs), sketch=sketch)
 
     def _as_json(self, args: Any, kwargs: Any) -> str:
         return json.dumps(identity.plain(self._signature.bind(*args, **kwargs).arguments))
+
+    def _label(self, args: Any, kwargs: Any) -> bytes:
+        """Sessions are left out, since an upgrade gives every one of them another id."""
+        given = self._signature.bind(*args, **kwargs).arguments
+        others = {name: one for name, one in given.items() if not isinstance(one, Session)}
+        return label_of(normal_arguments(json.dumps(identity.plain(others))))
 
     async def _perform(self, args: Any, kwargs: Any, scope: Scope) -> Any:
         codec = Codec.of(identity.hints(self._function).get("return", Any))
@@ -93,7 +100,7 @@ class _JournalledFunction:
             fingerprint(self.name, self._code, given),
             name=self.name,
             info={"args": given[:300], "source": fingerprint(self._code).hex()[:8]},
-            label=label_of(normal_arguments(given)),
+            label=self._label(args, kwargs),
             fits=partial(_is_of_type, codec),
         )
         return codec.load((await effect.perform(live)).value)

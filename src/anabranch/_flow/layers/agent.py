@@ -17,7 +17,7 @@ from anabranch._flow.tools.toolset import Toolset
 from anabranch._flow.workflow import Workflow
 from anabranch._objects import canonical
 from anabranch._run.order import title_of
-from anabranch._run.record import fingerprint
+from anabranch._run.record import fingerprint, label_of
 from anabranch._run.scope import Scope
 from anabranch._run.upgrade.alignment import Sketch, agent_sketch
 from anabranch._session.session import Session, node_of
@@ -139,7 +139,7 @@ class Agent(Workflow[T_co]):
         return self.name or f"agent-{fingerprint(canonical(self.instructions)).hex()[:6]}"
 
     def _flow_sketch(self, session: Session) -> Sketch:
-        return agent_sketch(node_of(session))
+        return agent_sketch(node_of(session), label_of(canonical(self.instructions)))
 
     def _flow_members(self) -> Iterator[Member]:
         for tool in self._role.tools:

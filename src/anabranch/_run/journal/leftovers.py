@@ -9,7 +9,7 @@ made again. So such effects are matched by what they are, within a scope that is
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -70,7 +70,7 @@ class Leftovers:
         self._by_digest[trail.record.kind, trail.record.digest].append(leftover)
         if trail.withdrawn:
             self._tries[trail.scope] = trail
-        if trail.once or trail.result is None:
+        if trail.once or trail.result is None or trail.record.kind is Kind.ASK:
             self._by_name[trail.record.kind, trail.record.name].append(leftover)
 
     def discard(self, trail: Trail) -> None:
@@ -78,13 +78,22 @@ class Leftovers:
         if leftover is not None and leftover.role is not Role.REASSIGNED:
             del self._left[trail.key]
 
-    def take(self, path: str, request: Record, preferred: str = "") -> Trail | None:
+    def take(
+        self,
+        path: str,
+        request: Record,
+        preferred: str = "",
+        fits: Callable[[Record], bool] | None = None,
+    ) -> Trail | None:
         """The leftover that this request is. Of several, the one from the preferred scope."""
         if request.kind is Kind.TOOL and (tried := self.take_try(path)) is not None:
             return tried
         same = self._at_home(path, self._by_digest.get((request.kind, request.digest), ()))
         named = self._at_home(path, self._by_name.get((request.kind, request.name), ()))
-        found = same + [trail for trail in named if _is_same_call(trail, request)]
+        alike = [trail for trail in named if _is_same_call(trail, request)]
+        if fits is not None:
+            alike = [trail for trail in alike if trail.result is None or fits(trail.record)]
+        found = same + alike
         if not found:
             return None
         trail = next((one for one in found if one.scope == (preferred or path)), found[0])

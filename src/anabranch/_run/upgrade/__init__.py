@@ -6,6 +6,7 @@ it corresponds to, and records that under its new key, in a new *generation* of 
 that the run is resumed like any other, and so is replayed with no knowledge of upgrades.
 
 - `alignment` decides which old call a new one corresponds to.
+- `renaming` tells agents apart whose names have changed hands.
 - `translation` is one try at the whole journal.
 - `rebasing` applies an old change of files to the new code's files.
 

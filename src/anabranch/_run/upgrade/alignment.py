@@ -4,7 +4,7 @@ It is a diff in which one side is read as it happens. A new call takes, in this 
 
 1. the next old call with its name and label;
 2. the next old call that it could be an edit of: the same name with another label, or an agent or
-   workflow under a name that the new code does not have;
+   workflow under a name that the new code does not have. `_may_be_edited` has the limits;
 3. none, and so it was inserted.
 
 In a loop the same names come round again, and a call that was inserted or removed must not shift
@@ -22,12 +22,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from anabranch._run.journal.places import Place
 from anabranch._run.record import fingerprint, label_of
 from anabranch._run.states import Kind
+from anabranch._run.upgrade.renaming import Voice, old_names
 from anabranch._session import graph
 from anabranch._session.graph import Node
 
@@ -36,7 +36,7 @@ class Sort(Enum):
     LAYER = auto()
     """An agent or a workflow. It can be renamed."""
     CALL = auto()
-    """A tool or a step. Its arguments can change."""
+    """A tool or a step."""
     QUESTION = auto()
     FIXED = auto()
     """Any other call of the library's."""
@@ -57,6 +57,10 @@ class Sketch(NamedTuple):
 
     sort: Sort
     label: bytes | None = None
+    words: bytes | None = None
+    """A digest of an agent's instructions, or of a question."""
+    items: frozenset[bytes] = frozenset()
+    """Of a branch of a `map`: the labels of all its branches."""
 
 
 FIXED = Sketch(Sort.FIXED)
@@ -68,20 +72,29 @@ Identity: TypeAlias = tuple[str, bytes | None]
 """A name and a label. With None, the name alone."""
 
 
-def agent_sketch(node: Node) -> Sketch:
+def agent_sketch(node: Node, instructions: bytes | None = None) -> Sketch:
     """An agent's call is labelled by the latest thing that was said to it."""
+    return Sketch(Sort.LAYER, _latest_message(node), instructions)
+
+
+def question_sketch(node: Node, words: bytes) -> Sketch:
+    """In a loop the words may stay the same, while what they are about changes."""
+    return Sketch(Sort.QUESTION, fingerprint(words, _latest_message(node))[:8], words)
+
+
+def _latest_message(node: Node) -> bytes | None:
     at: Node | None = node
     while at is not None:
         for entry in reversed(graph.added(at)):
             if entry.chunk.kind == "message":
-                return Sketch(Sort.LAYER, label_of(entry.chunk.text))
+                return label_of(entry.chunk.text)
         at = graph.before(at)
-    return LAYER
+    return None
 
 
 def item_label(node: Node) -> bytes:
     """What tells one Session of a `map` from the others."""
-    return fingerprint(agent_sketch(node).label, node.branch, node.tree.id)[:8]
+    return fingerprint(_latest_message(node), node.branch, node.tree.id)[:8]
 
 
 @dataclass
@@ -94,6 +107,8 @@ class Lessons:
     """The names of anchors that it still reaches."""
     refuted: Counter[str] = field(default_factory=Counter)
     """By name, how often a call was wrongly taken for an edit."""
+    voices: set[Voice] = field(default_factory=set)
+    """The agents that it has called."""
     has_moved_calls: bool = False
     """Whether it makes an old call in another scope. Then no position can be trusted with a call
     that is not repeatable."""
@@ -110,13 +125,28 @@ class Guesses:
     lessons: Lessons
     recorded: set[Identity]
     """Every old call. A new call that is among them has moved, and is no edit of another."""
+    old_voices: set[Voice]
+    names: dict[Voice, str] = field(default_factory=dict)
+    """The old name that each agent was looked for under."""
     edited: set[Identity] = field(default_factory=set)
     questions: set[Identity] = field(default_factory=set)
-    """Those of `edited` whose answer was given to a question in other words."""
+    """Those of `edited` whose answer, a person's or a selector's, went to another question."""
     has_edited_once: bool = False
     passed: set[Identity] = field(default_factory=set)
     misled: bool = False
     """Whether one turned out wrong, so that this try must be given up."""
+
+    def old_name(self, name: str, sketch: Sketch) -> str:
+        """What the record would call this call."""
+        if sketch.sort is not Sort.LAYER or sketch.words is None:
+            return name
+        voice = Voice(name, sketch.words)
+        if voice not in self.names:
+            self.lessons.voices.add(voice)
+            changed = old_names(self.old_voices, self.lessons.voices)
+            self.misled |= any(changed.get(one, one.name) != to for one, to in self.names.items())
+            self.names[voice] = changed.get(voice, name)
+        return self.names[voice]
 
     def check(self, name: str, label: bytes | None) -> None:
         """Learns from a new call that shows a guess to be wrong."""
@@ -148,6 +178,11 @@ class OldCall(NamedTuple):
         return any(trail.once for trail in self.place.trails)
 
     @property
+    def is_a_selector_s_answer(self) -> bool:
+        decisions = (one.record for one in self.place.trails if one.record.kind is Kind.DECISION)
+        return any("question" in decision.value for decision in decisions)
+
+    @property
     def identity(self) -> Identity:
         return self.place.name, self.sketch.label
 
@@ -156,6 +191,8 @@ class Choice(NamedTuple):
     old: OldCall
     guessed: Identity | None = None
     """What the new code is taken no longer to call."""
+    is_reworded: bool = False
+    """Whether it is a question, to a person or a selector, that was put in other words."""
 
 
 class Alignment:
@@ -168,6 +205,8 @@ class Alignment:
         self._in_order = manner is not Manner.AS_BRANCHES
         children = sorted(place.children, key=lambda child: child.position)
         self._calls = [_old_call(i, child, sketch_of(child)) for i, child in enumerate(children)]
+        self._items = set(place.items)
+        self._asked = Counter(call.sketch.words for call in self._calls)
         self._free: dict[object, list[int]] = defaultdict(list)
         """The ranks of the calls that nothing has taken, under each way to find them."""
         for call in self._calls:
@@ -216,7 +255,7 @@ class Alignment:
 
     def confirm(self, choice: Choice) -> None:
         old = choice.old
-        if choice.guessed is not None and old.sketch.sort is Sort.QUESTION and old.has_results:
+        if choice.guessed is not None and choice.is_reworded and old.has_results:
             self._guesses.questions.add(choice.guessed)
         if self._in_order:
             self._guesses.passed.update(anchor.identity for anchor in self._anchors_before(old))
@@ -244,11 +283,9 @@ class Alignment:
             self._guesses.note_move()
         if has_moved and (sketch.label is not None or sketch.sort is Sort.LAYER):
             return None
-        # An answer is given only to a question in the very same place.
-        reach = islice(self._within_reach(), 1 if sketch.sort is Sort.QUESTION else None)
         is_new_name = ("name", name) not in self._free
-        for old in reach:
-            if old.sketch.sort is not sketch.sort:
+        for distance, old in enumerate(self._within_reach()):
+            if not self._may_be_edited(old, sketch, distance):
                 continue
             if old.place.name == name:
                 guessed = old.identity
@@ -258,8 +295,23 @@ class Alignment:
                 continue
             lessons = self._guesses.lessons
             if not lessons.forbid(guessed) and not (old.is_once and lessons.has_moved_calls):
-                return Choice(old, guessed)
+                return Choice(old, guessed, _is_reworded(old, name, sketch))
         return None
+
+    def _may_be_edited(self, old: OldCall, sketch: Sketch, distance: int) -> bool:
+        if old.sketch.sort is not sketch.sort:
+            return False
+        if sketch.sort is Sort.CALL:
+            # With other arguments it is another call, and is made if that is harmless.
+            return old.is_anchor
+        if sketch.sort is Sort.QUESTION:
+            # What was asked over and over is a chat's prompt, whose words do not matter.
+            is_a_prompt = distance == 0 and self._asked[old.sketch.words] > 1
+            return is_a_prompt or old.sketch.words == sketch.words
+        if sketch.items and self._items and old.sketch.label != sketch.label:
+            # If every item differs they were reworded. If only some do, those are other items.
+            return len(sketch.items) == len(self._items) and self._items.isdisjoint(sketch.items)
+        return True
 
     def _within_reach(self) -> Iterable[OldCall]:
         """The free calls from the cursor up to the next anchor."""
@@ -279,6 +331,12 @@ class Alignment:
         free = self._free.get(listing, [])
         at = bisect_right(free, after)
         return self._calls[free[at]] if at < len(free) else None
+
+
+def _is_reworded(old: OldCall, name: str, sketch: Sketch) -> bool:
+    if sketch.sort is Sort.QUESTION:
+        return old.sketch.words != sketch.words
+    return old.place.name == name and old.is_a_selector_s_answer
 
 
 def _may_be_renamed(old: OldCall, sketch: Sketch) -> bool:

@@ -7,6 +7,7 @@ follows. Nothing that is carried is written until the whole translation is accep
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from anabranch._run.journal.leftovers import Leftover, Leftovers, Role
 from anabranch._run.journal.places import Place
 from anabranch._run.journal.trails import Trail
 from anabranch._run.record import Record
-from anabranch._run.states import Kind
+from anabranch._run.states import Kind, Stage
 from anabranch._run.upgrade import alignment
 from anabranch._run.upgrade.alignment import (
     Alignment,
@@ -28,11 +29,11 @@ from anabranch._run.upgrade.alignment import (
     Sketch,
     Sort,
 )
+from anabranch._run.upgrade.renaming import Voice
 from anabranch._session.graph import Node
 from anabranch.stores._protocol import Row
 
 _FAN_OUTS = ("parallel", "map", "race", "tools")
-_SORTS = {Kind.TOOL: Sort.CALL, Kind.STEP: Sort.CALL, Kind.ASK: Sort.QUESTION}
 
 
 class Past:
@@ -45,11 +46,16 @@ class Past:
         failed = (trail for trail in journal.trails.values() if trail.withdrawn)
         self._withdrawn = {t.scope: [t.record] for t in failed if t.result and t.result.is_call}
         records = [trail.record for trail in self.trails] + [r for (r,) in self._withdrawn.values()]
-        models = (item for item in records if item.kind is Kind.MODEL)
-        self.nodes = journal.load({item.input for item in models if item.input})
+        turns = (item for item in records if item.kind in (Kind.MODEL, Kind.ASK))
+        self.nodes = journal.load({item.input for item in turns if item.input})
         places = journal.places.by_path.values()
         self.sketches = {place: self._sketch(place) for place in places}
         self.identities = {(place.name, self.sketches[place].label) for place in places}
+        self.voices = {
+            Voice(place.name, sketch.words)
+            for place, sketch in self.sketches.items()
+            if sketch.sort is Sort.LAYER and sketch.words
+        }
 
     def _sketch(self, place: Place) -> Sketch:
         items = place.parent.items if place.parent else []
@@ -59,10 +65,13 @@ class Past:
         own = own or self._withdrawn.get(place.path, [])
         if not own:
             return alignment.FIXED if place.name in _FAN_OUTS else alignment.LAYER
-        if own[0].kind is Kind.MODEL:
-            return alignment.agent_sketch(self.nodes[own[0].input or ""])
-        if own[0].kind in _SORTS:
-            return Sketch(_SORTS[own[0].kind], own[0].label or None)
+        first = own[0]
+        if first.kind is Kind.MODEL:
+            return alignment.agent_sketch(self.nodes[first.input or ""], first.label or None)
+        if first.kind is Kind.ASK:
+            return alignment.question_sketch(self.nodes[first.input or ""], first.label)
+        if first.kind in (Kind.TOOL, Kind.STEP):
+            return Sketch(Sort.CALL, first.label or None)
         return alignment.FIXED
 
 
@@ -93,7 +102,7 @@ class Translation:
         self, past: Past, lessons: Lessons, leftovers: Leftovers, may_call_once: bool
     ) -> None:
         self.past = past
-        self.guesses = Guesses(lessons, past.identities)
+        self.guesses = Guesses(lessons, past.identities, past.voices)
         self._may_call_once = may_call_once
         self.next_once: str | None = None
         """A tool that is not repeatable, to whose new call the code has come."""
@@ -116,8 +125,10 @@ class Translation:
     def _gather_leftovers(self) -> None:
         """What must be recognised wherever the new code has moved it."""
         journal = self.past.journal
+        asked = Counter(t.record.label for t in self.past.trails if t.record.kind is Kind.ASK)
         for trail in self.past.trails:
-            if trail.once or trail.result is None:
+            was_asked_once = trail.record.kind is Kind.ASK and asked[trail.record.label] == 1
+            if trail.once or trail.result is None or was_asked_once:
                 self._leftovers.add(Leftover(trail, ""))
         for leftover in journal.leftovers:
             # An earlier try made some inserted calls, and their homes are already the new code's.
@@ -134,6 +145,7 @@ class Translation:
         parent = self._frames[above]
         parent.unfolded = True
         frame = self._frames[path] = _Frame(path, parent)
+        name = self.guesses.old_name(name, sketch)
         self.guesses.check(name, sketch.label)
         if parent.parent is None:  # the top workflow is itself, whatever it is called
             frame.place = next(iter(self.past.root.children), None)
@@ -199,7 +211,8 @@ class Translation:
         if found is not None and found.once and found.record.label not in (request.label, b""):
             self.reassigned.append(found)
         if found is None:
-            found = self._leftovers.take(path, request, frame.place.path if frame.place else "")
+            home = frame.place.path if frame.place else ""
+            found = _answered_prompt(frame) or self._leftovers.take(path, request, home, fits)
         if found is not None or request.kind not in (Kind.FIRST, Kind.TIMEOUT):
             self._confirm(frame)  # those two are looked for in scopes that may make no effect
         if found is not None:
@@ -232,6 +245,8 @@ class Translation:
         return None
 
     def is_inserted(self, path: str) -> bool:
+        if _answered_prompt(self._frames[path]):  # a later resume would not know it by its words
+            return True
         frame: _Frame | None = self._frames[path]
         while frame is not None and frame.parent is not None:
             if frame.unmatched or self._has_results_ahead(frame):
@@ -295,3 +310,12 @@ class Translation:
     def _timed_out(self, frame: _Frame) -> bool:
         trails = frame.place.trails if frame.place else ()
         return any(one.record.kind is Kind.TIMEOUT and one.key in self._used for one in trails)
+
+
+def _answered_prompt(frame: _Frame) -> Trail | None:
+    """What a person has just typed at a chat's prompt, which the new code words differently."""
+    if frame.choice is None or not frame.choice.is_reworded:
+        return None
+    trail = frame.choice.old.place.trails[0]
+    is_settled = any(phase.stage is Stage.SETTLED for phase in trail.notes)
+    return trail if is_settled and trail.result is None else None
