@@ -10,7 +10,7 @@ from anabranch._bridge import in_thread, wait
 from anabranch._cluster.frontend import Frontend
 from anabranch._flow.workflow import Workflow
 from anabranch._run import faults
-from anabranch._run.order import Order, Runnable, check_flow, how_to_resume
+from anabranch._run.order import Order, Runnable, check_flow, how_to_resume, would_stop_again
 from anabranch._run.run import Run
 from anabranch._run.start import Options, plan
 from anabranch._run.stored import StoredRun, StoreSpec
@@ -74,7 +74,9 @@ class Temporal:
         if (fault := state.fault or state.refusal) is not None:
             error = faults.revive(fault)
             if not isinstance(error, Diverged):  # which names the way on itself
-                error.add_note(how_to_resume(run.id, state))
+                is_refusal = state.fault is None and isinstance(error, UsageError)
+                advice = would_stop_again(run.id) if is_refusal else how_to_resume(run.id, state)
+                error.add_note(advice)
             raise error
         return Run(run, typed=True)
 

@@ -1,9 +1,11 @@
 """`resume` after the code has changed."""
 
+import runpy
 import shlex
 
 import pytest
 from support.cli import shell  # noqa: F401
+from support.ledger import GO
 
 import anabranch as ab
 from anabranch.stores import open_store
@@ -79,3 +81,32 @@ def test_redo_lets_an_upgrade_make_a_call_that_may_be_a_repeat(shell, ledger):  
     done = shell("resume", "r", "--flow", "new.py:flow", "--upgrade", "--redo", "email")
     assert (done.code, done.out) == (0, "No\n")
     assert ledger() == ["emailed ada", "emailed bob"]
+
+
+def test_a_refused_rerun_is_not_told_to_resume(shell, ledger):  # noqa: F811
+    shell.write("old.py", FLOW.format(customers=["ada"]))
+    shell.write("new.py", FLOW.format(customers=["bob"]))
+    assert shell("run", "old.py:flow", "Hello", "--id", "r").code == 3
+    refused = shell("rerun", "r", "--flow", "new.py:flow", "--id", "s")
+    refused.refused(1, "--redo email", "Run s keeps its work")
+    assert "To go on" not in refused.err
+    assert shell("resume", "s", "--redo", "email").code == 3
+
+
+def test_a_resume_that_lacks_deps_is_not_told_to_resume(shell):  # noqa: F811
+    source = """
+        import anabranch as ab
+
+        @ab.tool(approve=True)
+        def refund(ctx: ab.ToolContext) -> str:
+            return ctx.deps
+
+        @ab.workflow
+        def flow(session):
+            return refund.call(session)
+    """
+    ab.run(runpy.run_path(str(shell.write("bank.py", source)))["flow"], GO, id="r", deps="bank")
+    assert shell("approve", "r").code == 0
+    refused = shell("resume", "r", "--flow", "bank.py:flow")
+    refused.refused(1, "Pass deps= again")
+    assert "To go on" not in refused.err

@@ -9,6 +9,7 @@ from support.ledger import GO, all_of, effect, settle
 
 import anabranch as ab
 from anabranch.models import Reply
+from anabranch.testing import ScriptedModel, call
 
 
 @pytest.mark.parametrize("repeatable", [False, True])
@@ -77,3 +78,23 @@ def test_another_process_names_what_the_model_had(model, words):
     said = subprocess.check_output([sys.executable, "-c", ELSEWHERE], text=True)
     assert words in said and "Pass model= again" in said
     assert ab.load_run("r").status == "paused"
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_an_upgrade_without_the_deps_leaves_the_run_paused(log, repeatable):
+    @ab.tool(approve=True, repeatable=repeatable)
+    def refund(ctx: ab.ToolContext) -> None:
+        log.append(ctx.deps)
+
+    def clerk(prompt):
+        model = ScriptedModel(lambda r: "ok" if r.messages[-1].role == "tool" else call("refund"))
+        return ab.Agent(prompt, model, name="clerk", tools=[refund])
+
+    settle(ab.run(clerk("Help."), GO, id="r", deps="bank"))
+    for _ in range(2):
+        with pytest.raises(ab.UsageError, match="Pass deps= again") as raised:
+            ab.run(clerk("Help kindly."), id="r", upgrade=True)
+        assert "To go on" not in "".join(raised.value.__notes__)
+        assert (ab.load_run("r").status, ab.load_run("r").error) == ("paused", None)
+    assert (ab.run(clerk("Help kindly."), id="r", deps="bank").status, log) == ("done", ["bank"])
+    assert ab.replay(clerk("Help kindly."), "r").status == "done"

@@ -626,3 +626,27 @@ def test_an_inserted_decision_is_not_given_the_answer_of_another():
 
     settle(ab.run(flow(False), GO, id="r"), "fine")
     assert ab.run(flow(True), id="r", upgrade=True).result.text == "fine"
+
+
+@pytest.mark.parametrize(
+    ("prepare", "type", "said"),
+    [
+        (lambda session: session.fork("desk"), str, "- branch: desk\n  + branch: main"),
+        (lambda session: session.write("a", "b").write("a", "a"), str, "other steps"),
+        (lambda session: session, int, "the answer's type"),
+    ],
+)
+def test_a_rollback_says_what_differs_though_the_text_is_the_same(prepare, type, said):
+    def build(prepare=lambda session: session, type=str):
+        return ab.Sequential(
+            lambda session: ab.ask(prepare(session), "How many?", output=type),
+            lambda session: ab.ask(session, "More?"),
+        )
+
+    ab.run(build(), ab.Session("go", files={"a": "a"}), id="r")
+    run = ab.run(build(prepare, type), id="r", upgrade=True)
+    run.answer(run.pending[0].id, "3")
+    ab.run(build(prepare, type), id="r")
+    with pytest.raises(ab.Diverged) as raised:
+        ab.run(build(), id="r")
+    assert said in str(raised.value)

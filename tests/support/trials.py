@@ -238,6 +238,8 @@ class Trial:
                 run.answer(item.id, f"<{label}#{paid[-1]}>")
             else:
                 World.log("approved", label)
+                if f'"{label}"' in (item.question or ""):  # told that it may be this very payment
+                    World.log("allowed", label)
                 run.approve(item.id)
 
     # Judging

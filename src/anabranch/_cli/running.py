@@ -20,7 +20,7 @@ from anabranch._flow.workflow import Workflow
 from anabranch._run import start
 from anabranch._run.divergence import way_on
 from anabranch._run.events import Event
-from anabranch._run.order import run_id
+from anabranch._run.order import run_id, would_stop_again
 from anabranch._run.record import State
 from anabranch._run.run import Run, load_run
 from anabranch._run.stored import FINISHED, StoredRun
@@ -203,8 +203,7 @@ def _execute(
     args: Args, flow: Workflow[Any], session: Session | None, id: str, **options: Any
 ) -> int:
     """Runs until the end, or until it waits for something that nobody settles here."""
-    recorded = _recorded(args, id)
-    state = recorded or State()
+    state = _recorded(args, id) or State()
     options["model"] = inputs.model(args)
     options["budget"] = inputs.budget(args, state.budget)
     if address := args.temporal or state.engine:
@@ -225,17 +224,17 @@ def _execute(
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         if not display.has_started or failures.reader_left(error):
             raise
-        return _stopped(args, id, error, was_resumed=recorded is not None)
+        return _stopped(args, id, error)
     return _conclude(args, ran)
 
 
-def _stopped(args: Args, id: str, error: BaseException, *, was_resumed: bool) -> int:
+def _stopped(args: Args, id: str, error: BaseException) -> int:
     # The library's own advice knows nothing of --store.
     notes = getattr(error, "__notes__", [])
     notes[:] = [line for line in notes if not line.startswith(f"In run {id}.")]
     code = failures.report(error)
-    would_stop_again = was_resumed and isinstance(error, Diverged)
-    if not would_stop_again:
+    is_refusal = isinstance(error, Diverged) or would_stop_again(id) in notes
+    if not is_refusal:
         note(f"The work so far is kept. To go on: {spell(args, 'resume', id)}")
     if args.json:
         say_report(load_run(id, store=args.store))

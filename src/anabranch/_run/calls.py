@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
@@ -27,7 +28,13 @@ _UNSCOPED = (
 def active() -> Scope | None:
     """The scope of the running workflow, checked to be the caller's own."""
     scope = current.get()
-    if scope is None or not scope.context.liveness.live:
+    if scope is None:
+        return None
+    if not scope.context.liveness.live:
+        # After a second cancellation nobody waits for a `finally` block. Its calls are still the
+        # run's, and as bare calls they would be made with no record, and again on a resume.
+        if scope.context.journal is not None and scope.owner == actor():
+            raise asyncio.CancelledError
         return None
     if scope.owner != actor() and not scope.loose:
         raise UsageError(_UNSCOPED)

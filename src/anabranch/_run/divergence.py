@@ -86,14 +86,29 @@ def _changes(context: Context, other: Trail, request: Request) -> list[str]:
     assert journal is not None
     old = other.record
     spec = journal.spec_of(old) if old.spec else None
-    node = journal.load([old.input])[old.input] if old.input else None
-    was = _lines(other.scope, old, spec, node)
-    node = None if request.session is None else node_of(request.session)
-    now = _lines(request.path, request.record, request.spec, node)
+    old_node = journal.load([old.input])[old.input] if old.input else None
+    was = _lines(other.scope, old, spec, old_node)
+    new_node = None if request.session is None else node_of(request.session)
+    now = _lines(request.path, request.record, request.spec, new_node)
+    if was == now:
+        return _beyond_the_text(old_node, new_node)
 
     diff = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
     changes = [f"  {line[0]} {line[1:_MAX_WIDTH]}" for line in diff if line[0] != "@"]
     return changes if len(changes) <= _MAX_LINES else [*changes[:_MAX_LINES], "  ..."]
+
+
+def _beyond_the_text(old: Node | None, new: Node | None) -> list[str]:
+    """What there is to say of two requests that read the same."""
+    if old is None or new is None or old.id == new.id:
+        return ["  They differ in white space, in the answer's type, or late in a long text."]
+    if old.branch != new.branch:
+        return [f"  - branch: {old.branch}", f"  + branch: {new.branch}"]
+    return [
+        "  Its Session has the same text and files, but other steps or another sandbox:",
+        f"  - session: {old.id}",
+        f"  + session: {new.id}",
+    ]
 
 
 def _lines(scope: str, item: Record, spec: bytes | None, node: Node | None) -> list[str]:

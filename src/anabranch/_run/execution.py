@@ -10,7 +10,7 @@ from anabranch import _editions
 from anabranch._bridge import despite_cancellation, in_thread
 from anabranch._run import faults, record, retry
 from anabranch._run.context import Context, Cutoff
-from anabranch._run.order import Order, how_to_resume, prepare, remember_model
+from anabranch._run.order import Order, how_to_resume, prepare, remember_model, would_stop_again
 from anabranch._run.ownership import Ownership
 from anabranch._run.passes import Ending, Passes, call_top, top_scope
 from anabranch._run.record import State
@@ -131,9 +131,10 @@ class Execution:
         order.announcer.release()
         state.seconds = watch.seconds
         status = None if watch.cancelled else self._host.conclude(ending, state)
-        is_as_it_was = opened.before is not None and state.generation == generation
-        if status is None and is_as_it_was and ending.changes_nothing and not watch.cancelled:
-            status = await self._put_back(ending, opened)
+        is_upgraded = state.generation != generation
+        leaves_it = ending.context.is_refused if is_upgraded else ending.changes_nothing
+        if status is None and opened.before is not None and leaves_it and not watch.cancelled:
+            status = await self._put_back(ending, opened, is_upgraded=is_upgraded)
             raises = True
         else:
             status = await self._record(ending, state, status or _conclude(ending, state, watch))
@@ -146,8 +147,10 @@ class Execution:
         fields = {"name": status, "error": error, "usage": ending.context.spent}
         order.announcer.emit("run_end", order.id, state.flow, MAIN, "", **fields)
         if failure is not None:
-            if ending.context.cutoff is not Cutoff.MISMATCH:
+            if not ending.context.is_refused or isinstance(failure, RunBusy):
                 failure.add_note(how_to_resume(order.id, state))
+            elif ending.context.cutoff is Cutoff.REFUSAL:  # a mismatch names the way on itself
+                failure.add_note(would_stop_again(order.id))
             raise failure
         stored = await in_thread(partial(StoredRun.load, order.id, order.store))
         return stored, outcome if isinstance(outcome, Session) else None
@@ -170,14 +173,18 @@ class Execution:
             return "failed"
         return status
 
-    async def _put_back(self, ending: Ending, opened: Opened) -> Status:
-        """Leaves the run as it was found, but for any effects that were made meanwhile."""
+    async def _put_back(self, ending: Ending, opened: Opened, *, is_upgraded: bool) -> Status:
+        """Leaves the run as it was found, but for any upgrade or effects made meanwhile."""
         before = opened.before
         assert before is not None
         await despite_cancellation(ending.writer.finish_writing())
         status: Status = "interrupted" if before.status == "running" else before.status
-        batch = Batch(run=before.id, lease=self._owner.lease, state=(status, before.data))
-        if not ending.writer.has_written:
+        data = before.data
+        if is_upgraded:
+            opened.state.fault = record.decode(before.data, State).fault
+            data = record.encode(opened.state)
+        batch = Batch(run=before.id, lease=self._owner.lease, state=(status, data))
+        if not (is_upgraded or ending.writer.has_written):
             batch.times = before.created, before.updated
         await in_thread(partial(self._order.store.write, batch))
         return status

@@ -178,6 +178,11 @@ def model_for(order: Order, state: State) -> tuple[Model, str | None]:
     return restore_model(state.model), state.model_lacks
 
 
+def would_stop_again(id: str) -> str:
+    """Stands in the place of `how_to_resume` where the error itself says what must change."""
+    return f"Run {id} keeps its work so far. Until that is changed, a resume stops here again."
+
+
 def how_to_resume(id: str, state: State) -> str:
     way = f"anabranch resume {id}" if state.source else f"ab.run(flow, id={id!r})"
     return f"In run {id}. To go on: {way}"

@@ -7,7 +7,8 @@ is, or came from. What reaches the top is recorded with the run, and the next re
 note to each of its records. The journal is never rewritten, so the failed try stays in the audit.
 
 A tool that is not repeatable is tried afresh only if its own error ended the run. If that error
-was a time-out, nobody knows whether it took effect, and a person decides.
+was a time-out, nobody knows whether it took effect, and a person decides. The same resume asks
+about the time-outs of its siblings, which no code got to see.
 """
 
 from __future__ import annotations
@@ -61,12 +62,20 @@ class Setback:
     ends: int = 0
     """How many of them had ended before it."""
     source: Source = Source.FAILURE
+    unseen: bool = False
+    """Whether it came from a sibling of the call that failed first, so that no code was told."""
 
     @property
     def is_harmless(self) -> bool:
         """Whether trying it afresh could neither repeat an effect nor revive what was stopped."""
         is_repeatable = all(culprit.tool is None for culprit in self.culprits)
         return self.source is Source.FAILURE and is_repeatable
+
+    @property
+    def is_for_a_person(self) -> bool:
+        """Whether trying it afresh would only ask what became of a call that timed out."""
+        once = [culprit for culprit in self.culprits if culprit.tool is not None]
+        return bool(once) and all(culprit.unsure for culprit in once)
 
 
 def behind(error: BaseException, setbacks: Sequence[Setback], calls: int) -> list[Setback]:
@@ -89,9 +98,15 @@ def behind(error: BaseException, setbacks: Sequence[Setback], calls: int) -> lis
     moments = {setback.calls for setback in failures if caused_it(setback)}
 
     def failed_beside_it(setback: Setback) -> bool:
-        return setback.is_harmless and setback.calls in moments
+        may_go_too = setback.is_harmless or (setback.unseen and setback.is_for_a_person)
+        return may_go_too and setback.calls in moments
 
     return [setback for setback in setbacks if caused_it(setback) or failed_beside_it(setback)]
+
+
+def left_in_doubt(setbacks: Sequence[Setback], calls: int) -> list[Setback]:
+    """The time-outs that a scope was stopped before it could act on."""
+    return [setback for setback in setbacks if setback.is_for_a_person and setback.calls == calls]
 
 
 def passed_on(
@@ -110,8 +125,8 @@ def passed_on(
     return Setback(error, tuple(dict.fromkeys(culprits)), tuple(cleanups))
 
 
-def arrived(setback: Setback, calls: int, ends: int) -> Setback:
-    return replace(setback, calls=calls, ends=ends)
+def arrived(setback: Setback, calls: int, ends: int, unseen: bool) -> Setback:
+    return replace(setback, calls=calls, ends=ends, unseen=unseen)
 
 
 def is_time_out(error: BaseException) -> bool:
@@ -141,10 +156,17 @@ def warning(setback: Setback) -> str | None:
     return " ".join(sentences) or None
 
 
-def cleanup_record(path: str, position: int, trails: dict[str, Trail]) -> Record:
-    """Says that a scope's calls from this position on were made while it was unwinding."""
+def cleanup_record(
+    path: str, position: int, trails: dict[str, Trail], unwinder: str | None = None
+) -> Record:
+    """Says that a scope's calls from this position on were made while it was unwinding.
+
+    `unwinder` may be a scope further up: its `finally` block can call a workflow in the very place
+    where the record has another of that name, and will call it elsewhere next time.
+    """
+    digest = b"%d" % position
     for occurrence in count():
-        item = Record(kind=Kind.CLEANUP, digest=b"%d" % position, occurrence=occurrence)
+        item = Record(kind=Kind.CLEANUP, digest=digest, occurrence=occurrence, value=unwinder)
         if key_of(path, item, RESULT) not in trails:
             break
     return item
@@ -161,13 +183,16 @@ def voids(entries: Sequence[Entry], state: State) -> list[Entry]:
     notes = [_void(trail, None if state.format == 1 else "") for trail in failed]
     marks = [trail for trail in standing.values() if trail.record.kind is Kind.CLEANUP]
     unwound_from: dict[str, int] = {}
+    homes: dict[str, str] = {}
     for mark in marks:
         position = int(mark.record.digest)
         unwound_from[mark.scope] = min(position, unwound_from.get(mark.scope, position))
+        unwinder = mark.record.value or mark.scope
+        homes[mark.scope] = min(unwinder, homes.get(mark.scope, unwinder), key=len)
     for trail in standing.values() if marks else ():
         is_mark = trail.record.kind is Kind.CLEANUP
-        if home := trail.scope if is_mark else _cleaning_up_for(trail.scope, unwound_from):
-            notes.append(_void(trail, home))
+        if marked := trail.scope if is_mark else _cleaning_up_for(trail.scope, unwound_from):
+            notes.append(_void(trail, homes[marked]))
     last = entries[-1].seq if entries else 0
     return [note._replace(seq=seq) for seq, note in enumerate(notes, last + 1)]
 

@@ -115,6 +115,7 @@ class Scope:
         "setbacks",
         "state",
         "unfolded",
+        "unwinder",
         "waiting",
     )
 
@@ -137,6 +138,8 @@ class Scope:
         self.loose: bool = parent.loose if parent else False
         """Inside a tool or a step, whose code need not be deterministic."""
         self.in_cleanup: bool = parent.in_cleanup if parent else False
+        self.unwinder: str | None = parent.unwinder if parent else None
+        """The path of the outermost scope that had been cancelled when it made a call to here."""
         self.dispatcher: Dispatcher | None = parent.dispatcher if parent else None
         """None where all work must stay in this process, as in a race, which must stop it."""
 
@@ -245,8 +248,9 @@ class Scope:
         self.calls += 1
         if self.context.journal is not None:
             child.find_place(sketch)
-        if self.context.has_stopped_any and child.place is None and self._is_unwinding():
-            child.in_cleanup = True
+        if self.context.has_stopped_any and self._is_unwinding():
+            child.unwinder = self.unwinder or self.path
+            child.in_cleanup |= child.place is None
         if self.attendant is not None:
             self.attendant.called(child)
         return child
@@ -320,7 +324,11 @@ class Scope:
             await stop(self.running)
         if self.context.journal is not None:
             if failure is not None:
-                self.handed_up = (self._as_setback(failure, ends_so_far),)
+                causes = retry.behind(failure, self.setbacks, self.calls)
+                self.handed_up = (self._as_setback(failure, causes, ends_so_far),)
+            elif self.state is ScopeState.STOPPED:
+                doubts = retry.left_in_doubt(self.setbacks, self.calls)
+                self.handed_up = tuple(self._as_setback(d.error, [d], ends_so_far) for d in doubts)
             self.close()
 
     def close(self) -> None:
@@ -336,14 +344,15 @@ class Scope:
         if context.checking:
             context.look_if_checked()
 
-    def report(self) -> None:
-        """Lets the caller's scope know how this call ended."""
+    def report(self, *, unseen: bool = False) -> None:
+        """Lets the caller's scope know how this call ended, and whether its code is told."""
         parent = self.parent
         assert parent is not None
         if self.state is ScopeState.PAUSED:
             parent.waiting += self.waiting
+        unseen = unseen or parent.fans_out or self.state is ScopeState.STOPPED
         for setback in self.handed_up:
-            parent.suffer(setback)
+            parent.suffer(setback, unseen=unseen)
 
     async def host(self, call: Callable[[], Awaitable[T]]) -> T:
         """Makes a call from this scope, which is the top of a pass."""
@@ -372,17 +381,19 @@ class Scope:
         if self.context.journal is not None:
             self.suffer(Setback(error, (culprit,)), calls)
 
-    def suffer(self, setback: Setback, calls: int | None = None) -> None:
+    def suffer(self, setback: Setback, calls: int | None = None, *, unseen: bool = False) -> None:
+        calls = self.calls if calls is None else calls
         ends = len(self.attendant.ends) if self.attendant else 0
-        self.setbacks.append(retry.arrived(setback, self.calls if calls is None else calls, ends))
+        self.setbacks.append(retry.arrived(setback, calls, ends, unseen))
 
     def _note_handling(self, error: BaseException) -> None:
         """An exception of the code's own is first seen when a `finally` block makes a call."""
         if not self.setbacks or self.setbacks[-1].error is not error:
             self.suffer(Setback(error, source=Source.OWN_CODE))
 
-    def _as_setback(self, failure: BaseException, ends_so_far: int) -> Setback:
-        causes = retry.behind(failure, self.setbacks, self.calls)
+    def _as_setback(
+        self, failure: BaseException, causes: list[Setback], ends_so_far: int
+    ) -> Setback:
         since = min([ends_so_far, *(cause.ends for cause in causes)])
         ends = self.attendant.ends[since:] if self.attendant else []
         return retry.passed_on(failure, causes, self.path, self.calls, ends)
@@ -418,7 +429,7 @@ class Scope:
         assert self.parent is not None
         if context.writer is not None and context.journal is not None:
             path = self.parent.path
-            mark = retry.cleanup_record(path, self.position, context.journal.trails)
+            mark = retry.cleanup_record(path, self.position, context.journal.trails, self.unwinder)
             context.writer.put_aside([row_of(path, mark)], decisive=True)
 
     def mark(self, state: ScopeState) -> None:

@@ -220,14 +220,18 @@ class Turns:
         self._record_stop(call, cancellation)
         self._ended.pop(call.scope.position, None)
         self._paused.pop(call.scope.position, None)
-        if call.work is None or call.work.done():
+        if call.work is None:
             return
+        follows_a_failure = self._failures > call.failures or self._scope.state is ScopeState.FAILED
         try:
-            if self._failures > call.failures or self._scope.state is ScopeState.FAILED:
+            if follows_a_failure and not call.work.done():
                 await call.scope.halt()
         finally:
             call.scope.mark(ScopeState.CANCELLED)
             await stop({call.work})
+        fell_short = call.scope.state in (ScopeState.FAILED, ScopeState.STOPPED)
+        if fell_short and (follows_a_failure or self._scope.is_being_stopped):
+            call.scope.report(unseen=True)
 
     def _record_stop(self, call: _StandIn, error: BaseException) -> None:
         self._scope.suffer(Setback(error, source=Source.STOP))

@@ -106,7 +106,13 @@ class Invocation:
     async def run(self) -> Session[Any]:
         name = self._action.name
         self._scope.emit("tool_call", name=name, text=self._use.arguments)
-        outcome = await self.effect.perform(self._live)
+        try:
+            outcome = await self.effect.perform(self._live)
+        except asyncio.CancelledError as cancellation:
+            is_being_written = self.effect.record.node is not None
+            if is_being_written and self.effect.record.unsure and self._use.index is None:
+                self._scope.blame(cancellation, self.effect.culprit)  # its time-out reaches nobody
+            raise
         result = outcome.session
         assert result is not None
         if (state := self.attempt.workspace_state) is not None:
@@ -134,7 +140,13 @@ class Invocation:
         doubt = None if repeatable else once.check_is_new(self.effect)
 
         # Once a person was asked, their word stands, whatever the predicate says by now.
-        if doubt or was_asked(self.effect, "approval") or self._action.needs_approval(args):
+        must_ask = bool(doubt) or was_asked(self.effect, "approval")
+        if not must_ask and not repeatable and (timed_out := self._timed_out_try()) is not None:
+            # It was allowed once. What a person must say now is whether it took effect.
+            if (edited := (timed_out.meta or {}).get("args")) is not None:
+                args = self._edited(edited)
+                self._meta["args"] = edited
+        elif must_ask or self._action.needs_approval(args):
             word = await self._ask_approval(doubt)
             if word["action"] == "reject":
                 return ToolResult.failure(f"A person rejected this call. {word['reason']}".strip())
@@ -149,6 +161,14 @@ class Invocation:
             self.effect.record.unsure = False
             return await self._execute(args)
         return await self._execute_once(args)
+
+    def _timed_out_try(self) -> Step | None:
+        """The result of this call's last try, if that left its outcome unknown."""
+        tried = self.effect.retried
+        journal = self._scope.context.journal
+        if tried is None or journal is None or not tried.record.unsure:
+            return None
+        return journal.step_of(tried) if once.is_a_retry(self.effect) else None
 
     # Asking a person
 

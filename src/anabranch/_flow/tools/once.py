@@ -39,7 +39,23 @@ def check_is_new(effect: Effect) -> str | None:
     for leftover in begun:
         if leftover.role is Role.LOST and leftover.trail.record.name not in context.redo:
             raise context.refuse(unmatched(context.id, name, leftover.trail), mismatch=True)
-    return next(filter(None, (_doubt(effect.record, leftover) for leftover in begun)), None)
+    if _has_begun_before(effect):
+        return None
+    likeliest_first = sorted(begun, key=lambda one: one.trail.record.label != effect.record.label)
+    return next(filter(None, (_doubt(effect.record, one) for one in likeliest_first)), None)
+
+
+def _has_begun_before(effect: Effect) -> bool:
+    """Whether the record has a try of this very call, which is therefore no other call."""
+    return is_a_retry(effect) or (effect.trail is not None and effect.trail.once)
+
+
+def is_a_retry(effect: Effect) -> bool:
+    """Whether this call, with these arguments, has ended the run before."""
+    if effect.retried is None:
+        return False
+    earlier = effect.retried.record
+    return (earlier.name, earlier.label) == (effect.record.name, effect.record.label)
 
 
 def _doubt(request: Record, leftover: Leftover) -> str | None:

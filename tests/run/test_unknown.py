@@ -1,0 +1,191 @@
+"""Calls whose outcome is unknown, and clean-up, as the person who resumes meets them."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from support.ledger import GO, broken, effect, settle
+
+import anabranch as ab
+
+
+def waits_for(run):
+    return sorted((item.kind, item.args["amount"]) for item in run.pending)
+
+
+def slow_at_first(log, **options):
+    @ab.tool(**options)
+    async def pay(amount: int) -> None:
+        log.append(amount)
+        if amount < 10 and log.count(amount) == 1:
+            await asyncio.sleep(0.02 * amount)
+            raise TimeoutError
+
+    return pay
+
+
+def test_a_time_out_is_unknown_though_a_clean_up_called_the_same_tool(log):
+    pay = slow_at_first(log)
+
+    @ab.workflow
+    def flow(session):
+        try:
+            return pay.call(session, amount=1)
+        finally:
+            pay.call(session, amount=10)
+
+    with pytest.raises(ab.ToolError):
+        ab.run(flow, GO, id="r")
+    run = ab.run(flow, id="r")
+    assert waits_for(run) == [("unknown", 1)]
+    assert (ab.run(flow, id=settle(run)).status, log) == ("done", [1, 10, 1])
+
+
+async def test_a_cancelled_call_is_unknown_though_a_clean_up_called_the_same_tool(log):
+    began = asyncio.Event()
+
+    @ab.tool
+    async def pay(amount: int) -> None:
+        log.append(amount)
+        if amount == 1:
+            began.set()
+            await asyncio.Event().wait()
+
+    @ab.workflow
+    async def flow(session):
+        try:
+            return await pay.acall(session, amount=1)
+        finally:
+            await pay.acall(session, amount=10)
+
+    running = asyncio.ensure_future(ab.arun(flow, GO, id="r"))
+    await began.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    assert (waits_for(await ab.arun(flow, id="r")), log) == ([("unknown", 1)], [1, 10])
+
+
+def test_an_approved_call_that_timed_out_is_unknown_with_the_arguments_that_it_had(log):
+    pay = slow_at_first(log, approve=True)
+    flow = ab.workflow(lambda session: pay.call(session, amount=1))
+    run = ab.run(flow, GO, id="r")
+    run.approve(run.pending[0].id, args={"amount": 2})
+    with pytest.raises(ab.ToolError):
+        ab.run(flow, id="r")
+    run = ab.run(flow, id="r")
+    assert waits_for(run) == [("unknown", 2)]
+    assert (ab.run(flow, id=settle(run)).status, log) == ("done", [2, 2])
+
+
+async def in_parallel(session, flows):
+    return await ab.aparallel(session, flows)
+
+
+async def gathered(session, flows):
+    return await asyncio.gather(*(flow.acall(session) for flow in flows))
+
+
+async def in_a_group(session, flows):
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(flow.acall(session)) for flow in flows]
+    return [task.result() for task in tasks]
+
+
+@pytest.mark.parametrize("at_once", [in_parallel, gathered, in_a_group])
+def test_siblings_that_timed_out_are_asked_about_together(log, at_once):
+    @ab.tool
+    async def pay(amount: int) -> None:
+        log.append(amount)
+        while len(log) < 3:
+            await asyncio.sleep(0.001)
+        if log.count(amount) == 1:
+            await asyncio.sleep(0.02 * (amount // 3))
+            raise TimeoutError
+
+    def paying(amount):
+        async def branch(session):
+            return await pay.acall(session, amount=amount)
+
+        return ab.workflow(branch)
+
+    @ab.workflow
+    async def flow(session):
+        return session.merge(*await at_once(session, [paying(n) for n in (1, 2, 3)]))
+
+    with pytest.raises((ab.ToolError, ExceptionGroup)):
+        ab.run(flow, GO, id="r")
+    run = ab.run(flow, id="r")
+    assert waits_for(run) == [("unknown", 1), ("unknown", 2), ("unknown", 3)]
+    assert (ab.run(flow, id=settle(run)).status, sorted(log)) == ("done", [1, 1, 2, 2, 3, 3])
+    assert ab.replay(flow, "r").status == "done"
+
+
+async def test_a_clean_up_that_came_in_the_place_of_another_call_is_not_made_again(log):
+    pay, outage = effect(log), broken()
+    stuck, stall = asyncio.Event(), []
+
+    @ab.step
+    async def look() -> None:
+        outage()
+
+    @ab.workflow
+    async def part(session):
+        if session.text == "first" and stall:
+            stuck.set()
+            await asyncio.Event().wait()
+        if session.text == "second":
+            await look()
+        return await pay.acall(session) if session.text == "last" else session
+
+    @ab.workflow
+    async def flow(session):
+        try:
+            await part.acall(session.say("first"))
+            return await part.acall(session.say("second"))
+        finally:
+            await part.acall(session.say("last"))
+
+    with pytest.raises(KeyError):
+        await ab.arun(flow, GO, id="r")
+    stall.append(True)
+    running = asyncio.ensure_future(ab.arun(flow, id="r"))
+    await stuck.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    stall.clear()
+    outage.mend()
+    assert ((await ab.arun(flow, id="r")).status, log) == ("done", ["pay 1"])
+
+
+async def test_a_clean_up_that_outlives_its_run_makes_no_call_off_the_record(log):
+    pay = effect(log)
+    began, unwinding, run_ended, all_ended = (asyncio.Event() for _ in range(4))
+
+    @ab.workflow
+    async def part(session):
+        try:
+            began.set()
+            await asyncio.Event().wait()
+        finally:
+            unwinding.set()
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(run_ended.wait(), 1)
+                await pay.acall(session)
+            finally:
+                all_ended.set()
+
+    @ab.workflow
+    async def flow(session):
+        task = asyncio.ensure_future(part.acall(session))
+        for event in (began, unwinding):
+            await event.wait()
+            task.cancel()
+        await asyncio.wait([task])
+        return session
+
+    await ab.arun(flow, GO)
+    recorded = list(log)
+    run_ended.set()
+    await all_ended.wait()
+    assert log == recorded
