@@ -1,6 +1,8 @@
 """Calls whose outcome is unknown, and clean-up, as the person who resumes meets them."""
 
 import asyncio
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -189,3 +191,38 @@ async def test_a_clean_up_that_outlives_its_run_makes_no_call_off_the_record(log
     run_ended.set()
     await all_ended.wait()
     assert log == recorded
+
+
+DIES_BEFORE_ITS_FAILURE = """
+import os, sys
+import anabranch as ab
+
+@ab.step
+def check() -> None:
+    if "mended" not in sys.argv:
+        raise KeyError
+
+@ab.workflow
+def flow(session):
+    try:
+        check()
+    finally:
+        session = ab.ask(session, "Cleaned up?")
+        if "dies" in sys.argv:
+            os._exit(9)
+    return session
+
+ab.run(flow, ab.Session("go"), id="r")
+"""
+
+
+def test_a_failure_is_tried_afresh_though_a_process_died_between_a_pause_and_it():
+    def life(*how):
+        command = [sys.executable, "-c", DIES_BEFORE_ITS_FAILURE, *how]
+        subprocess.run(command, capture_output=True, check=False)
+        return ab.load_run("r")
+
+    settle(life())
+    assert life("dies").status == "interrupted"
+    assert life("mended").status == "failed"
+    assert life("mended").status == "done"

@@ -30,6 +30,7 @@ from anabranch._run.record import State
 from anabranch._run.retry import Setback
 from anabranch._run.reuse import Reusable
 from anabranch._run.scope import HELD, Paused, Scope
+from anabranch._run.states import RESULT
 from anabranch._run.watch import Watch
 from anabranch._session.session import Session, with_owner
 from anabranch._session.usage import NOTHING
@@ -186,6 +187,14 @@ class Passes:
         entries = [*self.entries, *self._voids]
         return Journal(self.order.store, entries, generation, expects_pending=expects_pending)
 
+    def _stands_at_its_pause(self) -> bool:
+        """A process that is killed after going on from a pause leaves `pending` as it found it."""
+        pending = set(self.state.pending)
+        awaited = {entry.key_in(RESULT) for entry in self.entries if entry.key in pending}
+        results = (entry for entry in self.entries if entry.is_result)
+        has_gone_on = any(one.key in awaited or one.record.origin in awaited for one in results)
+        return bool(pending) and not has_gone_on
+
     def context(self, generation: int) -> Context:
         order = self.order
         state = self.state
@@ -201,7 +210,7 @@ class Passes:
         context.lacks_deps = state.has_deps and order.deps is None
         context.budget = Budget(**state.budget or {})
         context.spent = self._spent
-        context.was_paused = bool(state.pending)
+        context.was_paused = self._stands_at_its_pause()
         context.redo = frozenset(state.redo)
         if state.reuse is not None or state.reruns:
             context.family = Family(order.store, order.id, state, context.journal.trails.values())
