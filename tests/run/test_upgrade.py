@@ -650,3 +650,20 @@ def test_a_rollback_says_what_differs_though_the_text_is_the_same(prepare, type,
     with pytest.raises(ab.Diverged) as raised:
         ab.run(build(), id="r")
     assert said in str(raised.value)
+
+
+def test_a_renamed_agent_that_is_a_tool_keeps_its_answers(log):
+    def model(request):
+        log.append(request.instructions)
+        if request.tools and request.messages[-1].role != "tool":
+            return call(request.tools[0].name, task="Look.")
+        return "ok"
+
+    def flow(name):
+        helper = ab.Agent("Help.", ScriptedModel(model), name=name)
+        boss = ab.Agent("Lead.", ScriptedModel(model), name="boss", tools=[helper])
+        return ab.Sequential(boss, lambda session: ab.ask(session, "Ok?"))
+
+    settle(ab.run(flow("scout"), GO, id="r"))
+    assert ab.run(flow("finder"), id="r", upgrade=True).status == "done"
+    assert log == ["Lead.", "Help.", "Lead."]

@@ -118,6 +118,8 @@ class Translation:
         self._frames = {"": _Frame("", None, past.root, confirmed=True)}
         self._claimed: dict[str, _Frame] = {}
         """By the path of the old scope."""
+        self._renamed: set[tuple[str, str]] = set()
+        """Old and new names that were guessed to be one, as of a tool that stands for an agent."""
         self._used: dict[str, Trail] = {}
         self._unhoused: dict[str, list[Leftover]] = {}
         self._gather_leftovers()
@@ -141,12 +143,13 @@ class Translation:
 
     def claim(self, path: str, sketch: Sketch, manner: Manner) -> Place | None:
         """The old scope that a new call corresponds to."""
-        above, _, name = paths.split(path)
+        above, _, new_name = paths.split(path)
         parent = self._frames[above]
         parent.unfolded = True
         frame = self._frames[path] = _Frame(path, parent)
-        name = self.guesses.old_name(name, sketch)
-        self.guesses.check(name, sketch.label)
+        name = self.guesses.old_name(new_name, sketch)
+        if (name, new_name) not in self._renamed:  # else it bears that guess out
+            self.guesses.check(name, sketch.label)
         if parent.parent is None:  # the top workflow is itself, whatever it is called
             frame.place = next(iter(self.past.root.children), None)
         elif parent.place is not None:
@@ -156,6 +159,8 @@ class Translation:
             frame.choice = parent.children.choose(name, sketch)
             frame.place = frame.choice.old.place if frame.choice else None
         if frame.place is not None:
+            if frame.place.name != name:
+                self._renamed.add((frame.place.name, new_name))
             self._move_in(frame, frame.place)
         return frame.place
 
