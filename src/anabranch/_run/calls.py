@@ -97,6 +97,8 @@ async def call_in_scope(
 
 def _attended(scope: Scope, work: Awaitable[T]) -> Awaitable[T]:
     """Async code can make calls at once and cancel them, and a record must say how that went."""
-    if scope.attendant is None and scope.context.journal is not None:
+    if scope.context.journal is None:
+        return work
+    if scope.attendant is None:
         scope.attendant = Turns(scope)
-    return work
+    return scope.attendant.host(work)

@@ -74,6 +74,12 @@ class Context:
         self.threads = asyncio.Semaphore(MAX_TOOL_THREADS)
         self.unsafe: dict[str, asyncio.Future[None]] = {}
         """By scope, the calls under way to tools that are not repeatable."""
+        self.open: set[Any] = set()
+        """The scopes that are running."""
+        self.floors: dict[object, Any] = {}
+        """By event loop. See `floor.py`."""
+        self.slept: set[object] = set()
+        """The `asyncio.sleep`s that this pass or an earlier one has got past."""
 
         self.checking = False
         """Whether live work must wait until the code has asked for all that is recorded."""

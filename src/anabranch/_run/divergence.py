@@ -68,6 +68,16 @@ def out_of_order(context: Context, agent: str) -> Diverged:
     )
 
 
+def unsteady(id: str, mismatch: str) -> Diverged:
+    """The error for code that does not fit the record that an upgrade has just made for it."""
+    difference = mismatch.removesuffix(way_on(id, finished=False))
+    return Diverged(
+        f"{difference}The code took another path than a moment ago, during the upgrade, so "
+        "upgrading again will not help. Look in `forward` for what varies outside a step: the "
+        "clock, a random number, or something that plain branches share."
+    )
+
+
 def unmatched(id: str, new: str, lost: Trail) -> Diverged:
     """The error for a new call that is not repeatable, while an old one is nowhere in the code."""
     item = lost.record

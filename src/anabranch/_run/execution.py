@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from anabranch import _editions
 from anabranch._bridge import despite_cancellation, in_thread
-from anabranch._run import faults, record, retry
+from anabranch._run import divergence, faults, record, retry
 from anabranch._run.context import Context, Cutoff
 from anabranch._run.order import Order, how_to_resume, prepare, remember_model, would_stop_again
 from anabranch._run.ownership import Ownership
@@ -132,6 +132,8 @@ class Execution:
         state.seconds = watch.seconds
         status = None if watch.cancelled else self._host.conclude(ending, state)
         is_upgraded = state.generation != generation
+        if is_upgraded and ending.context.cutoff is Cutoff.MISMATCH:
+            ending.outcome = divergence.unsteady(order.id, str(ending.outcome))
         leaves_it = ending.context.is_refused if is_upgraded else ending.changes_nothing
         if status is None and opened.before is not None and leaves_it and not watch.cancelled:
             status = await self._put_back(ending, opened, is_upgraded=is_upgraded)

@@ -141,6 +141,7 @@ class Passes:
         self._is_new = is_new
         self._voids: list[Entry] = []
         self._spent = NOTHING
+        self._slept: set[object] = set()
         self._first: Context | None = None
 
     def load(self) -> Context:
@@ -210,6 +211,7 @@ class Passes:
         context.lacks_deps = state.has_deps and order.deps is None
         context.budget = Budget(**state.budget or {})
         context.spent = self._spent
+        context.slept = self._slept
         context.was_paused = self._stands_at_its_pause()
         context.redo = frozenset(state.redo)
         if state.reuse is not None or state.reruns:

@@ -78,6 +78,8 @@ class Attendant(Protocol):
 
     ends: list[str]
 
+    def host(self, code: Awaitable[T]) -> Awaitable[T]: ...
+
     def called(self, child: Scope) -> None: ...
 
     def attend(self, child: Scope, body: Body[T]) -> Coroutine[Any, Any, T]: ...
@@ -287,6 +289,7 @@ class Scope:
         tokens = current.set(self), inside_workflow.set(True), around.set(())
         if not attended:
             parent.running.add(task)
+        self.context.open.add(self)
         failure: BaseException | None = None
         try:
             result = await body(self)
@@ -309,7 +312,10 @@ class Scope:
                 current.reset(tokens[0])
                 inside_workflow.reset(tokens[1])
                 around.reset(tokens[2])
-                await self._end(failure)
+                try:
+                    await self._end(failure)
+                finally:
+                    self.context.open.discard(self)
                 if not attended:
                     self.report()
         raise Paused
@@ -317,6 +323,8 @@ class Scope:
     async def _end(self, failure: BaseException | None) -> None:
         ends_so_far = len(self.attendant.ends) if self.attendant else 0
         if not self.has_ended:
+            if (floor := self.context.floors.get(running_loop())) is not None:
+                floor.look_soon()  # for code that waits for this
             while self.running:  # so that all pending items come back together
                 await asyncio.wait(self.running)
             self.state = ScopeState.PAUSED

@@ -10,6 +10,8 @@ its own, behind a stand-in that the code awaits, and the stand-ins of one scope 
   cancelled as before, by the same failure or by the code's own timer.
 - A call that pauses keeps that to itself until the others have ended or paused too. A `TaskGroup`
   would take the pause for a failure, and cancel them.
+
+`floor.py` keeps the order between scopes, and between ends and the code's own timers.
 """
 
 from __future__ import annotations
@@ -17,63 +19,32 @@ from __future__ import annotations
 import asyncio
 import heapq
 import time
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Awaitable
+from contextvars import Context
+from typing import Any, TypeVar
 
-from anabranch._bridge import caught, stop
+from anabranch._bridge import caught, running_loop, stop
 from anabranch._run import divergence, faults
 from anabranch._run.effect import Effect
-from anabranch._run.journal.places import Place
+from anabranch._run.ends import End, end_of
+from anabranch._run.floor import ROUNDS_TO_REACT, floor_of
 from anabranch._run.retry import Setback, Source
-from anabranch._run.scope import Body, Paused, Scope
+from anabranch._run.scope import HELD, Body, Paused, Scope
 from anabranch._run.states import Kind, ScopeState
+from anabranch._run.timers import Timer, Timers, observer
 from anabranch.errors import Timeout
 
 T = TypeVar("T")
-
-_ROUNDS_TO_REACT = 10
-"""A result takes two rounds of the loop through each `gather`, `wait` or `wait_for` around it."""
 
 PATIENCE_SECONDS = 10.0
 """Changed code may never do what a recorded end waits for, such as cancel its call. This much later
 than it did so before, we conclude that the code has changed."""
 
 
-class _End(NamedTuple):
-    """A recorded end."""
-
-    seq: int
-    position: int
-    stopped: bool
-    calls: int
-    """How many calls the scope had made by then."""
-    seconds: float
-    """How long the call took."""
-    age: float
-    """How long the scope's code had been running, which is the longest that its timers had."""
-    stops_itself: bool
-    """Whether it was stopped by older code, and raises `Timeout` since this code would not."""
-
-
-def _end_of(place: Place | None) -> _End | None:
-    if place is None or place.end is None:
-        return None
-    item = place.end.record
-    state, calls, age = item.value
-    return _End(
-        seq=place.end.first.seq,
-        position=place.position,
-        stopped=state == ScopeState.STOPPED,
-        calls=calls,
-        seconds=item.seconds,
-        age=age,
-        stops_itself=item.fault is not None,
-    )
-
-
 class _StandIn:
     """One call, from the side of the code that awaits it."""
 
-    def __init__(self, scope: Scope, recorded: _End | None, failures: int) -> None:
+    def __init__(self, scope: Scope, recorded: End | None, failures: int) -> None:
         self.scope = scope
         self.recorded = recorded
         self.failures = failures
@@ -91,13 +62,21 @@ class Turns:
     """The calls of one scope whose code is a user's, and async."""
 
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+        self.scope = scope
         self.ends: list[str] = []
         """The keys of the ends that the code has learned of, in that order."""
         self._failures = 0
         self._began = time.monotonic()
+        self.timers = Timers()
+        self._tied: list[Timer] = []
+        """Those that fell due while the code was learning of an end."""
+        self._floor = None if scope.loose else floor_of(scope.context)
+        self._host: asyncio.Task[Any] | None = None
+        """The task in which the code runs, while it does."""
+        self._has_left = False
+        self._pauses_too = False
 
-        self._due: list[_End] = []
+        self._due: list[End] = []
         """The recorded ends that are still to come, as a heap."""
         self._gone: set[int] = set()
         self._attended: dict[int, _StandIn] = {}
@@ -112,48 +91,120 @@ class Turns:
         if scope.place is not None and self._follows_the_record:
             ended = [place for place in scope.place.children if place.end and not place.called]
             self._recorded_names = {place.position: place.path for place in ended}
-            self._due = sorted(filter(None, map(_end_of, ended)))
+            for end in filter(None, map(end_of, ended)):
+                self._expect(end)
+
+    def _expect(self, end: End) -> None:
+        assert self._floor is not None
+        heapq.heappush(self._due, end)
+        self._floor.expect(self, end.seq, end.position, end.age, end.rings)
+
+    def expects(self, position: int) -> bool:
+        may_be_called = not self._has_left or position in self._attended
+        return may_be_called and position not in self._gone
+
+    @property
+    def has_paused_calls(self) -> bool:
+        return bool(self._paused)
+
+    async def host(self, code: Awaitable[T]) -> T:
+        """Runs the scope's own code."""
+        if self._floor is None:
+            return await code
+        task = self._host = asyncio.current_task()
+        assert task is not None
+        self._has_left = False
+        self._floor.join(self)
+        outer = observer.get()
+        observer.set(self)
+        try:
+            return await code
+        except asyncio.CancelledError:
+            if self._pauses_too and not task.uncancel():
+                raise Paused from None
+            raise
+        finally:
+            observer.set(outer)
+            self._host = None
+            self._has_left = True
+            if running_loop():  # else the collector is closing a forgotten coroutine
+                self._floor.leave(self)
+
+    def pause_too(self) -> None:
+        """Unwinds code that waits for something that only a paused task would do."""
+        if self._host is None or self._attended:
+            return
+        if self._pauses_too:  # it has swallowed the last cancellation
+            self._host.uncancel()
+        self._pauses_too = True
+        self.scope.paused_on(HELD)
+        self._host.cancel()
+
+    def timer_set(self, timer: Timer) -> None:
+        assert self._floor is not None
+        self._floor.timer_set(self, timer)
+
+    def timer_due(self, timer: Timer) -> None:
+        assert self._floor is not None
+        if self._has_left:
+            timer.ring()
+        elif self._has_turn is not None or self._reacting:  # a tie could not be replayed
+            self._tied.append(timer)
+        else:
+            self._floor.timer_due(self, timer)
+
+    def task_done(self, task: asyncio.Task[Any]) -> None:
+        """Code that is being unwound cannot collect its tasks, so asyncio must not blame it."""
+        context = self.scope.context
+        is_rehearsal = context.checking or context.translation is not None
+        if not task.cancelled() and (is_rehearsal or self._is_overtaken()):
+            task.exception()
 
     @property
     def _follows_the_record(self) -> bool:
         """Whether the code is expected to make the recorded calls at the recorded positions."""
-        return not self._scope.loose and self._scope.context.translation is None
+        return not self.scope.loose and self.scope.context.translation is None
 
     def called(self, child: Scope) -> None:
         if not self._due:
             return
         if self._recorded_names.get(child.position, child.path) != child.path:
-            self._due.clear()  # other code, so the old order says nothing
-        self._advance()
+            self._gone.update(self._recorded_names)  # other code, so the old order says nothing
+            self._stir()
+        self.advance()
 
     async def attend(self, child: Scope, body: Body[T]) -> T:
         """Makes a call, and gives its result or raises its exception when its turn comes."""
         task = asyncio.current_task()
         assert task is not None
-        if self._scope.has_ended:  # a task that nobody awaited, and that had not started
+        if self.scope.has_ended:  # a task that nobody awaited, and that had not started
             raise asyncio.CancelledError
         call = _StandIn(child, self._recorded_end(child), self._failures)
         self._attended[child.position] = call
-        self._scope.running.add(task)
+        self.scope.running.add(task)
+        self._stir()
+        outer = observer.get()
+        observer.set(None)
         try:
             outcome = await self._outcome(call, body)
         except asyncio.CancelledError as cancellation:
             await self._stop(call, cancellation)
             raise
         finally:
-            self._scope.running.discard(task)
+            self.scope.running.discard(task)
             self._leave(call)
+            observer.set(outer)
         if isinstance(outcome, BaseException):
             raise outcome
         result: T = outcome
         return result
 
-    def _recorded_end(self, child: Scope) -> _End | None:
-        end = None if self._scope.loose else _end_of(child.place)
+    def _recorded_end(self, child: Scope) -> End | None:
+        end = None if self.scope.loose else end_of(child.place)
         if end is not None and not self._follows_the_record:
             # An upgrade has matched it by name, and the code may have gained or lost calls.
             end = end._replace(position=child.position, calls=0, age=end.seconds)
-            heapq.heappush(self._due, end)
+            self._expect(end)
         return end
 
     async def _outcome(self, call: _StandIn, body: Body[Any]) -> Any:
@@ -161,18 +212,19 @@ class Turns:
         if call.recorded is not None and call.recorded.stopped:
             return await self._stay_stopped(call)
         call.work = asyncio.create_task(caught(child.run(body, attended=True)))
-        self._advance()
+        self.advance()
         await self._until(call.work, call)
         outcome = asyncio.CancelledError() if call.work.cancelled() else call.work.result()
 
         if isinstance(outcome, Paused):
             self._gone.add(child.position)
             self._paused[child.position] = call
+            self._stir()
         elif self._is_recordable(outcome):
             self._ended[child.position] = call
         else:
             return outcome
-        self._advance()
+        self.advance()
         await self._until(call.turn, call)
         if not isinstance(outcome, Paused):
             child.report()
@@ -185,14 +237,14 @@ class Turns:
         """Whether this is how the call itself ended, and not the end of the run or the process."""
         ordinary = Exception | asyncio.CancelledError
         is_exit = isinstance(outcome, BaseException) and not isinstance(outcome, ordinary)
-        return not is_exit and self._scope.context.fatal is None
+        return not is_exit and self.scope.context.fatal is None
 
     async def _stay_stopped(self, call: _StandIn) -> BaseException:
         """Waits to be cancelled. It returns only under code that no longer does so."""
         call.scope.close()
-        self._advance()
+        self.advance()
         await self._until(call.turn, call)
-        if (fatal := self._scope.context.fatal) is not None:
+        if (fatal := self.scope.context.fatal) is not None:
             return fatal
         error = Timeout("This call was stopped before it ended, and so it stays.")
         self._record_stop(call, error)
@@ -205,13 +257,13 @@ class Turns:
             try:
                 await asyncio.wait([future])
             except asyncio.CancelledError:
-                insists = ended_before and self._follows_the_record and not self._scope.has_ended
+                insists = ended_before and self._follows_the_record and not self.scope.has_ended
                 if not insists or self._is_overtaken():
                     raise
 
     def _is_overtaken(self) -> bool:
         """Whether the scope's code is itself being stopped, so that it has no choice now."""
-        scope = self._scope
+        scope = self.scope
         context = scope.context
         is_cut_off = scope.is_being_stopped or scope.state is ScopeState.STOPPED
         return bool(is_cut_off or scope.waiting or context.fatal or context.is_interrupted())
@@ -222,7 +274,7 @@ class Turns:
         self._paused.pop(call.scope.position, None)
         if call.work is None:
             return
-        follows_a_failure = self._failures > call.failures or self._scope.state is ScopeState.FAILED
+        follows_a_failure = self._failures > call.failures or self.scope.state is ScopeState.FAILED
         try:
             if follows_a_failure and not call.work.done():
                 await call.scope.halt()
@@ -230,27 +282,29 @@ class Turns:
             call.scope.mark(ScopeState.CANCELLED)
             await stop({call.work})
         fell_short = call.scope.state in (ScopeState.FAILED, ScopeState.STOPPED)
-        if fell_short and (follows_a_failure or self._scope.is_being_stopped):
+        if fell_short and (follows_a_failure or self.scope.is_being_stopped):
             call.scope.report(unseen=True)
 
     def _record_stop(self, call: _StandIn, error: BaseException) -> None:
-        self._scope.suffer(Setback(error, source=Source.STOP))
+        self.scope.suffer(Setback(error, source=Source.STOP))
         self._record(call, ScopeState.STOPPED, error)
 
     def _record(
         self, call: _StandIn, state: ScopeState, error: BaseException | None = None
     ) -> None:
-        if self._scope.loose or self._is_overtaken():
+        if self.scope.loose or self._is_overtaken():
             return
         effect = Effect(call.scope, Kind.END)
         self.ends.append(effect.key)
+        rings = self._floor.take_rings() if self._floor else []
         if call.recorded is None or not self._follows_the_record:
             effect.record.seconds = time.monotonic() - call.began
             # A lone call that returned had no rival, so the next effect need not wait for its row.
-            decisive = state is not ScopeState.RETURNED or len(self._attended) > 1
+            decisive = state is not ScopeState.RETURNED or len(self._attended) > 1 or bool(rings)
             effect.record.fault = faults.capture(error) if isinstance(error, Timeout) else None
             age = round(time.monotonic() - self._began, 3)
-            effect.put_aside([state.value, self._scope.calls, age], decisive=decisive)
+            value = [state.value, self.scope.calls, age, *map(list, rings)]
+            effect.put_aside(value, decisive=decisive)
 
     def _leave(self, call: _StandIn) -> None:
         position = call.scope.position
@@ -261,49 +315,62 @@ class Turns:
             self._gone.add(position)
         if self._has_turn is call:
             self._has_turn = None
+        self._stir()
         self._reacting += 1
-        self._react(_ROUNDS_TO_REACT if self._attended else 0)
+        self._react(ROUNDS_TO_REACT if self._attended else 0)
+
+    def _stir(self) -> None:
+        if self._floor is not None:
+            self._floor.stir()
+
+    def _is_admitted(self, seq: int | None = None) -> bool:
+        return self._floor is None or self._floor.admits(self, seq)
 
     def _react(self, rounds: int) -> None:
         if rounds:
             asyncio.get_running_loop().call_soon(self._react, rounds - 1)
         else:
             self._reacting -= 1
-            self._advance()
+            self.advance()
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         """Lets the next call end or start, if any may."""
         if self._impatience is not None:
             self._impatience.cancel()
             self._impatience = None
         if self._has_turn is not None or self._reacting:
             return
+        while self._tied:
+            self.timer_due(self._tied.pop(0))
         while self._due and self._due[0].position in self._gone:
             heapq.heappop(self._due)
         if self._due:
             self._follow(self._due[0])
         elif self._ended:
-            self._give_turn(next(iter(self._ended.values())))
+            if self._is_admitted():
+                self._give_turn(next(iter(self._ended.values())))
         elif self._paused and len(self._paused) == len(self._attended):
             self._pause()
 
-    def _follow(self, due: _End) -> None:
+    def _follow(self, due: End) -> None:
         call = self._attended.get(due.position)
         has_ended = due.position in self._ended
-        if call is not None and (has_ended or due.stops_itself) and self._scope.calls >= due.calls:
-            self._give_turn(call)
+        if call is not None and (has_ended or due.stops_itself) and self.scope.calls >= due.calls:
+            if self._is_admitted(due.seq):
+                self._give_turn(call)
             return
         is_at_work = call is not None and call.work is not None and not has_ended
         if self._attended and not is_at_work:
             loop = asyncio.get_running_loop()
-            self._impatience = loop.call_later(due.age + PATIENCE_SECONDS, self._give_up, due)
+            patience = due.age + PATIENCE_SECONDS
+            self._impatience = loop.call_later(patience, self._give_up, due, context=Context())
 
-    def _give_up(self, due: _End) -> None:
-        context = self._scope.context
+    def _give_up(self, due: End) -> None:
+        context = self.scope.context
         if context.translation is not None:
             self._give_turn(self._attended[due.position])
             return
-        context.refuse(divergence.out_of_order(context, self._scope.agent), mismatch=True)
+        context.refuse(divergence.out_of_order(context, self.scope.agent), mismatch=True)
         context.abort()
         for call in self._attended.values():  # a replay has nothing to abort it with
             call.release()

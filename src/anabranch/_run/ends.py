@@ -1,0 +1,44 @@
+"""How a call that async code made ended, as `turns.py` records it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anabranch._run.journal.places import Place
+from anabranch._run.states import ScopeState
+from anabranch._run.timers import Ring
+
+
+class End(NamedTuple):
+    """A recorded end."""
+
+    seq: int
+    position: int
+    stopped: bool
+    calls: int
+    """How many calls the scope had made by then."""
+    seconds: float
+    """How long the call took."""
+    age: float
+    """How long the scope's code had been running, which is the longest that its timers had."""
+    stops_itself: bool
+    """Whether it was stopped by older code, and raises `Timeout` since this code would not."""
+    rings: list[Ring]
+    """The timers that rang since the end before it."""
+
+
+def end_of(place: Place | None) -> End | None:
+    if place is None or place.end is None:
+        return None
+    item = place.end.record
+    state, calls, age, *rings = item.value
+    return End(
+        seq=place.end.first.seq,
+        position=place.position,
+        stopped=state == ScopeState.STOPPED,
+        calls=calls,
+        seconds=item.seconds,
+        age=age,
+        stops_itself=item.fault is not None,
+        rings=[Ring(*ring) for ring in rings],
+    )
