@@ -326,3 +326,23 @@ def test_a_branch_cleans_up_although_a_sibling_is_given_time_to_finish(log):
     with pytest.raises(Fraud):
         ab.run(ab.workflow(lambda s: ab.parallel(s, [pay.acall, locked, failing])[0]), GO)
     assert log == ["paying", "unlock 1"]
+
+
+def test_a_pause_that_came_in_time_does_so_in_a_slow_replay():
+    delay = []
+
+    @ab.workflow
+    def part(session):
+        time.sleep(sum(delay))
+        return ab.ask(session, "Ok?")
+
+    @ab.workflow
+    async def flow(session):
+        try:
+            return await asyncio.wait_for(part.acall(session), 0.01 if delay else 60)
+        except TimeoutError:
+            return await ab.aask(session, "Too late?")
+
+    assert ab.run(flow, GO, id="r").status == "paused"
+    delay.append(0.1)
+    assert [item.question for item in ab.replay(flow, "r").pending] == ["Ok?"]

@@ -257,9 +257,19 @@ class Turns:
             try:
                 await asyncio.wait([future])
             except asyncio.CancelledError:
-                insists = ended_before and self._follows_the_record and not self.scope.has_ended
+                was_in_time = ended_before or self._replays_a_pause(call)
+                insists = was_in_time and self._follows_the_record and not self.scope.has_ended
                 if not insists or self._is_overtaken():
                     raise
+
+    def _replays_a_pause(self, call: _StandIn) -> bool:
+        """Whether the call has no end on record because the run is waiting inside it."""
+        context = self.scope.context
+        if not context.replaying or context.finished or call.recorded is not None:
+            return False
+        assert context.journal is not None
+        waiting = (t for t in context.journal.trails.values() if t.waits_on and t.result is None)
+        return any(trail.scope.startswith(call.scope.path) for trail in waiting)
 
     def _is_overtaken(self) -> bool:
         """Whether the scope's code is itself being stopped, so that it has no choice now."""
