@@ -667,3 +667,29 @@ def test_a_renamed_agent_that_is_a_tool_keeps_its_answers(log):
     settle(ab.run(flow("scout"), GO, id="r"))
     assert ab.run(flow("finder"), id="r", upgrade=True).status == "done"
     assert log == ["Lead.", "Help.", "Lead."]
+
+
+def test_an_inserted_call_does_not_make_late_what_was_in_time(log):
+    pay = effect(log)
+
+    @ab.step
+    def slow() -> None:
+        time.sleep(0.1)
+
+    def flow(before, seconds):
+        @ab.workflow
+        def part(session):
+            before()
+            return pay.call(session)
+
+        def forward(session):
+            with suppress(ab.Timeout), ab.timeout(seconds):
+                session = part(session)
+            return ab.ask(session, "Ok?")
+
+        return ab.workflow(forward)
+
+    settle(ab.run(flow(lambda: None, 60), GO, id="r"))
+    run = ab.run(new := flow(slow, 0.02), id="r", upgrade=True)
+    assert (run.status, log, "pay done" in texts(run)) == ("done", ["pay 1"], True)
+    assert ab.replay(new, "r").result == run.result

@@ -54,7 +54,9 @@ class _Deadline:
         error = Timeout(f"The {self._seconds:g} seconds of an ab.timeout block ran out.")
         if effect.recall() is None:
             scope.dispatcher = None
-            if scope.context.replaying or scope.ended_before:
+            # Nor may a call that an upgrade inserts make late what was in time.
+            is_translated = scope.context.translation is not None and scope.place is not None
+            if scope.context.replaying or scope.ended_before or is_translated:
                 return await body(scope)
             # A call that had begun in time has its time again, however slowly the resume came here.
             left = self._at - time.monotonic() if scope.place is None else self._seconds
