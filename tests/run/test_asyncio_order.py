@@ -276,3 +276,35 @@ def test_a_sleep_just_before_the_pause_is_waited_out_once_in_an_upgrade():
 
     finish(flow("Reply."), ab.run(flow("Answer."), GO), upgrade=True)
     assert len(slept) > 3 and slept.count(True) == 2
+
+
+@pytest.mark.parametrize("prompt", ["Answer.", "Reply."])
+def test_workers_that_were_cancelled_once_their_queue_was_empty_empty_it_again(log, prompt):
+    pay = effect(log)
+
+    def flow(prompt):
+        async def forward(session):
+            jobs, done = asyncio.Queue(), []
+
+            @ab.workflow
+            async def worker(session):
+                while True:
+                    job = await jobs.get()
+                    await agent(job / 100, "ok", prompt).acall(session.say(f"Job {job}"))
+                    await pay.acall(session, amount=job)
+                    done.append(job)
+                    jobs.task_done()
+
+            for job in (15, 1, 2, 3):
+                jobs.put_nowait(job)
+            workers = [asyncio.create_task(worker.acall(session)) for _ in range(2)]
+            await jobs.join()
+            for one in workers:
+                one.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+            return (await ab.aask(session, "Done?")).say(str(done))
+
+        return ab.workflow(forward)
+
+    run = finish(flow(prompt), ab.run(flow("Answer."), GO), upgrade=prompt != "Answer.")
+    assert (len(run.result.text.split()), len(log)) == (4, 4)

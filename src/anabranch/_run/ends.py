@@ -23,6 +23,8 @@ class End(NamedTuple):
     """How long the scope's code had been running, which is the longest that its timers had."""
     stops_itself: bool
     """Whether it was stopped by older code, and raises `Timeout` since this code would not."""
+    was_idle: bool
+    """Whether it was stopped while it waited for more work, as a worker on a queue does."""
     rings: list[Ring]
     """The timers that rang since the end before it."""
 
@@ -40,5 +42,6 @@ def end_of(place: Place | None) -> End | None:
         seconds=item.seconds,
         age=age,
         stops_itself=item.fault is not None,
+        was_idle=bool(item.info and item.info.get("idle")),
         rings=[Ring(*ring) for ring in rings],
     )

@@ -257,7 +257,7 @@ class Floor:
     def _look(self) -> None:
         self._is_looking = False
         scopes = list(self._context.open)
-        has_paused = any(scope.waiting for scope in scopes)
+        has_paused = self._context.fatal is not None or any(scope.waiting for scope in scopes)
         has_paused |= any(member.has_paused_calls for member in self._members.values())
         if not scopes or not (has_paused or self._queued or self._early):
             return
@@ -299,6 +299,8 @@ class Floor:
         return timer is not None and not timer.is_due and timer.delay <= ring.delay + slot.age
 
     def _has_stood_still(self) -> bool:
+        if self._context.fatal is not None:
+            return True
         seconds = time.monotonic() - self._stirred
         timers = (timer for member in self._members.values() for timer in member.timers.pending())
         is_timed = any(timer.delay < TIMER_SECONDS for timer in timers)

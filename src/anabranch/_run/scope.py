@@ -322,9 +322,10 @@ class Scope:
 
     async def _end(self, failure: BaseException | None) -> None:
         ends_so_far = len(self.attendant.ends) if self.attendant else 0
+        is_cut_short = not self.has_ended or self.context.fatal is not None
+        if is_cut_short and (floor := self.context.floors.get(running_loop())) is not None:
+            floor.look_soon()  # for code that waits for this
         if not self.has_ended:
-            if (floor := self.context.floors.get(running_loop())) is not None:
-                floor.look_soon()  # for code that waits for this
             while self.running:  # so that all pending items come back together
                 await asyncio.wait(self.running)
             self.state = ScopeState.PAUSED

@@ -7,7 +7,8 @@ its own, behind a stand-in that the code awaits, and the stand-ins of one scope 
 - One call ends at a time, which is recorded, and the code gets a few rounds of the loop to react.
 - On a resume or a replay, the recorded ends come first, in their order.
 - A call that the code cancelled is recorded as stopped. It never runs again: it only waits to be
-  cancelled as before, by the same failure or by the code's own timer.
+  cancelled as before, by the same failure or by the code's own timer. Only an idle worker repeats
+  its recorded calls first, since the code may wait for those, as `Queue.join` does.
 - A call that pauses keeps that to itself until the others have ended or paused too. A `TaskGroup`
   would take the pause for a failure, and cancel them.
 
@@ -51,6 +52,8 @@ class _StandIn:
         """How many of its siblings had failed when it began."""
         self.began = time.monotonic()
         self.work: asyncio.Task[Any] | None = None
+        self.retracing: asyncio.Task[Any] | None = None
+        """In place of `work`, for a worker that was stopped while idle."""
         self.turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def release(self) -> None:
@@ -179,6 +182,8 @@ class Turns:
         assert task is not None
         if self.scope.has_ended:  # a task that nobody awaited, and that had not started
             raise asyncio.CancelledError
+        if self._is_beyond_its_stop(child):
+            await asyncio.get_running_loop().create_future()
         call = _StandIn(child, self._recorded_end(child), self._failures)
         self._attended[child.position] = call
         self.scope.running.add(task)
@@ -199,6 +204,18 @@ class Turns:
         result: T = outcome
         return result
 
+    def _is_beyond_its_stop(self, child: Scope) -> bool:
+        end = end_of(self.scope.place)
+        if end is None or not end.was_idle or child.place is not None:
+            return False
+        translation = self.scope.context.translation
+        return translation is None or not translation.is_inserted(child.path)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the code waits for neither a call nor a timer."""
+        return self._host is not None and not self._attended and not self.timers.pending()
+
     def _recorded_end(self, child: Scope) -> End | None:
         end = None if self.scope.loose else end_of(child.place)
         if end is not None and not self._follows_the_record:
@@ -210,16 +227,14 @@ class Turns:
     async def _outcome(self, call: _StandIn, body: Body[Any]) -> Any:
         child = call.scope
         if call.recorded is not None and call.recorded.stopped:
-            return await self._stay_stopped(call)
+            return await self._stay_stopped(call, body)
         call.work = asyncio.create_task(caught(child.run(body, attended=True)))
         self.advance()
         await self._until(call.work, call)
         outcome = asyncio.CancelledError() if call.work.cancelled() else call.work.result()
 
         if isinstance(outcome, Paused):
-            self._gone.add(child.position)
-            self._paused[child.position] = call
-            self._stir()
+            self._note_pause(call)
         elif self._is_recordable(outcome):
             self._ended[child.position] = call
         else:
@@ -239,16 +254,49 @@ class Turns:
         is_exit = isinstance(outcome, BaseException) and not isinstance(outcome, ordinary)
         return not is_exit and self.scope.context.fatal is None
 
-    async def _stay_stopped(self, call: _StandIn) -> BaseException:
+    async def _stay_stopped(self, call: _StandIn, body: Body[Any]) -> BaseException:
         """Waits to be cancelled. It returns only under code that no longer does so."""
-        call.scope.close()
+        if self._may_retrace(call):
+            call.retracing = asyncio.create_task(self._retrace(call, body))
+        else:
+            call.scope.close()
         self.advance()
         await self._until(call.turn, call)
+        await self._stop_retracing(call)
         if (fatal := self.scope.context.fatal) is not None:
             return fatal
+        if call.scope.state is ScopeState.PAUSED:
+            return Paused()
         error = Timeout("This call was stopped before it ended, and so it stays.")
         self._record_stop(call, error)
         return error
+
+    def _may_retrace(self, call: _StandIn) -> bool:
+        """Not if its clean-up made calls, which a second cancellation would come to again."""
+        journal = self.scope.context.journal
+        place = call.scope.place
+        if journal is None or place is None or not (call.recorded and call.recorded.was_idle):
+            return False
+        marks = (one for one in journal.trails.values() if one.record.kind is Kind.CLEANUP)
+        return all(mark.scope != place.path for mark in marks)
+
+    async def _retrace(self, call: _StandIn, body: Body[Any]) -> None:
+        outcome = await caught(call.scope.run(body, attended=True))
+        if self.scope.context.fatal is not None:
+            call.release()
+        elif isinstance(outcome, Paused) and call.scope.position in self._attended:
+            self._note_pause(call)
+            self.advance()
+
+    def _note_pause(self, call: _StandIn) -> None:
+        self._gone.add(call.scope.position)
+        self._paused[call.scope.position] = call
+        self._stir()
+
+    async def _stop_retracing(self, call: _StandIn) -> None:
+        if call.retracing is not None:
+            call.scope.mark(ScopeState.CANCELLED)
+            await stop({call.retracing})
 
     async def _until(self, future: asyncio.Future[Any], call: _StandIn) -> None:
         """A call that ended in time before does so again, however slowly it is replayed."""
@@ -283,6 +331,7 @@ class Turns:
         self._ended.pop(call.scope.position, None)
         self._paused.pop(call.scope.position, None)
         if call.work is None:
+            await self._stop_retracing(call)
             return
         follows_a_failure = self._failures > call.failures or self.scope.state is ScopeState.FAILED
         try:
@@ -312,9 +361,17 @@ class Turns:
             # A lone call that returned had no rival, so the next effect need not wait for its row.
             decisive = state is not ScopeState.RETURNED or len(self._attended) > 1 or bool(rings)
             effect.record.fault = faults.capture(error) if isinstance(error, Timeout) else None
+            if state is ScopeState.STOPPED and self._was_idle(call):
+                effect.record.info = {"idle": True}
             age = round(time.monotonic() - self._began, 3)
             value = [state.value, self.scope.calls, age, *map(list, rings)]
             effect.put_aside(value, decisive=decisive)
+
+    def _was_idle(self, call: _StandIn) -> bool:
+        if call.recorded is not None and call.recorded.stopped:
+            return call.recorded.was_idle
+        inner = call.scope.attendant
+        return isinstance(inner, Turns) and inner.is_idle
 
     def _leave(self, call: _StandIn) -> None:
         position = call.scope.position
