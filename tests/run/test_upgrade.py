@@ -693,3 +693,28 @@ def test_an_inserted_call_does_not_make_late_what_was_in_time(log):
     run = ab.run(new := flow(slow, 0.02), id="r", upgrade=True)
     assert (run.status, log, "pay done" in texts(run)) == ("done", ["pay 1"], True)
     assert ab.replay(new, "r").result == run.result
+
+
+def test_nor_does_an_inserted_call_make_wait_for_give_up(log):
+    @ab.step
+    async def slow() -> None:
+        await asyncio.sleep(0.1)
+
+    def flow(steps, seconds):
+        @ab.workflow
+        async def part(session):
+            for step in steps:
+                await step()
+            return session.say("in time")
+
+        async def forward(session):
+            with suppress(TimeoutError):
+                session = await asyncio.wait_for(part.acall(session), seconds)
+            return await ab.aask(await effect(log).acall(session), "Ok?")
+
+        return ab.workflow(forward)
+
+    settle(ab.run(flow([], 60), GO, id="r"))
+    run = ab.run(new := flow([slow], 0.02), id="r", upgrade=True)
+    assert ("in time" in texts(run), log) == (True, ["pay 1"])
+    assert ab.replay(new, "r").result == run.result

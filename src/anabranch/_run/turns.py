@@ -299,14 +299,14 @@ class Turns:
             await stop({call.retracing})
 
     async def _until(self, future: asyncio.Future[Any], call: _StandIn) -> None:
-        """A call that ended in time before does so again, however slowly it is replayed."""
+        """A call that ended in time before does so again, in any slow replay or upgrade."""
         ended_before = call.recorded is not None and not call.recorded.stopped
         while not future.done():
             try:
                 await asyncio.wait([future])
             except asyncio.CancelledError:
                 was_in_time = ended_before or self._replays_a_pause(call)
-                insists = was_in_time and self._follows_the_record and not self.scope.has_ended
+                insists = was_in_time and not self.scope.has_ended
                 if not insists or self._is_overtaken():
                     raise
 
