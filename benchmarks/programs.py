@@ -25,7 +25,6 @@ ON_TEMPORAL = 0.02
 def main(programs: int = 5000, first: int = 0) -> int:
     began = time.monotonic()
     totals = Counter()
-    violations = []
     with (
         tempfile.TemporaryDirectory() as folder,
         postgres.Postgres() as database,
@@ -50,10 +49,11 @@ def main(programs: int = 5000, first: int = 0) -> int:
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for found in pool.map(run, range(0, programs, BATCH)):
-                violations += found.pop("violations")
+                for violation in found.pop("violations"):
+                    print(violation, file=sys.stderr, flush=True)
+                    totals["violations"] += 1
                 totals.update(found)
 
-    print(*violations, sep="\n\n", file=sys.stderr, end="")
     print(f"{totals['programs']:,} programs in {time.monotonic() - began:.0f} s")
     for title, name in {
         "on SQLite": "SQLite",
@@ -67,10 +67,10 @@ def main(programs: int = 5000, first: int = 0) -> int:
         "reruns": "reruns",
         "payments": "payments",
         "unknown outcomes": "unknown",
+        "violations": "violations",
     }.items():
         print(f"{title + ':':20}{totals[name]:8,}")
-    print(f"{'violations:':20}{len(violations):8,}")
-    return bool(violations)
+    return bool(totals["violations"])
 
 
 if __name__ == "__main__":
