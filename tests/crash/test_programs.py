@@ -24,3 +24,9 @@ def test_on_postgres(postgres_url):  # noqa: F811
 @pytest.mark.timeout(600)
 def test_on_temporal(postgres_url, temporal):  # noqa: F811
     assert check(postgres_url, (75, 79), temporal.address)["payments"] > 4
+
+
+@pytest.mark.timeout(600)
+def test_a_time_out_that_a_worker_s_code_has_seen_is_not_withdrawn(postgres_url, temporal):  # noqa: F811
+    for _ in range(3):  # which branch stops the other is a matter of timing
+        check(postgres_url, (9038, 9039), temporal.address)

@@ -341,7 +341,9 @@ class Turns:
             call.scope.mark(ScopeState.CANCELLED)
             await stop({call.work})
         fell_short = call.scope.state in (ScopeState.FAILED, ScopeState.STOPPED)
-        if fell_short and (follows_a_failure or self.scope.is_being_stopped):
+        # With an end on record, the code was told in an earlier pass, and what it did then stands.
+        is_news = fell_short and call.recorded is None
+        if is_news and (follows_a_failure or self.scope.is_being_stopped):
             call.scope.report(unseen=True)
 
     def _record_stop(self, call: _StandIn, error: BaseException) -> None:
