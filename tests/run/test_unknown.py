@@ -226,3 +226,53 @@ def test_a_failure_is_tried_afresh_though_a_process_died_between_a_pause_and_it(
     assert life("dies").status == "interrupted"
     assert life("mended").status == "failed"
     assert life("mended").status == "done"
+
+
+def test_a_call_inserted_before_a_time_out_does_not_take_its_doubt(log):
+    pay = slow_at_first(log)
+
+    def flow(*amounts):
+        return ab.workflow(lambda s: [pay.call(s, amount=amount) for amount in amounts][-1])
+
+    with pytest.raises(ab.ToolError):
+        ab.run(flow(1), GO, id="r")
+    run = ab.run(flow(10, 1), id="r", upgrade=True)
+    assert waits_for(run) == [("approval", 10)]
+    run = ab.run(flow(10, 1), id=settle(run))
+    assert (waits_for(run), log) == ([("unknown", 1)], [1, 10])
+
+
+def test_a_sibling_that_fails_while_it_is_being_stopped_is_resumed_whole(log):
+    bug = broken()
+
+    @ab.tool
+    async def pay(amount: int) -> None:
+        log.append(amount)
+        await asyncio.sleep(0.1 * amount)
+        if log.count(1) == amount == 1:
+            raise ValueError
+
+    @ab.workflow
+    async def both(session):
+        return (await asyncio.gather(*(pay.acall(session, amount=n) for n in (1, 3))))[0]
+
+    @ab.workflow
+    async def check(session):
+        while len(log) < 2:
+            await asyncio.sleep(0.005)
+        return bug() or session
+
+    @ab.workflow
+    async def flow(session):
+        async with asyncio.TaskGroup() as group:
+            paid = group.create_task(both.acall(session))
+            group.create_task(check.acall(session))
+        return paid.result()
+
+    with pytest.raises(ExceptionGroup):
+        ab.run(flow, GO, id="r")
+    bug.mend()
+    with pytest.raises(ExceptionGroup) as raised:
+        ab.run(flow, id="r")
+    assert isinstance(raised.value.exceptions[0], ab.ToolError)
+    assert (ab.run(flow, id="r").status, sorted(log)) == ("done", [1, 1, 3])

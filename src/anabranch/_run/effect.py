@@ -199,9 +199,8 @@ class Effect:
         if own is None:
             return self._inherit()
         # Format 1 did not note which failure a call was the next try of.
-        self.retried = journal.trails.get(own.record.origin) or journal.leftovers.take_try(
-            own.scope
-        )
+        earlier = journal.trails.get(own.record.origin)
+        self.retried = earlier or journal.leftovers.take_try(own.scope, self.record)
         self.record.origin = self.retried.key if self.retried else ""
         return None
 

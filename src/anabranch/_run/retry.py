@@ -178,7 +178,7 @@ def voids(entries: Sequence[Entry], state: State) -> list[Entry]:
         return []
     trails = trails_of(entries)
     standing = {key: trail for key, trail in trails.items() if trail.state is not EffectState.VOID}
-    failed = [standing.pop(key) for key in state.retry if key in standing]
+    failed = [standing.pop(key) for key in _still_open(state.retry, standing)]
     # Format 1 did not say what was clean-up, and a void without a home tells its reader so.
     notes = [_void(trail, None if state.format == 1 else "") for trail in failed]
     marks = [trail for trail in standing.values() if trail.record.kind is Kind.CLEANUP]
@@ -195,6 +195,18 @@ def voids(entries: Sequence[Entry], state: State) -> list[Entry]:
             notes.append(_void(trail, homes[marked]))
     last = entries[-1].seq if entries else 0
     return [note._replace(seq=seq) for seq, note in enumerate(notes, last + 1)]
+
+
+def _still_open(keys: Sequence[str], standing: dict[str, Trail]) -> list[str]:
+    """Those of the keys that are in no call whose end stays on record.
+
+    A sibling of the failure may have been stopped while it was retracing an earlier pass. What its
+    code did in that pass stands, and so must the failures that led to it.
+    """
+    listed = set(keys)
+    ends = (trail for trail in standing.values() if trail.record.kind is Kind.END)
+    closed = tuple(end.scope for end in ends if end.key not in listed)
+    return [key for key in keys if key in standing and not standing[key].scope.startswith(closed)]
 
 
 def of_format_1(store: Store, run: str, state: State) -> tuple[str, ...]:

@@ -116,6 +116,7 @@ class Scope:
         "running",
         "setbacks",
         "state",
+        "told_to_stop",
         "unfolded",
         "unwinder",
         "waiting",
@@ -129,6 +130,7 @@ class Scope:
         self.parent = parent
         self.position = position
         self.state = ScopeState.OPEN
+        self.told_to_stop = False
         self.place: Place | None = None
         """What the journal holds of this call."""
 
@@ -419,6 +421,11 @@ class Scope:
             return False
         return any(scope.state in _BEING_STOPPED for scope in self.upwards())
 
+    @property
+    def was_told_to_stop(self) -> bool:
+        """Like `is_being_stopped`, but still true if the call has failed meanwhile."""
+        return self.context.has_stopped_any and any(one.told_to_stop for one in self.upwards())
+
     async def give_way(self) -> None:
         """In a scope that is being stopped, returns only if its effects are clean-up."""
         if self.in_cleanup:
@@ -445,6 +452,7 @@ class Scope:
         """Says that this scope is halting, or is about to be cancelled."""
         if not self.has_ended:
             self.state = state
+            self.told_to_stop = True
             self.context.has_stopped_any = True
 
     async def halt(self, patience: float | None = GRACE_SECONDS) -> None:

@@ -323,7 +323,7 @@ class Turns:
         """Whether the scope's code is itself being stopped, so that it has no choice now."""
         scope = self.scope
         context = scope.context
-        is_cut_off = scope.is_being_stopped or scope.state is ScopeState.STOPPED
+        is_cut_off = scope.was_told_to_stop or scope.state is ScopeState.STOPPED
         return bool(is_cut_off or scope.waiting or context.fatal or context.is_interrupted())
 
     async def _stop(self, call: _StandIn, cancellation: BaseException) -> None:
@@ -341,9 +341,7 @@ class Turns:
             call.scope.mark(ScopeState.CANCELLED)
             await stop({call.work})
         fell_short = call.scope.state in (ScopeState.FAILED, ScopeState.STOPPED)
-        # With an end on record, the code was told in an earlier pass, and what it did then stands.
-        is_news = fell_short and call.recorded is None
-        if is_news and (follows_a_failure or self.scope.is_being_stopped):
+        if fell_short and (follows_a_failure or self.scope.is_being_stopped):
             call.scope.report(unseen=True)
 
     def _record_stop(self, call: _StandIn, error: BaseException) -> None:

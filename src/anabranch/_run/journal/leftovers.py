@@ -86,7 +86,7 @@ class Leftovers:
         fits: Callable[[Record], bool] | None = None,
     ) -> Trail | None:
         """The leftover that this request is. Of several, the one from the preferred scope."""
-        if request.kind is Kind.TOOL and (tried := self.take_try(path)) is not None:
+        if request.kind is Kind.TOOL and (tried := self.take_try(path, request)) is not None:
             return tried
         same = self._at_home(path, self._by_digest.get((request.kind, request.digest), ()))
         named = self._at_home(path, self._by_name.get((request.kind, request.name), ()))
@@ -100,10 +100,15 @@ class Leftovers:
         self.discard(trail)
         return trail
 
-    def take_try(self, path: str) -> Trail | None:
-        """The failed call in this very scope. Whatever the code calls there now is its next try."""
-        trail = self._tries.pop(path, None)
+    def take_try(self, path: str, request: Record) -> Trail | None:
+        """The failed call in this very scope. Whatever the code calls there now is its next try.
+
+        But one that may have taken effect keeps its doubt for a call with its own arguments.
+        """
+        trail = self._tries.get(path)
         if trail is None or trail.key not in self._left:
+            return None
+        if trail.record.unsure and not _is_same_call(trail, request):
             return None
         self.discard(trail)
         return trail
