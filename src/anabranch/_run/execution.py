@@ -125,14 +125,14 @@ class Execution:
         order.announcer.emit("run_start", order.id, state.flow, MAIN, "")
         start = partial(self._start, opened)
         ending = await passes.resume(start, watch)
-        if ending.context.cutoff is Cutoff.MISMATCH and state.upgrade:
+        if _is_a_mismatch(ending, watch) and state.upgrade:
             await ending.writer.finish_writing()
             ending = await Upgrade(passes).run(start, watch)
         order.announcer.release()
         state.seconds = watch.seconds
         status = None if watch.cancelled else self._host.conclude(ending, state)
         is_upgraded = state.generation != generation
-        if is_upgraded and ending.context.cutoff is Cutoff.MISMATCH:
+        if is_upgraded and _is_a_mismatch(ending, watch):
             ending.outcome = divergence.unsteady(order.id, str(ending.outcome))
         leaves_it = ending.context.is_refused if is_upgraded else ending.changes_nothing
         if status is None and opened.before is not None and leaves_it and not watch.cancelled:
@@ -190,6 +190,11 @@ class Execution:
             batch.times = before.created, before.updated
         await in_thread(partial(self._order.store.write, batch))
         return status
+
+
+def _is_a_mismatch(ending: Ending, watch: Watch) -> bool:
+    """A cancellation that arrives while a refused pass is unwinding comes first."""
+    return ending.context.cutoff is Cutoff.MISMATCH and not watch.is_called_off
 
 
 def _conclude(ending: Ending, state: State, watch: Watch) -> Status:

@@ -76,9 +76,8 @@ class Ending:
 
     def may_be_followed(self, watch: Watch) -> bool:
         """Whether nothing has happened that rules another pass out."""
-        is_called_off = watch.interrupted or watch.cancelled
         is_fatal = self.context.fatal is not None and self.context.cutoff is not Cutoff.RESTART
-        return not (is_called_off or is_fatal)
+        return not (watch.is_called_off or is_fatal)
 
     @property
     def changes_nothing(self) -> bool:

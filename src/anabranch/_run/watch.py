@@ -45,6 +45,10 @@ class Watch:
         """How long the run has been running in all."""
         return time.monotonic() - self._start
 
+    @property
+    def is_called_off(self) -> bool:
+        return self.interrupted or self.cancelled
+
     async def over(self, job: Coroutine[Any, Any, Session], top: Scope) -> Session | BaseException:
         """The job's result, or why there is none. The job has ended either way."""
         context = top.context
