@@ -29,6 +29,9 @@ class Role(StrEnum):
     REASSIGNED = "reassigned"
     """An upgrade gave its result to a call with other arguments. If its own arguments come up
     after all, that was a mistake, and a person is told."""
+    UNREACHED = "unreached"
+    """Nothing, as it is repeatable. It lies in a stopped branch, which an upgrade did not enter,
+    and which goes on if the failure that stopped it is tried afresh."""
 
 
 @dataclass(eq=False)
@@ -42,8 +45,25 @@ class Leftover:
         trail = self.trail
         if trail.once or trail.waits_on or trail.record.kind is Kind.ASK:
             return in_any_generation(path).startswith(in_any_generation(self.home))
+        if self.role is Role.UNREACHED:
+            return self._is_same_way_from_home(path)
         # What is harmless to repeat is not worth the risk of a stale time or reading elsewhere.
         return in_any_generation(path) == in_any_generation(trail.scope)
+
+    def _is_same_way_from_home(self, path: str) -> bool:
+        if not in_any_generation(path).startswith(in_any_generation(self.home)):
+            return False
+        depth = self.home.count("/")
+        new = path.split("/")[depth:]
+        old = self.trail.scope.split("/")[depth:]
+        if self.trail.record.kind in (Kind.MODEL, Kind.TOOL, Kind.STEP):
+            return _names(new) == _names(old)
+        return new == old  # its request says too little to recognise it by
+
+
+def _names(calls: Iterable[str]) -> list[str]:
+    """Without their positions, which shift when a call is inserted."""
+    return [call.partition(":")[2] for call in calls]
 
 
 class Leftovers:

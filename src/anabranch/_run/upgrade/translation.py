@@ -8,7 +8,7 @@ follows. Nothing that is carried is written until the whole translation is accep
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from anabranch._objects import Stored
@@ -289,7 +289,27 @@ class Translation:
         reassigned += [Leftover(trail, "", Role.REASSIGNED) for trail in self.reassigned]
         roaming = [one.trail for one in self._leftovers if not (one.home or one in reassigned)]
         roaming += [one.trail for some in self._unhoused.values() for one in some if one.trail.once]
-        return [*adopted, *housed, *reassigned, *filter(None, map(self._settled_in, roaming))]
+        settled = filter(None, map(self._settled_in, roaming))
+        return [*adopted, *housed, *reassigned, *settled, *self._unreached()]
+
+    def _unreached(self) -> Iterator[Leftover]:
+        """The repeatable results of branches that stayed stopped, now or in an earlier upgrade."""
+        for trail in self.past.trails:
+            is_a_success = trail.result is not None and trail.record.fault is None
+            if trail.once or not is_a_success or trail.key in self._used:
+                continue
+            frame = self._frame_around(trail.scope)
+            if not frame.unfolded and (not frame.confirmed or self._timed_out(frame)):
+                yield Leftover(trail, frame.path, Role.UNREACHED)
+        for one in self.past.journal.leftovers:
+            if one.role is Role.UNREACHED and one.trail.key not in self._used:
+                yield Leftover(one.trail, self._frame_around(one.home).path, Role.UNREACHED)
+
+    def _frame_around(self, path: str) -> _Frame:
+        """The new scope that stands for this old one, or else for the nearest above it."""
+        while path and path not in self._claimed:
+            path = paths.split(path)[0]
+        return self._claimed.get(path, self._frames[""])
 
     def _settled_in(self, trail: Trail) -> Leftover | None:
         """Where an effect that the new code has not come to may still come up."""
@@ -303,13 +323,11 @@ class Translation:
 
     def _undisturbed_home(self, trail: Trail) -> str | None:
         """The new scope that stands for a call's old one, if the new code did not go into that."""
-        path = trail.scope
-        while path and path not in self._claimed:
-            path = paths.split(path)[0]
-        frame = self._claimed.get(path)
-        if frame is None or frame.unfolded:
+        frame = self._frame_around(trail.scope)
+        if frame.parent is None or frame.unfolded:
             return None
-        was_passed_by = path == trail.scope and frame.confirmed and not self._timed_out(frame)
+        is_its_own = trail.scope in self._claimed
+        was_passed_by = is_its_own and frame.confirmed and not self._timed_out(frame)
         return None if was_passed_by else frame.path
 
     def _timed_out(self, frame: _Frame) -> bool:

@@ -1,0 +1,117 @@
+"""Upgrades that meet a cancellation, or a branch that a failure had stopped."""
+
+import asyncio
+
+import pytest
+from support.ledger import GO, settle
+
+import anabranch as ab
+from anabranch.testing import ScriptedModel, call
+
+
+def test_a_cancellation_while_the_check_unwinds_is_not_lost(log):
+    @ab.step
+    def note(word: str) -> None:
+        log.append(word)
+
+    def old(session):
+        note("first")
+        return ab.ask(session, "Ok?")
+
+    callers = []
+
+    async def new(session):
+        try:
+            session = await ab.aask(session, "Ok?")
+        except ab.Diverged:
+            callers.pop().cancel()
+            await asyncio.Event().wait()
+        return await ab.workflow(lambda s: note("last") or s).acall(session)
+
+    async def cancelled():
+        callers.append(task := asyncio.ensure_future(ab.arun(flow, id="r", upgrade=True)))
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    run = ab.run(ab.workflow(old), GO, id="r")
+    settle(run)
+    flow = ab.workflow(new)
+    assert asyncio.run(cancelled())
+    assert log == ["first"]
+    assert ab.run(ab.workflow(old), id="r").status == "done"
+
+
+@pytest.mark.parametrize("upgrades", [1, 2])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_stopped_branch_keeps_its_results_for_when_it_goes_on(log, upgrades, inside):
+    mended = []
+    waiting = []
+
+    @ab.step
+    async def note(word: str) -> None:
+        log.append(word)
+
+    @ab.step
+    async def inserted(number: int) -> None:
+        pass
+
+    @ab.tool(repeatable=True)
+    def lookup() -> str:
+        """Looks."""
+        log.append("lookup")
+        return "found"
+
+    def model(request):
+        log.append("model")
+        return "Done." if request.messages[-1].role == "tool" else call("lookup")
+
+    agent = ab.Agent("Look.", ScriptedModel(model), name="looker", tools=[lookup])
+
+    @ab.step
+    async def linger() -> None:
+        waiting.append(True)
+        if not mended:
+            await asyncio.Event().wait()
+
+    @ab.step
+    async def check() -> None:
+        while not waiting:
+            await asyncio.sleep(0.001)
+        if not mended:
+            raise ValueError("down")
+
+    def flow(version):
+        async def sibling(session):
+            for number in range(version * inside):
+                await inserted(number)
+            await note("noted")
+            session = await agent.acall(session)
+            await linger()
+            return session
+
+        async def failing(session):
+            await check()
+            return session
+
+        async def forward(session):
+            for number in range(version):
+                await inserted(number)
+            try:
+                return (await ab.aparallel(session, [sibling, failing]))[0]
+            except ValueError:
+                await ab.aask(session, "Give up?")
+                raise
+
+        return ab.workflow(forward)
+
+    run = ab.run(flow(0), GO, id="r")
+    for version in range(1, upgrades + 1):
+        run = ab.run(flow(version), id="r", upgrade=True)
+    settle(run)
+    with pytest.raises(ValueError, match="down"):
+        ab.run(flow(upgrades), id="r")
+    mended.append(True)
+    run = ab.run(flow(upgrades), id="r")
+
+    assert (run.status, log) == ("done", ["noted", "model", "lookup", "model"])
+    assert ab.replay(flow(upgrades), "r").result == run.result
