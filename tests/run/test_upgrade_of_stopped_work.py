@@ -115,3 +115,30 @@ def test_a_stopped_branch_keeps_its_results_for_when_it_goes_on(log, upgrades, i
 
     assert (run.status, log) == ("done", ["noted", "model", "lookup", "model"])
     assert ab.replay(flow(upgrades), "r").result == run.result
+
+
+def test_an_old_failure_that_ends_an_upgrade_is_tried_afresh_by_the_next():
+    is_mended = []
+
+    @ab.step
+    async def check() -> None:
+        if not is_mended:
+            raise KeyError
+
+    def flow(prompt):
+        async def forward(session):
+            session = await ab.Agent(prompt, ScriptedModel("Hi."), name="bot").acall(session)
+            try:
+                await check()
+            except KeyError:
+                if prompt == "New.":
+                    raise
+            return await ab.aask(session, "Ok?")
+
+        return ab.workflow(forward)
+
+    ab.run(flow("Old."), GO, id="r")
+    with pytest.raises(KeyError):
+        ab.run(flow("New."), id="r", upgrade=True)
+    is_mended.append(True)
+    assert ab.run(flow("New."), id="r", upgrade=True).status == "paused"

@@ -262,7 +262,7 @@ class Effect:
             self.record.info = {**(self.record.info or {}), "from": (found.info or {})["from"]}
         outcome = self._outcome_of(earlier, step)
         if context.translation is not None and found.kind is Kind.FIRST:
-            outcome.value = context.translation.new_position(self.scope.path, found.value)
+            outcome.value = context.translation.new_position(self.scope.path, earlier)
         if found.kind in (Kind.MCP, Kind.FIRST):
             self.record.spec = found.spec
             self.record.info = found.info

@@ -203,10 +203,13 @@ def _still_open(keys: Sequence[str], standing: dict[str, Trail]) -> list[str]:
     A sibling of the failure may have been stopped while it was retracing an earlier pass. What its
     code did in that pass stands, and so must the failures that led to it.
     """
-    listed = set(keys)
-    ends = (trail for trail in standing.values() if trail.record.kind is Kind.END)
-    closed = tuple(end.scope for end in ends if end.key not in listed)
-    return [key for key in keys if key in standing and not standing[key].scope.startswith(closed)]
+    listed = {key: standing[key].scope for key in keys if key in standing}
+    # An upgrade that failed lists old results too, and the old code's ends say nothing of it.
+    generation = max(map(paths.generation_of, listed.values()), default=0)
+    ends = (one for one in standing.values() if one.record.kind is Kind.END)
+    staying = (end.scope for end in ends if end.key not in listed)
+    closed = tuple(scope for scope in staying if paths.generation_of(scope) == generation)
+    return [key for key, scope in listed.items() if not scope.startswith(closed)]
 
 
 def of_format_1(store: Store, run: str, state: State) -> tuple[str, ...]:

@@ -193,10 +193,12 @@ class Translation:
                 frame.parent.children.confirm(frame.choice)
             frame = frame.parent
 
-    def new_position(self, path: str, old_position: int) -> int | None:
-        """Where a recorded branch of this fan-out is now."""
+    def new_position(self, path: str, first: Trail) -> int | None:
+        """Where the branch that decided this fan-out is now."""
+        old_position: int = first.record.value
         place = self._frames[path].place
-        assert place is not None
+        if place is None or place.path != first.scope:  # an earlier try of this code recorded it
+            return old_position
         for child in place.children:
             if child.position == old_position:
                 frame = self._claimed.get(child.path)
