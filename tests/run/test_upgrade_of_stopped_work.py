@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from support.ledger import GO, settle
+from support.ledger import GO, broken, effect, settle
 
 import anabranch as ab
 from anabranch.testing import ScriptedModel, call
@@ -142,3 +142,23 @@ def test_an_old_failure_that_ends_an_upgrade_is_tried_afresh_by_the_next():
         ab.run(flow("New."), id="r", upgrade=True)
     is_mended.append(True)
     assert ab.run(flow("New."), id="r", upgrade=True).status == "paused"
+
+
+def test_a_clean_up_is_recognised_though_its_scope_did_nothing_else(log):
+    bug = broken()
+
+    @ab.workflow
+    def tidy(session):
+        try:
+            bug()
+        finally:
+            session = effect(log).call(session)
+        return session
+
+    def flow(prompt):
+        return ab.Sequential(ab.Agent(prompt, ScriptedModel("Hi."), name="bot"), tidy)
+
+    with pytest.raises(KeyError):
+        ab.run(flow("Old."), GO, id="r")
+    bug.mend()
+    assert (ab.run(flow("New."), id="r", upgrade=True).status, log) == ("done", ["pay 1"])

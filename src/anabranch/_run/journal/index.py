@@ -86,6 +86,7 @@ class Journal:
             elif trail.record.kind in _NO_EFFECTS:
                 continue
             elif (home := trail.cleanup_of) is not None:
+                self.places.note(home)  # an upgrade must find it, if nothing else was done there
                 self._keep_result(trail, home)
             elif trail.withdrawn:
                 self._keep_withdrawn(trail, latest)
