@@ -162,3 +162,28 @@ def test_a_clean_up_is_recognised_though_its_scope_did_nothing_else(log):
         ab.run(flow("Old."), GO, id="r")
     bug.mend()
     assert (ab.run(flow("New."), id="r", upgrade=True).status, log) == ("done", ["pay 1"])
+
+
+def test_a_call_before_a_clean_up_that_timed_out_is_put_to_a_person_as_on_a_resume(log):
+    pay, bug = effect(log), broken()
+    slow = effect(log, raises=TimeoutError())
+
+    @ab.workflow
+    def tidy(session):
+        try:
+            bug()
+            session = pay.call(session, amount=1)
+        finally:
+            session = slow.call(session, amount=2)
+        return session
+
+    def flow(prompt):
+        return ab.Sequential(ab.Agent(prompt, ScriptedModel("Hi."), name="bot"), tidy)
+
+    with pytest.raises(ab.ToolError):
+        ab.run(flow("Old."), GO, id="r")
+    bug.mend()
+    run = ab.run(flow("New."), id="r", upgrade=True)
+    assert [item.args for item in run.pending] == [{"amount": 1}]
+    run = ab.run(flow("New."), id=settle(run))
+    assert ([item.kind for item in run.pending], log) == (["unknown"], ["pay 2", "pay 1"])

@@ -43,6 +43,8 @@ class Past:
         self.journal = journal
         self.root = journal.places.by_path[""]
         self.trails = list(self.root.below())
+        self.ahead = {one.trail.key for one in journal.leftovers if one.role is Role.STANDS_IN}
+        """The calls that the old code had yet to come to again, such as a clean-up that failed."""
         failed = (trail for trail in journal.trails.values() if trail.withdrawn)
         self._withdrawn = {t.scope: [t.record] for t in failed if t.result and t.result.is_call}
         records = [trail.record for trail in self.trails] + [r for (r,) in self._withdrawn.values()]
@@ -321,7 +323,11 @@ class Translation:
         if home is not None:
             return Leftover(trail, home)
         is_known_not_to_have_happened = trail.withdrawn and not trail.record.unsure
-        return Leftover(trail, "", Role.STANDS_IN if is_known_not_to_have_happened else Role.LOST)
+        # The old code had not come to it again either. A person is asked, as on a plain resume,
+        # unless the new call is an inserted one, which is made before there is such a resume.
+        is_still_ahead = trail.key in self.past.ahead and not self.wants_to_insert_once
+        is_lost = not (is_known_not_to_have_happened or is_still_ahead)
+        return Leftover(trail, "", Role.LOST if is_lost else Role.STANDS_IN)
 
     def _undisturbed_home(self, trail: Trail) -> str | None:
         """The new scope that stands for a call's old one, if the new code did not go into that."""
