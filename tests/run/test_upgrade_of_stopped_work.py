@@ -187,3 +187,30 @@ def test_a_call_before_a_clean_up_that_timed_out_is_put_to_a_person_as_on_a_resu
     assert [item.args for item in run.pending] == [{"amount": 1}]
     run = ab.run(flow("New."), id=settle(run))
     assert ([item.kind for item in run.pending], log) == (["unknown"], ["pay 2", "pay 1"])
+
+
+def test_a_sibling_goes_on_once_the_failure_that_ended_an_upgrade_is_tried_afresh():
+    is_mended = []
+
+    @ab.step
+    async def check() -> None:
+        if not is_mended:
+            raise KeyError
+
+    def flow(prompt):
+        async def forward(session):
+            session = await ab.Agent(prompt, ScriptedModel("Hi."), name="bot").acall(session)
+            try:
+                await asyncio.gather(check(), ab.asleep(0.2))
+            except KeyError:
+                if prompt == "New.":
+                    raise
+            return session
+
+        return ab.Sequential(forward, lambda session: ab.ask(session, "Ok?"))
+
+    ab.run(flow("Old."), GO, id="r")
+    with pytest.raises(KeyError):
+        ab.run(flow("New."), id="r", upgrade=True)
+    is_mended.append(True)
+    assert ab.run(flow("New."), id="r", upgrade=True).status == "paused"

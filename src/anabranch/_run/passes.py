@@ -68,11 +68,12 @@ class Ending:
 
     @property
     def keys_to_retry(self) -> tuple[str, ...]:
-        """A translation that failed is dropped, so its carried results go by their old keys."""
+        """A translation that failed is dropped, so what it carried goes by its old key too."""
         translation = self.context.translation
         origins = translation.origins if translation else {}
         culprits = self.setback.culprits if self.setback else ()
-        return tuple(origins.get(culprit.key, culprit.key) for culprit in culprits)
+        keys = [culprit.key for culprit in culprits]
+        return (*keys, *(origins[key] for key in keys if key in origins))
 
     def may_be_followed(self, watch: Watch) -> bool:
         """Whether nothing has happened that rules another pass out."""

@@ -355,6 +355,8 @@ class Turns:
             return
         effect = Effect(call.scope, Kind.END)
         self.ends.append(effect.key)
+        if (translation := self.scope.context.translation) is not None:
+            translation.note_end(call.scope.path, effect.key)
         rings = self._floor.take_rings() if self._floor else []
         if call.recorded is None or not self._follows_the_record:
             effect.record.seconds = time.monotonic() - call.began

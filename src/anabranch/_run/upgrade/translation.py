@@ -114,7 +114,7 @@ class Translation:
         self.rows: list[Row] = []
         self.roots: list[Stored] = []
         self.origins: dict[str, str] = {}
-        """By the key of each carried result, the key that it had."""
+        """By the key of each carried result or end, the key that it had."""
 
         self._leftovers = leftovers
         self._frames = {"": _Frame("", None, past.root, confirmed=True)}
@@ -274,6 +274,11 @@ class Translation:
         self.rows += rows
         self.roots += roots
         self.origins[key] = origin
+
+    def note_end(self, path: str, key: str) -> None:
+        place = self._frames[path].place
+        if place is not None and place.end is not None:
+            self.origins[key] = place.end.key
 
     # The verdict
 
