@@ -276,3 +276,35 @@ def test_a_sibling_that_fails_while_it_is_being_stopped_is_resumed_whole(log):
         ab.run(flow, id="r")
     assert isinstance(raised.value.exceptions[0], ab.ToolError)
     assert (ab.run(flow, id="r").status, sorted(log)) == ("done", [1, 1, 3])
+
+
+async def test_a_clean_up_in_the_place_of_a_failed_call_is_still_clean_up(log):
+    pay, bug = effect(log), broken()
+    waiting, may_go_on = asyncio.Event(), asyncio.Event()
+
+    @ab.step
+    async def tidy() -> None:
+        bug()
+
+    @ab.workflow
+    async def flow(session):
+        try:
+            if bug_has_struck:
+                waiting.set()
+                await may_go_on.wait()
+                session = await pay.acall(session)
+        finally:
+            await tidy()
+        return session
+
+    bug_has_struck = False
+    with pytest.raises(KeyError):
+        await ab.arun(flow, GO, id="r")
+    bug.mend()
+    bug_has_struck = True
+    running = asyncio.ensure_future(ab.arun(flow, id="r"))
+    await waiting.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    may_go_on.set()
+    assert ((await ab.arun(flow, id="r")).status, log) == ("done", ["pay 1"])

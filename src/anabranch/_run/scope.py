@@ -254,7 +254,7 @@ class Scope:
             child.find_place(sketch)
         if self.context.has_stopped_any and self._is_unwinding():
             child.unwinder = self.unwinder or self.path
-            child.in_cleanup |= child.place is None
+            child.in_cleanup |= child.place is None or child.place.is_empty
         if self.attendant is not None:
             self.attendant.called(child)
         return child

@@ -45,6 +45,11 @@ class Place:
         self.called = False
         """Whether the running code has made this call."""
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether all that was recorded here is void."""
+        return self.end is None and next(self.below(), None) is None
+
     def below(self) -> Iterator[Trail]:
         """The effects in this scope, and in all that it called."""
         stack = [self]
