@@ -285,6 +285,7 @@ async def test_a_clean_up_in_the_place_of_a_failed_call_is_still_clean_up(log):
     @ab.step
     async def tidy() -> None:
         bug()
+        log.append("tidied")
 
     @ab.workflow
     async def flow(session):
@@ -306,5 +307,6 @@ async def test_a_clean_up_in_the_place_of_a_failed_call_is_still_clean_up(log):
     await waiting.wait()
     running.cancel()
     await asyncio.wait([running])
+    assert log == ["tidied"]
     may_go_on.set()
-    assert ((await ab.arun(flow, id="r")).status, log) == ("done", ["pay 1"])
+    assert ((await ab.arun(flow, id="r")).status, log.count("pay 1")) == ("done", 1)
