@@ -216,9 +216,42 @@ ab.run(flow, ab.Session("go"), id="r")
 """
 
 
-def test_a_failure_is_tried_afresh_though_a_process_died_between_a_pause_and_it():
+DIES_AFTER_A_DEADLINE = """
+import asyncio, os, sys
+import anabranch as ab
+
+@ab.step
+def check() -> None:
+    if "mended" not in sys.argv:
+        raise KeyError
+
+@ab.workflow
+async def confirm(session):
+    await asyncio.sleep(60 if "dies" in sys.argv else 0)
+    return await ab.aask(session, "Ok?")
+
+@ab.workflow
+def flow(session):
+    try:
+        with ab.timeout(0.05 if "dies" in sys.argv else 60):
+            return confirm(session)
+    except ab.Timeout:
+        pass
+    try:
+        check()
+    finally:
+        if "dies" in sys.argv:
+            os._exit(9)
+    return session
+
+ab.run(flow, ab.Session("go"), id="r")
+"""
+
+
+@pytest.mark.parametrize("program", [DIES_BEFORE_ITS_FAILURE, DIES_AFTER_A_DEADLINE], ids=[1, 2])
+def test_a_failure_is_tried_afresh_though_a_process_died_between_a_pause_and_it(program):
     def life(*how):
-        command = [sys.executable, "-c", DIES_BEFORE_ITS_FAILURE, *how]
+        command = [sys.executable, "-c", program, *how]
         subprocess.run(command, capture_output=True, check=False)
         return ab.load_run("r")
 

@@ -21,6 +21,7 @@ from anabranch._run import record, retry
 from anabranch._run.budget import Budget
 from anabranch._run.context import Context, Cutoff
 from anabranch._run.family import Family
+from anabranch._run.journal import paths
 from anabranch._run.journal.index import Journal
 from anabranch._run.journal.trails import Entry, read_entries
 from anabranch._run.journal.writer import Writer
@@ -191,10 +192,15 @@ class Passes:
     def _stands_at_its_pause(self) -> bool:
         """A process that is killed after going on from a pause leaves `pending` as it found it."""
         pending = set(self.state.pending)
-        awaited = {entry.key_in(RESULT) for entry in self.entries if entry.key in pending}
-        results = (entry for entry in self.entries if entry.is_result)
-        has_gone_on = any(one.key in awaited or one.record.origin in awaited for one in results)
-        return bool(pending) and not has_gone_on
+        awaited: set[str] = set()
+        around: set[str] = set()
+        for entry in self.entries if pending else ():
+            if entry.key in pending:
+                awaited.add(entry.key_in(RESULT))
+                around.update(paths.upwards(entry.scope))
+            elif entry.is_result and (entry.scope in around or entry.record.origin in awaited):
+                return False  # what it waited for has a result, or was stopped
+        return bool(pending)
 
     def context(self, generation: int) -> Context:
         order = self.order

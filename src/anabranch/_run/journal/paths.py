@@ -5,6 +5,8 @@ The first position is the generation: the top workflow is called once for each v
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 
 def child_path(parent: str, position: int, name: str) -> str:
     return f"{parent}{position}:{name}/"
@@ -29,3 +31,10 @@ def generation_of(path: str) -> int:
 def in_any_generation(path: str) -> str:
     """The same for a call in all generations of one version of the code."""
     return path.partition(":")[2]
+
+
+def upwards(path: str) -> Iterator[str]:
+    """A scope's path, and those of the scopes around it."""
+    while path:
+        yield path
+        path = split(path)[0]
