@@ -343,3 +343,40 @@ async def test_a_clean_up_in_the_place_of_a_failed_call_is_still_clean_up(log):
     assert log == ["tidied"]
     may_go_on.set()
     assert ((await ab.arun(flow, id="r")).status, log.count("pay 1")) == ("done", 1)
+
+
+def test_a_workflow_cancelled_while_it_pauses_on_an_unknown_outcome_stays_stopped(log):
+    pay = slow_at_first(log)
+
+    @ab.workflow
+    async def flow(session):
+        pausing = asyncio.Event()
+
+        @ab.workflow
+        async def pays(session):
+            try:
+                return (await asyncio.gather(ab.workflow(inner).acall(session)))[0]
+            except BaseException as error:
+                if not isinstance(error, Exception | asyncio.CancelledError):
+                    pausing.set()
+                    await asyncio.Event().wait()
+                raise
+
+        async def inner(session):
+            return await pay.acall(session, amount=1)
+
+        paying = asyncio.ensure_future(pays.acall(session))
+        watching = asyncio.ensure_future(pausing.wait())
+        await asyncio.wait([paying, watching], timeout=2, return_when=asyncio.FIRST_COMPLETED)
+        watching.cancel()
+        if paying.done():
+            return paying.result()
+        paying.cancel()
+        await asyncio.wait([paying])
+        return await ab.aask(session, "Gave up. Ok?")
+
+    with pytest.raises(ab.ToolError):
+        ab.run(flow, GO, id="r")
+    run = ab.run(flow, id="r")
+    assert [item.kind for item in run.pending] == ["question"]
+    assert (ab.run(flow, id=settle(run)).status, log) == ("done", [1])

@@ -206,15 +206,17 @@ class Turns:
 
     def _is_beyond_its_stop(self, child: Scope) -> bool:
         end = end_of(self.scope.place)
-        if end is None or not end.was_idle or child.place is not None:
+        is_on_record = child.place is not None and not child.place.is_empty
+        if end is None or not end.was_idle or is_on_record:
             return False
         translation = self.scope.context.translation
         return translation is None or not translation.is_inserted(child.path)
 
     @property
     def is_idle(self) -> bool:
-        """Whether the code waits for neither a call nor a timer."""
-        return self._host is not None and not self._attended and not self.timers.pending()
+        """Whether the code waits for neither a call, a person nor a timer."""
+        is_waiting = self._attended or self.scope.waiting or self.timers.pending()
+        return self._host is not None and not is_waiting
 
     def _recorded_end(self, child: Scope) -> End | None:
         end = None if self.scope.loose else end_of(child.place)
