@@ -72,6 +72,39 @@ def scrub(text: str) -> str:
     return text
 
 
+class Scrubber:
+    """Scrubs text that comes in pieces, by keeping back an end that a secret may go on from."""
+
+    def __init__(self) -> None:
+        self._kept = ""
+
+    def feed(self, piece: str) -> str:
+        """The text that is safe to pass on now."""
+        text = self._kept + piece
+        cut = len(text)
+        # Keeping back the start of one secret may cut through another, which then waits too.
+        while (start := _start_of_secret_across(text, cut)) < cut:
+            cut = start
+        self._kept = text[cut:]
+        return scrub(text[:cut])
+
+    def rest(self) -> str:
+        """What was kept back, once no more will come."""
+        return scrub(self._kept)
+
+
+def _start_of_secret_across(text: str, cut: int) -> int:
+    """Where the first secret begins that does or may yet reach past `cut`; else `cut`."""
+    first = cut
+    for value in _hidden:
+        at = text.find(value[0], max(0, cut - len(value) + 1), first)
+        while at >= 0 and not value.startswith(text[at : at + len(value)]):
+            at = text.find(value[0], at + 1, first)
+        if at >= 0:
+            first = at
+    return first
+
+
 def scrub_bytes(data: bytes) -> bytes:
     for value in _hidden:
         data = data.replace(os.fsencode(value), MASK.encode())

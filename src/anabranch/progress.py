@@ -120,6 +120,8 @@ class Progress:
                     above = above.parent
             case "tool_call":
                 node.doing = f"{event.name} {event.text[:200]}"
+            case "progress":
+                node.doing = f"{event.name} {event.text[:200]}"
             case "tool_result":
                 news = f"{event.name} failed: {event.error}" if event.error else node.doing
                 news = news if news.startswith(event.name) else event.name

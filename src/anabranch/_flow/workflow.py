@@ -27,6 +27,7 @@ from anabranch._flow.tools.delegate import WorkflowTool
 from anabranch._flow.tools.toolset import Toolset
 from anabranch._run import faults
 from anabranch._run.calls import call_in_scope, operation
+from anabranch._run.messages import announce_messages
 from anabranch._run.order import title_of
 from anabranch._run.scope import Scope, current
 from anabranch._run.upgrade.alignment import LAYER, Sketch
@@ -86,6 +87,7 @@ class Workflow(Generic[T_co]):
         move_in(self, scope)
         scope.branch = session.branch
         scope.unfold()
+        announce_messages(scope, session)
         scope.emit("agent_start")
         try:
             result = await self._flow_forward(scope, session, *args, **kwargs)
@@ -100,6 +102,7 @@ class Workflow(Generic[T_co]):
             scope.emit("agent_end", error=faults.describe(error))
             shorten(error)
             raise
+        announce_messages(scope, result)
         scope.emit("agent_end")
         return result
 

@@ -6,10 +6,12 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from anabranch._bridge import in_thread
 from anabranch._run.context import Context
+from anabranch._run.messages import announce_messages
 from anabranch._run.scope import Body, Scope, Wrapper, actor, around, current
 from anabranch._run.turns import Turns
 from anabranch._run.upgrade.alignment import Sketch
@@ -52,6 +54,8 @@ def operation(
     for wrapper in reversed(around.get()):
         body = _wrapped(wrapper, body)
     if parent is not None:
+        if session is not None and parent.context.announcer.listeners:
+            body = partial(_after_messages, parent, session, body)
         # Reserved here, not when awaited: gather() may start its children in any order.
         return parent.child(name, sketch).enter(body)
     # A plain thread inherits no context, so only its Session shows where it came from.
@@ -59,6 +63,11 @@ def operation(
     if owner is not None and owner.live:
         raise UsageError(_UNSCOPED)
     return _bare(name, body)
+
+
+def _after_messages(caller: Scope, session: Session, body: Body[T], scope: Scope) -> Awaitable[T]:
+    announce_messages(caller, session)
+    return body(scope)
 
 
 def _wrapped(wrapper: Wrapper, body: Body[T]) -> Body[T]:

@@ -48,6 +48,8 @@ class Context:
     def __init__(self, id: str = "", announcer: Announcer | None = None) -> None:
         self.id = id
         self.announcer = announcer or Announcer()
+        self.announced: set[str] = set()
+        """The nodes that were searched for messages. See `messages.py`."""
         self.liveness = Liveness()
 
         self.journal: Journal | None = None
@@ -100,6 +102,13 @@ class Context:
     @property
     def replaying(self) -> bool:
         return self.journal is not None and self.writer is None
+
+    @property
+    def is_retracing(self) -> bool:
+        """Whether an earlier execution got further than this one has so far."""
+        if self.journal is None:
+            return False
+        return self.replaying or bool(self.journal.places.unread)
 
     @property
     def fatal(self) -> BaseException | None:

@@ -25,7 +25,15 @@ EventType: TypeAlias = Literal[
     "tool_result",
     "decision",
     "pause",
+    "message",
+    "progress",
 ]
+
+OF_A_CALL = frozenset(
+    {"request", "text", "reasoning", "retry", "usage"}
+    | {"tool_call", "tool_result", "progress", "pause"}
+)
+"""The types of event that belong to one call of a model or a tool."""
 
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -38,11 +46,13 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
         agent: The dotted name of the agent or workflow.
         branch: The branch that it works on.
         scope: Its place in the run. The scopes of its children start with this one.
-        name: The tool, the model, the option chosen, or the run's final status.
+        name: The tool, the model, the option chosen, an author, or the run's final status.
         text: A piece of a reply, a tool's arguments or result, a reason, or a question.
         error: Why it failed, on an event that ends something.
         usage: What a model call spent; on `run_end`, what the run did.
         replayed: Whether this came from a record, and so cost nothing.
+        internal: Whether it is work behind the scenes, which is not meant for the end user.
+        call: The id of the model or tool call that it belongs to, if any.
     """
 
     type: EventType
@@ -56,6 +66,8 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str = ""
     usage: Usage | None = None
     replayed: bool = False
+    internal: bool = False
+    call: str = ""
 
     def to_json(self) -> str:
         """The event as one line of JSON."""

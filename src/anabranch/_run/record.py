@@ -17,6 +17,8 @@ from anabranch.stores._protocol import Row
 
 FORMAT = 2
 
+SHORT_ID = 12
+"""How many characters of a key users know a call by."""
 NO_FILES = b"-"
 """The `files` of a tool call that never asked for its workspace."""
 

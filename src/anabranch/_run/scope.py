@@ -13,6 +13,7 @@ import asyncio
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -20,10 +21,10 @@ from anabranch._bridge import inside_workflow, running_loop, stop
 from anabranch._objects import canonical
 from anabranch._run import divergence, retry
 from anabranch._run.context import Context
-from anabranch._run.events import EventType
+from anabranch._run.events import OF_A_CALL, EventType
 from anabranch._run.journal.paths import child_path
 from anabranch._run.journal.places import Place
-from anabranch._run.record import row_of
+from anabranch._run.record import SHORT_ID, row_of
 from anabranch._run.retry import Culprit, Setback, Source
 from anabranch._run.states import ScopeState
 from anabranch._run.upgrade.alignment import FIXED, Manner, Sketch
@@ -98,6 +99,7 @@ class Scope:
         "agent",
         "attendant",
         "branch",
+        "call",
         "calls",
         "context",
         "counts",
@@ -106,6 +108,7 @@ class Scope:
         "fans_out",
         "handed_up",
         "in_cleanup",
+        "internal",
         "loose",
         "names",
         "owner",
@@ -120,6 +123,7 @@ class Scope:
         "unfolded",
         "unwinder",
         "waiting",
+        "withhold",
     )
 
     def __init__(
@@ -147,6 +151,13 @@ class Scope:
         self.dispatcher: Dispatcher | None = parent.dispatcher if parent else None
         """None where all work must stay in this process, as in a race, which must stop it."""
 
+        self.internal: bool = parent is not None and (parent.internal or parent.loose)
+        """Whether what happens here is not meant for the end user."""
+        self.call = ""
+        """The key of the latest model or tool call that was made here."""
+        self.withhold: Callable[[EventType, dict[str, Any]], bool] | None = None
+        """Is offered each event, and says whether it took it. See `_flow/agent/draft.py`."""
+
         self.owner: object = None
         """The task or thread that may make calls from here."""
         self.attendant: Attendant | None = None
@@ -171,8 +182,22 @@ class Scope:
 
     def emit(self, type: EventType, **fields: Any) -> None:
         announcer = self.context.announcer
-        if announcer.listeners:
-            announcer.emit(type, self.context.id, self.agent, self.branch, self.path, **fields)
+        if not announcer.listeners or (self.withhold and self.withhold(type, fields)):
+            return
+        if type in OF_A_CALL:
+            fields["call"] = self.call[:SHORT_ID]
+        fields["internal"] = self.internal and type != "pause"  # a person must hear of a pause
+        announcer.emit(type, self.context.id, self.agent, self.branch, self.path, **fields)
+
+    @contextmanager
+    def backstage(self) -> Iterator[None]:
+        """Marks the events of this block, and of the calls that it makes, as internal."""
+        before = self.internal
+        self.internal = True
+        try:
+            yield
+        finally:
+            self.internal = before
 
     def count(self, what: tuple[object, ...]) -> int:
         """How often this was counted here before."""

@@ -11,7 +11,7 @@ from anabranch._objects import canonical
 from anabranch._run import record
 from anabranch._run.journal import paths
 from anabranch._run.journal.trails import Entry, read_entries
-from anabranch._run.record import State
+from anabranch._run.record import SHORT_ID, State
 from anabranch._run.states import Stage
 from anabranch._run.verdicts import Verdict, checks, given_in
 from anabranch._session.decoding import load_graph
@@ -116,7 +116,7 @@ class StoredRun:
 
 def short_id(entry: Entry) -> str:
     """What users know a call or a pending item by."""
-    return entry.key[:12]
+    return entry.key[:SHORT_ID]
 
 
 def status_of(row: RunRow) -> Status:

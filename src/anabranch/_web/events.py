@@ -40,7 +40,12 @@ async def _frame_of(update: Update) -> str:
     if isinstance(update, SettledItem):
         word = {"id": update.id, "action": update.action, "by": update.by}
         return _frame("settled", word, update.place)
-    return _frame(update.type, {"agent": update.agent, "scope": update.scope, "text": update.text})
+    piece: dict[str, object] = {"agent": update.agent, "scope": update.scope, "text": update.text}
+    if update.name:
+        piece["name"] = update.name
+    if update.internal:
+        piece["internal"] = True
+    return _frame(update.type, piece)
 
 
 def _call(call: FinishedCall) -> dict[str, object]:

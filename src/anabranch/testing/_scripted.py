@@ -11,7 +11,7 @@ from typing import Any
 from anabranch._session.message import ToolCall
 from anabranch._session.usage import Usage
 from anabranch._session.values import dump
-from anabranch.errors import ModelError
+from anabranch.errors import ModelError, UsageError
 from anabranch.models._model import Model
 from anabranch.models._protocol import Emit, Reply, Request
 
@@ -28,17 +28,38 @@ class ScriptedModel(Model):
     other value, which is sent as JSON. A function, plain or async, takes the `Request` and returns
     a reply; given last, it answers every later request. A token is counted as four characters.
 
+    Args:
+        *replies: The script.
+        name: Tells it from other scripted models.
+        piece: Streams each reply's text in pieces of this many characters; else whole.
+
     Attributes:
         requests: Every request that it was sent.
     """
 
-    def __init__(self, *replies: object | Callable[[Request], object], name: str = "") -> None:
+    def __init__(
+        self,
+        *replies: object | Callable[[Request], object],
+        name: str = "",
+        piece: int | None = None,
+    ) -> None:
+        if piece is not None and not (isinstance(piece, int) and piece > 0):
+            raise UsageError(f"piece is a number of characters above zero, not {piece!r}.")
         super().__init__(f"scripted:{name}" if name else "scripted")
         self._replies = replies
+        self._piece = piece
         self.requests: list[Request] = []
 
     async def complete(self, request: Request, emit: Emit | None = None) -> Reply:
         """The next reply of the script."""
+        reply = await self._next_reply(request)
+        if emit is not None and self._piece is not None:
+            for at in range(0, len(reply.text), self._piece):
+                emit("text", reply.text[at : at + self._piece])
+                await asyncio.sleep(0)
+        return reply
+
+    async def _next_reply(self, request: Request) -> Reply:
         number = len(self.requests)
         self.requests.append(request)
         reply = _turn(self._replies, number)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from anabranch._flow.agent.draft import Draft
 from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.speaker import Speaker
 from anabranch._flow.agent.view import View
@@ -42,13 +43,10 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
     )
     rejections = 0
     for _ in range(role.max_steps):
-        session = await speaker.answer(session)
+        session, objection = await _checked_turn(role, scope, speaker, session)
         if _has_open_calls(session):
             session = await tools.run(scope, session, name)
             continue
-        if role.output is not None:
-            session = with_decoder(session, role.output.load)
-        objection = await _objection(role, scope, session)
         if objection is None:
             return session
         rejections += 1
@@ -60,6 +58,24 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
         "or carry on from this error's `session`.",
         session=session,
     )
+
+
+async def _checked_turn(
+    role: Role, scope: Scope, speaker: Speaker, session: Session
+) -> tuple[Session[Any], str | None]:
+    """The Session with the model's next turn, and the objection to it, if there is one."""
+    with Draft(scope, is_held=role.validate is not None) as draft:
+        session = await speaker.answer(session)
+        objection = None
+        if not _has_open_calls(session):
+            if role.output is not None:
+                session = with_decoder(session, role.output.load)
+            objection = await _objection(role, scope, session)
+        if objection is None:
+            draft.accept()
+        else:
+            draft.reject(objection, replayed=scope.context.is_retracing)
+    return session, objection
 
 
 def _has_open_calls(session: Session) -> bool:
@@ -83,7 +99,8 @@ async def _objection(role: Role, scope: Scope, answered: Session) -> str | None:
         if role.validate is None:
             return None
         given = (output, answered) if _takes_the_session(role.validate) else (output,)
-        judgement = await call_in_scope(scope, role.validate, *given)
+        with scope.backstage():
+            judgement = await call_in_scope(scope, role.validate, *given)
     except ValueError as error:
         if isinstance(error, Error) and not isinstance(error, Invalid):
             raise

@@ -7,7 +7,7 @@ from typing import Any
 from anabranch._objects import canonical
 from anabranch._run import budget, faults
 from anabranch._run.scope import Scope
-from anabranch._secrets import scrub
+from anabranch._secrets import Scrubber, scrub
 from anabranch.errors import Error
 from anabranch.models._model import Model
 from anabranch.models._protocol import Reply, Request
@@ -33,6 +33,7 @@ async def reply_to(scope: Scope, model: Model, request: Request) -> Reply:
         context.in_flight -= 1
     if reply.text and not pieces.has_text and context.announcer.listeners:
         pieces.emit("text", reply.text)
+    pieces.finish()
     return reply
 
 
@@ -42,8 +43,27 @@ class _Pieces:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.has_text = False
+        self._scrubbers: dict[Any, Scrubber] = {}
 
     def emit(self, kind: Any, text: str) -> None:
         if kind in ("text", "retry"):  # a retry voids the pieces so far
             self.has_text = kind == "text"
-        self._scope.emit(kind, text=scrub(canonical(text)))
+        if kind == "retry":
+            self._scrubbers.clear()
+            self._scope.emit(kind, text=scrub(canonical(text)))
+            return
+        if kind == "text" and text:
+            self._flush("reasoning")
+        safe = self._scrubbers.setdefault(kind, Scrubber()).feed(canonical(text))
+        if safe or not text:
+            self._scope.emit(kind, text=safe)
+
+    def finish(self) -> None:
+        """Emits what was kept back because a secret might have begun there."""
+        self._flush("reasoning")
+        self._flush("text")
+
+    def _flush(self, kind: Any) -> None:
+        scrubber = self._scrubbers.pop(kind, None)
+        if scrubber is not None and (rest := scrubber.rest()):
+            self._scope.emit(kind, text=rest)

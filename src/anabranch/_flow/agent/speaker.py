@@ -146,6 +146,7 @@ class Speaker:
             variant=b"" if self._own_model else fingerprint(model_identity(self._model))[:6],
         )
         self._latest = effect, scope.calls
+        scope.call = effect.key
         try:
             outcome = await effect.perform(partial(self._live, prompt))
         except Error as error:

@@ -69,7 +69,8 @@ class Compressor(Workflow):
             return session
         old = [rendering.attributed(c, c.text, block) for c, _, block in entries[start:end]]
         name = canonical(name_of(self, scope))
-        drafts = await self._summarise(scope, session, "\n".join(old), name)
+        with scope.backstage():
+            drafts = await self._summarise(scope, session, "\n".join(old), name)
         summary = ChunkData("summary", name, drafts[-1].text)
         # The drafts are parents too, so that what they spent counts in the Session's usage.
         return apply(

@@ -140,11 +140,13 @@ class Selector(Workflow[T_co]):
             aside = apply(session, Step("aside", (turn([question], "user"),)))
         judge = Role(instructions, self._model, output=pick, view=self._view)
         name = canonical(name_of(self, scope))
-        value, reason = (await converse(judge, scope, aside, f"{name}:selector")).output
+        with scope.backstage():
+            value, reason = (await converse(judge, scope, aside, f"{name}:selector")).output
         note = {"selector": name, **about, "choice": value, "reason": reason}
         await _record_decision(scope, session, note)
         shown = value if isinstance(value, str) else json.dumps(value)
-        scope.emit("decision", name=shown, text=reason)
+        with scope.backstage():
+            scope.emit("decision", name=shown, text=reason)
         return note
 
     async def _choose(self, session: Session, may_stop: bool, scope: Scope) -> Choice[T_co] | None:

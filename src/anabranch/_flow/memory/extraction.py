@@ -129,7 +129,10 @@ class Extractor:
     async def _ask(self, instructions: str, output: type, text: str) -> Any:
         role = Role(instructions, self._model, output=Output(output))
         try:
-            answered = await converse(role, self._scope, delegated(self._session, text), "memory")
+            with self._scope.backstage():
+                answered = await converse(
+                    role, self._scope, delegated(self._session, text), "memory"
+                )
         except Error as error:
             error.session = self._session  # which has the answer that was to be committed
             raise

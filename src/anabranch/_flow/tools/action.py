@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from anabranch._objects import Blob
+from anabranch._objects import Blob, canonical
 from anabranch._run.effect import Effect
 from anabranch._run.record import fingerprint
+from anabranch._secrets import scrub
 from anabranch._session.attachment import File
 from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session, local_of, node_of
@@ -80,6 +81,11 @@ class Attempt:
         if context.journal is None:
             return os.urandom(16).hex()
         return fingerprint(context.id, self._effect.idempotency_seed).hex()
+
+    def report(self, progress: str) -> None:
+        if not self.scope.has_ended:
+            text = scrub(canonical(progress))
+            self.scope.emit("progress", name=self._effect.record.name, text=text)
 
     def timed(self) -> asyncio.Timeout:
         self._clock = asyncio.timeout(self._timeout)

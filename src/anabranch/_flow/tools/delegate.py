@@ -15,6 +15,7 @@ from anabranch._flow.naming import Flow, name_of
 from anabranch._flow.tools.result import BEYOND_THE_MODEL
 from anabranch._flow.tools.toolset import Responder, Toolset, ToolUse
 from anabranch._run import faults
+from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
 from anabranch._session.chunk import turn
 from anabranch._session.graph import MAIN
@@ -58,11 +59,13 @@ class _Delegate(Responder):
         task = json.loads(valid_arguments(use.arguments)).get("task")
         if not isinstance(task, str):
             return apply(session, use.result("Invalid arguments: task: give text.", failed=True))
+        scope.call = fingerprint(scope.path).hex()  # it has no record, and so no key
         scope.emit("tool_call", name=use.tool, text=use.arguments)
         outer = "" if session.branch == MAIN else f"{session.branch}/"
         given = delegated(session, task, f"{outer}{use.tool}[{use.index}]")
         try:
-            done = await self._flow.acall(given)
+            with scope.backstage():
+                done = await self._flow.acall(given)
         except (*BEYOND_THE_MODEL, ModelError):
             raise
         except Exception as error:

@@ -105,6 +105,7 @@ class Invocation:
 
     async def run(self) -> Session[Any]:
         name = self._action.name
+        self._scope.call = self.effect.key
         self._scope.emit("tool_call", name=name, text=self._use.arguments)
         try:
             outcome = await self.effect.perform(self._live)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
 from anabranch import _editions
-from anabranch._bridge import check_may_block, wait
+from anabranch._bridge import check_may_block, running_loop, wait
 from anabranch._flow import identity
 from anabranch._flow.control.step import unrecordable
 from anabranch._flow.tools.action import Action, Attempt
@@ -36,7 +37,7 @@ R = TypeVar("R")
 V = TypeVar("V")
 D_co = TypeVar("D_co", covariant=True, default=object)
 
-_WITHOUT_FILES = frozenset({"deps", "run_id", "idempotency_key"})
+_WITHOUT_FILES = frozenset({"deps", "run_id", "idempotency_key", "progress"})
 
 
 class ToolContext(Generic[D_co]):
@@ -44,6 +45,7 @@ class ToolContext(Generic[D_co]):
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        self._loop = asyncio.get_running_loop()
 
     @property
     def workspace(self) -> Workspace:
@@ -65,6 +67,16 @@ class ToolContext(Generic[D_co]):
     def idempotency_key(self) -> str:
         """The same each time this one call is tried, and different for every other call."""
         return self._attempt.idempotency_key
+
+    def progress(self, text: str) -> None:
+        """Tells the run's listeners how the call is going. It is not recorded."""
+        if not isinstance(text, str):
+            raise UsageError(f"progress takes text, not {type(text).__name__}.")
+        if running_loop() is self._loop:
+            self._attempt.report(text)
+            return
+        with suppress(RuntimeError):  # a thread may outlive its run's loop
+            self._loop.call_soon_threadsafe(self._attempt.report, text)
 
 
 class _Predicate(Protocol):
