@@ -103,7 +103,7 @@ def test_a_message_before_a_pause_is_replayed_on_a_resume():
 
     assert messages() == [("One.", False)]
     run = ab.load_run("r")
-    run.answer(run.pending[0], "yes")
+    run.answer(run.pending[0].id, "yes")
     assert messages() == [("One.", True), ("Two.", False)]
 
 

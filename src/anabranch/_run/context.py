@@ -108,7 +108,8 @@ class Context:
         """Whether an earlier execution got further than this one has so far."""
         if self.journal is None:
             return False
-        return self.replaying or bool(self.journal.places.unread)
+        is_before_its_pause = self.was_paused and not self.went_live
+        return self.replaying or is_before_its_pause or bool(self.journal.places.unread)
 
     @property
     def fatal(self) -> BaseException | None:
