@@ -11,17 +11,15 @@ from typing import Any, Literal
 from anabranch._audit.report import Report, Spent, abridged, money, short, table
 from anabranch._audit.trace import Trace, failure, spent, wording
 from anabranch._run.journal.trails import Entry
-from anabranch._run.states import VOID, Kind, Stage
+from anabranch._run.states import VOID, Kind, Phase, Stage
 from anabranch._run.stored import status_of
-from anabranch._run.verdicts import Verdict
+from anabranch._run.verdicts import VERBS, Verdict
 from anabranch._session import graph
 from anabranch._session.graph import Node
 from anabranch._session.merge_files import merge_files
 from anabranch._session.usage import NOTHING, Usage
 from anabranch._text import brief, count
 from anabranch.stores._protocol import Status
-
-_VERBS = {"approve": "approved", "reject": "rejected", "answer": "answered"}
 
 
 @dataclass(frozen=True)
@@ -208,8 +206,14 @@ def _step(trace: Trace, node: Node) -> Step | None:
     was_called_by_an_agent = detail.index is not None
     if was_called_by_an_agent:
         return Step("agent", chunk.author, *where, "", tools=(detail.tool,), usage=usage)
-    call = "".join(f"{call.name}({call.arguments})" for call in detail.calls)
+    edited = edited_arguments(node)
+    call = "".join(f"{call.name}({edited or call.arguments})" for call in detail.calls)
     return Step("tool", chunk.author, *where, call, tools=(detail.tool,))
+
+
+def edited_arguments(node: Node) -> str | None:
+    """What a tool really ran with, if a person changed what was asked for."""
+    return node.meta.get("args") if node.step.op == "tool" else None
 
 
 def merged(node: Node) -> str:
@@ -261,8 +265,25 @@ def verdicts(trace: Trace) -> tuple[dict[str, list[Step]], dict[str, list[Step]]
         latest = (trace.latest(entry) or asked).record
         node = trace.place(latest) or trace.input
         steps = acted_on if latest.node else waiting
-        steps[node.id].append(_approval(entry, asked, node))
+        step = _approval(entry, asked, node)
+        if (problem := _objection(trace, asked)) is not None:
+            step = _refused(step, entry.record.value, problem)
+        steps[node.id].append(step)
     return acted_on, waiting
+
+
+def _objection(trace: Trace, asked: Entry) -> str | None:
+    """Why the word on this note did not fit. The note that asks again says so."""
+    attempt, _, round = asked.phase.detail.partition(":")[2].partition(".")
+    next_round = Phase.pending(asked.phase.topic, int(attempt), int(round) + 1)
+    again = trace.by_key.get(asked.key_in(next_round))
+    return None if again is None else (again.record.info or {}).get("problem", "")
+
+
+def _refused(step: Step, word: Verdict, problem: str) -> Step:
+    subject = step.text.partition(" ")[2]
+    what = f"the answer {word['value']} to" if "value" in word else "the change to"
+    return replace(step, text=f"was refused {what} {subject}", reason=problem)
 
 
 def _approval(settled: Entry, asked: Entry, node: Node) -> Step:
@@ -276,7 +297,7 @@ def _approval(settled: Entry, asked: Entry, node: Node) -> Step:
         by=word["by"] or "a person",
         branch=node.branch,
         node=node.id,
-        text=f"{_VERBS[word['action']]} {subject}",
+        text=f"{VERBS[word['action']]} {subject}",
         reason=_reason(word),
         tools=(tool,) if tool else (),
     )

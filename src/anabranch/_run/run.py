@@ -11,9 +11,10 @@ from typing import Any, Generic, get_args
 
 from anabranch._bridge import in_thread
 from anabranch._run import faults
-from anabranch._run.journal.trails import Entry
-from anabranch._run.states import Topic
+from anabranch._run.journal.trails import Entry, read_entries
+from anabranch._run.states import Stage, Topic
 from anabranch._run.stored import StoredRun, StoreSpec, load_session, short_id, status_of
+from anabranch._run.verdicts import VERBS
 from anabranch._session.session import Session, T_co, node_of, require_session, with_decoder
 from anabranch._session.usage import Usage
 from anabranch._session.values import decoder, dump
@@ -159,38 +160,22 @@ class Run(Generic[T_co]):
         self, id: str, *, args: Mapping[str, object] | None = None, by: str | None = None
     ) -> None:
         """Lets a call run, or run again. `args` replace those of the same name."""
-        entry = self._find(id, "approve")
+        entry = _find(self._stored, id, "approve")
         verdict = {"action": "approve"}
         if args is not None:
-            item = pending_of(entry, self._stored.store)
-            if item.kind != "approval" or not isinstance(args, Mapping):
-                raise UsageError(
-                    "args is a mapping, and only a call that has not run can be changed."
-                )
-            verdict["args"] = dump({**(item.args or {}), **args})
+            asked = _changeable(self._stored, entry, args)
+            verdict["args"] = dump({**asked, **args})
         self._stored.settle(entry, verdict, by)
 
     def reject(self, id: str, reason: str = "", *, by: str | None = None) -> None:
         """Refuses a call. The agent gets the reason as the tool's error."""
         verdict = {"action": "reject", "reason": json.loads(dump(str(reason)))}
-        self._stored.settle(self._find(id, "reject"), verdict, by)
+        self._stored.settle(_find(self._stored, id, "reject"), verdict, by)
 
     def answer(self, id: str, value: object, *, by: str | None = None) -> None:
         """Answers a question, or supplies the result of a call whose outcome is unknown."""
         verdict = {"action": "answer", "value": dump(value)}
-        self._stored.settle(self._find(id, "answer"), verdict, by)
-
-    def _find(self, id: str, action: str) -> Entry:
-        found = self._stored.refresh().waiting(str(id))
-        entry = next((entry for entry in found if short_id(entry) == id), None)
-        if entry is None:
-            ids = ", ".join(item.id for item in self.pending)
-            waiting = f"It waits for: {ids}." if ids else "It waits for nothing."
-            raise NotFound(f"Run {self.id} has no pending item {id!r}. {waiting}")
-        kind = entry.phase.topic
-        if action not in _ACTIONS[kind]:
-            raise UsageError(f"{id} is of kind {kind}: {' or '.join(_ACTIONS[kind])} it.")
-        return entry
+        self._stored.settle(_find(self._stored, id, "answer"), verdict, by)
 
     def cancel(self) -> None:
         """Ends the run for good. Whichever process is running it stops within a moment."""
@@ -223,6 +208,46 @@ class Run(Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"<Run {self.id!r} of {self.flow!r}: {self.status}, {self.usage}>"
+
+
+def _find(stored: StoredRun, id: str, action: str) -> Entry:
+    found = stored.refresh().waiting(str(id))
+    entry = next((entry for entry in found if short_id(entry) == id), None)
+    if entry is None:
+        outcome = outcome_of(stored, id)
+        settled = f" It was already {outcome}." if outcome else ""
+        ids = ", ".join(map(short_id, stored.waiting()))
+        waiting = f"It waits for: {ids}." if ids else "It waits for nothing."
+        raise NotFound(f"Run {stored.id} has no pending item {id!r}.{settled} {waiting}")
+    kind = entry.phase.topic
+    if action not in _ACTIONS[kind]:
+        raise UsageError(f"{id} is of kind {kind}: {' or '.join(_ACTIONS[kind])} it.")
+    return entry
+
+
+def _changeable(stored: StoredRun, entry: Entry, args: object) -> dict[str, object]:
+    """The arguments that a call asks for. Raises unless `args` can take their place."""
+    item = pending_of(entry, stored.store)
+    if item.kind != "approval" or not isinstance(args, Mapping):
+        raise UsageError("args is a mapping, and only a call that has not run can be changed.")
+    return item.args or {}
+
+
+def approve_exactly(stored: StoredRun, id: str, args: object, by: str | None) -> None:
+    """Lets a call run with these arguments and no others, as an editor shows them."""
+    entry = _find(stored, id, "approve")
+    _changeable(stored, entry, args)
+    stored.settle(entry, {"action": "approve", "args": dump(args)}, by)
+
+
+def outcome_of(stored: StoredRun, id: str) -> str | None:
+    """How a pending item was settled, such as "approved by ada"."""
+    for entry in read_entries(stored.store, stored.id):
+        is_settlement = entry.phase.stage is Stage.SETTLED
+        if is_settlement and entry.key_in(entry.phase.at(Stage.PENDING))[:12] == id:
+            word = entry.record.value
+            return f"{VERBS[word['action']]} by {word['by'] or 'a person'}"
+    return None
 
 
 def stored_of(run: Run[Any]) -> StoredRun:

@@ -9,6 +9,8 @@ Verdict: TypeAlias = dict[str, Any]
 """`action` (approve, reject or answer) and `by`, then `args` or `value` as JSON, or `reason`."""
 Check: TypeAlias = Callable[[str], object]
 
+VERBS = {"approve": "approved", "reject": "rejected", "answer": "answered"}
+
 checks: dict[str, Check] = {}
 """Validators of what is pending in this process, so that a bad answer is refused at once."""
 _MAX_CHECKS = 1000

@@ -212,6 +212,7 @@ def _maker(node: Node) -> tuple[str, str | None, str | None]:
     detail = chunk.detail
     calls = detail.calls if detail.index is None else _latest_calls(node)[detail.index :]
     arguments = calls[0].arguments if calls else None
+    arguments = node.meta.get("args", arguments)  # as a person changed them
     return chunk.author, detail.tool or None, arguments
 
 

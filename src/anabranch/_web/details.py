@@ -37,6 +37,8 @@ class Turn:
     failed: bool
     reasoning: str | None
     files: list[str]
+    edited: bool
+    """Whether it is the result of a call whose arguments a person changed to those in `calls`."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,10 @@ class Changes:
 def _turn(trace: Trace, entry: graph.PlacedChunk) -> Turn:
     chunk = entry.chunk
     detail = chunk.detail
+    calls = [ToolCall("", call.name, call.arguments) for call in detail.calls]
+    edited = why.edited_arguments(trace.sessions[entry.node])
+    if edited is not None:
+        calls = [ToolCall("", detail.tool, edited)]
     return Turn(
         trace.final(entry.node),
         entry.block,
@@ -90,10 +96,11 @@ def _turn(trace: Trace, entry: graph.PlacedChunk) -> Turn:
         chunk.author,
         chunk.text,
         detail.tool,
-        [ToolCall("", call.name, call.arguments) for call in detail.calls],
+        calls,
         detail.failed,
         detail.reasoning.text if detail.reasoning else None,
         [file.name for file in chunk.files],
+        edited is not None,
     )
 
 
@@ -123,7 +130,8 @@ def detail(trace: Trace, node: Node) -> Detail:
 def _own_turns(trace: Trace, node: Node) -> list[Turn]:
     """What it adds. A tool's result also shows its call, which an earlier turn holds."""
     turns = [_turn(trace, graph.PlacedChunk(chunk, node.id)) for chunk in node.step.chunks[-_PAGE:]]
-    if node.step.op == "tool" and (index := node.step.chunks[0].detail.index) is not None:
+    lacks_its_call = node.step.op == "tool" and not turns[0].calls
+    if lacks_its_call and (index := node.step.chunks[0].detail.index) is not None:
         asking = node
         while asking.step.op == "tool":
             asking = asking.parents[0]

@@ -15,6 +15,7 @@ from anabranch._run.run import pending_of
 from anabranch._run.states import Topic
 from anabranch._run.stored import StoredRun
 from anabranch._run.summary import Outline, outline_of, summary_of
+from anabranch._session.session import node_of
 from anabranch._session.step import Encoded, read_steps
 from anabranch._text import brief
 from anabranch.errors import StoreError
@@ -58,6 +59,14 @@ class Waiting:
     question: str | None
     schema: dict[str, Any] | None
     node: str
+    branch: str
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What became of a pending item, such as "approved by ada". None if nobody settled it."""
+
+    outcome: str | None
 
 
 @dataclass(frozen=True)
@@ -130,12 +139,13 @@ def head(trace: Trace, run: StoredRun) -> Head:
         version=f"{row.status} {row.updated} {len(trace.entries)} {len(summary.waiting)}",
         error=summary.error,
         pending=[_waiting(trace, note) for note in summary.waiting],
-        resume=shlex.join(["anabranch", "resume", run.id]),
+        resume=shlex.join(["anabranch", "resume", run.id, "--store", trace.store.url]),
     )
 
 
 def _waiting(trace: Trace, note: Entry) -> Waiting:
     item = pending_of(note, trace.store)
+    known = trace.sessions.get(note.record.input or "")
     return Waiting(
         id=item.id,
         kind=item.kind,
@@ -145,4 +155,5 @@ def _waiting(trace: Trace, note: Entry) -> Waiting:
         question=item.question,
         schema=item.schema,
         node=trace.final(note.record.input or ""),
+        branch=(known or node_of(item.session)).branch,
     )

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from anabranch._audit import blame, calls, evidence, lineage, why
 from anabranch._audit.trace import Trace
-from anabranch._run.run import load_run
+from anabranch._run.run import approve_exactly, load_run, outcome_of, stored_of
 from anabranch._run.stored import StoredRun
 from anabranch._session.graph import Node
 from anabranch._web import details, listing
@@ -48,7 +48,7 @@ class Traces:
 
 
 class Settlement(BaseModel):
-    """A person's word on a pending item. `json_text` holds changed arguments, or the answer."""
+    """A person's word on a pending item. `json_text` holds all the arguments, or the answer."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -90,14 +90,20 @@ def router(store: Store) -> APIRouter:
     def settle(word: Settlement) -> None:
         run = load_run(word.run, store=store)
         given = None if word.json_text is None else _parsed(word.json_text)
-        if word.action == "approve":
-            run.approve(word.id, args=given, by=word.by)
+        if word.action == "approve" and word.json_text is None:
+            run.approve(word.id, by=word.by)
+        elif word.action == "approve":
+            approve_exactly(stored_of(run), word.id, given, word.by)
         elif word.action == "reject":
             run.reject(word.id, word.reason, by=word.by)
         elif word.json_text is None:
             raise UsageError("An answer needs json_text.")
         else:
             run.answer(word.id, given, by=word.by)
+
+    @routes.get("/settled", response_model=listing.Settled)
+    def get_settled(run: str, id: str = "") -> Response:
+        return reply(listing.Settled(outcome_of(StoredRun.load(run, store), id)))
 
     @routes.get("/lineage", response_model=lineage.Lineage)
     def get_lineage(trace: Opened) -> Response:

@@ -201,8 +201,10 @@ class Invocation:
             return self._action.parse(text)
         # What was shown of bytes, a secret or a connection only stands for it.
         shown = json.loads(self._use.arguments)
-        changed = {k: v for k, v in json.loads(text).items() if k not in shown or shown[k] != v}
-        return self._action.parse({**self._given, **changed})
+        edited = json.loads(text)
+        changed = {k: v for k, v in edited.items() if k not in shown or shown[k] != v}
+        kept = {k: v for k, v in self._given.items() if k in edited or k not in shown}
+        return self._action.parse({**kept, **changed})
 
     # Executing
 

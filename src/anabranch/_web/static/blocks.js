@@ -70,6 +70,7 @@ export function turn({
   tool,
   calls = [],
   failed,
+  edited,
   reasoning,
   files = [],
 }) {
@@ -84,6 +85,7 @@ export function turn({
       node ? h("a", { href: link({ node }) }, title) : title,
       h("span.quiet", about),
       block && branch(block),
+      edited && h("span.chip", "arguments changed by a person"),
     ),
     reasoning && h("details", h("summary", "Reasoning"), text(reasoning)),
     isResult

@@ -1,75 +1,208 @@
 // Settling what a paused run waits for.
+//
+// A click must mean what the person saw. So a card shows exactly what its buttons would send, and
+// no card moves while it may be aimed at: a settled one keeps its room until the pointer leaves.
 
-import { link, send } from "./api.js";
-import { args, badge, text } from "./blocks.js";
+import { get, link, send } from "./api.js";
+import { args, badge, branch, text } from "./blocks.js";
 import { fill, h, notice } from "./dom.js";
 
 const TITLES = { approval: "asks to call", question: "asks", unknown: "may have called" };
+const DONE = {
+  approve: "You approved this.",
+  reject: "You rejected this.",
+  answer: "You answered.",
+};
 
-/** `settled` is called once the server has the person's word. */
-export function pendingCard(run, item, settled) {
-  const { id, kind, agent, tool, question, schema, node } = item;
-  const problem = h("div");
-  const field = (tag, label, ...content) =>
-    h(tag, { placeholder: label, "aria-label": label }, content);
-  const isText = kind === "question" && schema?.type === "string";
-  const reason = field("input", "Reason, if you reject it");
-  const value = field(
-    "textarea",
-    isText ? "Your answer" : kind === "approval" ? "Arguments as JSON" : "The answer as JSON",
-  );
-  if (kind === "approval") value.value = item.args;
-  const first = value.value;
+const field = (tag, label) => h(tag, { placeholder: label, "aria-label": label });
 
-  const act = (label, action, style, fields = () => ({})) => {
-    const onclick = () =>
-      send("settle", {}, { run, id, action, by: "viewer", ...fields() }).then(
-        () => (card.remove(), settled()),
-        (error) => fill(problem, notice(error)),
-      );
-    return h("button", { class: style, onclick }, label);
-  };
-  // An edit that is out of sight must not be sent: the person approves what is on screen.
-  const editor = h(
-    "details",
-    h("summary", kind === "approval" ? "Change the arguments" : "Supply its result"),
-    value,
-  );
-  const edited = () =>
-    kind === "approval" && editor.open && value.value !== first ? { json_text: value.value } : {};
-  const answer = () => ({ json_text: isText ? JSON.stringify(value.value) : value.value });
-  const reject = act("Reject", "reject", null, () => ({ reason: reason.value }));
-  if (kind === "unknown") editor.append(act("Use this result", "answer", null, answer));
+/** The names of the arguments that an edit takes away. */
+function leftOut(before, after) {
+  try {
+    const kept = JSON.parse(after);
+    return Object.keys(JSON.parse(before)).filter((name) => !Object.hasOwn(kept, name));
+  } catch {
+    return []; // it is still being typed
+  }
+}
 
-  const card = h(
-    "article.pending",
-    h(
+class Card {
+  /** `open`, `sending`, `settled` here, or `gone` by somebody else's doing. */
+  state = "open";
+  #problem = h("div");
+  #run;
+  #item;
+  #title;
+  #changed;
+
+  /** `changed` is called once the server has taken or refused the person's word. */
+  constructor(run, item, changed) {
+    [this.#run, this.#item, this.#changed] = [run, item, changed];
+    this.#title = h(
       "a.by",
-      { href: link({ node }) },
+      { href: link({ node: item.node }) },
       badge("approval", "decision"),
-      h("b", agent),
-      TITLES[kind],
-      tool && h("code", tool),
-    ),
-    text(question),
-    kind === "question"
-      ? [
-          value,
-          !isText &&
-            h("details", h("summary", "Its schema"), text(JSON.stringify(schema, null, 2), "pre")),
-          h(".actions", act("Answer", "answer", "primary", answer)),
-        ]
-      : [
-          args(item.args),
-          editor,
-          h(
-            ".actions",
-            act(kind === "approval" ? "Approve" : "Run it again", "approve", "primary", edited),
-            reject,
-            reason,
-          ),
-        ],
-    problem,
-  );
-  return card;
+      h("b", item.agent),
+      TITLES[item.kind],
+      item.tool && h("code", item.tool),
+      branch(item.branch),
+    );
+    const forms = {
+      approval: () => this.#approval(),
+      question: () => this.#question(),
+      unknown: () => this.#unknown(),
+    };
+    const form = forms[item.kind]();
+    const content = [this.#title, text(item.question), form, this.#problem];
+    this.element = h("article.pending", { tabindex: "-1" }, content);
+  }
+
+  get isClosed() {
+    return this.state === "settled" || this.state === "gone";
+  }
+
+  /** It stopped waiting, and not by a word from this page. */
+  async lose() {
+    const told = h("p", { role: "alert" }, "This no longer waits.");
+    this.#close("gone", told);
+    const asked = { run: this.#run, id: this.#item.id };
+    const { outcome } = await get("settled", asked).catch(() => ({}));
+    if (outcome) fill(told, `Somebody else was first: it was ${outcome}. Their word stands.`);
+  }
+
+  shrink() {
+    this.element.style.height = "";
+  }
+
+  #close(state, message) {
+    const { element } = this;
+    const hadFocus = element.contains(document.activeElement);
+    this.state = state;
+    element.style.height = `${element.getBoundingClientRect().height}px`;
+    element.className = `receipt ${state}`;
+    fill(element, this.#title, message);
+    if (hadFocus) element.focus({ preventScroll: true });
+  }
+
+  async #send(action, fields) {
+    if (this.state !== "open") return;
+    this.state = "sending";
+    const word = { run: this.#run, id: this.#item.id, action, by: "viewer", ...fields };
+    try {
+      await send("settle", {}, word);
+      this.#close("settled", h("p", { role: "status" }, DONE[action]));
+    } catch (error) {
+      this.state = "open";
+      fill(this.#problem, notice(error));
+    }
+    this.#changed();
+  }
+
+  /** The second half of a double click was aimed at whatever was there before. */
+  #button(selector, label, act) {
+    return h(selector, { onclick: ({ detail: clicks }) => clicks < 2 && act() }, label);
+  }
+
+  #actions(approve) {
+    const reason = field("input", "Reason, if you reject it");
+    const reject = () => this.#send("reject", { reason: reason.value });
+    return h(".actions", approve, this.#button("button", "Reject", reject), reason);
+  }
+
+  #approval() {
+    const { args: asked, schema } = this.#item;
+    const editor = field("textarea", "Arguments as JSON");
+    editor.value = asked;
+    const unchanged = editor.value;
+    const isEdited = () => editor.value !== unchanged;
+    const approve = this.#button("button.primary", "Approve", () =>
+      this.#send("approve", isEdited() ? { json_text: editor.value } : {}),
+    );
+    const omitted = (name) => {
+      const usual = schema?.properties?.[name]?.default;
+      const instead = usual === undefined ? "" : `, so it is ${JSON.stringify(usual)}`;
+      return h("p.quiet", `${name} is left out${instead}.`);
+    };
+    const table = h("div", args(asked));
+    editor.addEventListener("input", () => {
+      fill(table, args(editor.value), leftOut(asked, editor.value).map(omitted));
+      fill(approve, isEdited() ? "Approve as changed" : "Approve");
+    });
+    const folded = h("details", h("summary", "Change the arguments"), editor);
+    return [table, folded, this.#actions(approve)];
+  }
+
+  #question() {
+    const { schema } = this.#item;
+    const isText = schema?.type === "string";
+    const input = field("textarea", isText ? "Your answer" : "The answer as JSON");
+    const answer = () =>
+      this.#send("answer", { json_text: isText ? JSON.stringify(input.value) : input.value });
+    const answerUnlessEmpty = () => {
+      if (input.value.trim()) return answer();
+      const anyway = isText && this.#button("button.more", "Send it empty", answer);
+      fill(this.#problem, notice("The answer is empty."), anyway);
+      input.focus();
+    };
+    input.addEventListener("input", () => fill(this.#problem));
+    const shape = text(JSON.stringify(schema, null, 2), "pre");
+    return [
+      input,
+      !isText && h("details", h("summary", "Its schema"), shape),
+      h(".actions", this.#button("button.primary", "Answer", answerUnlessEmpty)),
+    ];
+  }
+
+  #unknown() {
+    const input = field("textarea", "The answer as JSON");
+    const supply = () => this.#send("answer", { json_text: input.value });
+    const use = this.#button("button", "Use this result", supply);
+    return [
+      args(this.#item.args),
+      h("details", h("summary", "Supply its result"), input, use),
+      this.#actions(this.#button("button.primary", "Run it again", () => this.#send("approve"))),
+    ];
+  }
+}
+
+/** The cards of a run. One stays as it is while its item waits, since somebody may be typing. */
+export class Waiting {
+  #cards = new Map();
+  #run;
+  #changed;
+
+  constructor(run, changed) {
+    [this.#run, this.#changed] = [run, changed];
+    const shrink = () => this.#cards.forEach((card) => card.shrink());
+    this.element = h("div", {
+      onpointerleave: ({ pointerType }) => pointerType === "mouse" && shrink(),
+    });
+  }
+
+  /** `items` are all that wait, and the first `most` of them get a card. */
+  show(items, most) {
+    const waits = new Set(items.map(({ id }) => id));
+    for (const [id, card] of this.#cards) {
+      if (card.state === "open" && !waits.has(id)) card.lose();
+      else if (card.state === "gone" && waits.has(id)) this.#remove(id);
+    }
+    const fresh = items.slice(0, most).filter(({ id }) => !this.#cards.has(id));
+    if ([...this.#cards.values()].every((card) => card.isClosed)) {
+      for (const [id, card] of this.#cards) {
+        const isNews = card.state === "gone" && !fresh.length;
+        if (isNews || waits.has(id)) card.shrink();
+        else this.#remove(id);
+      }
+    }
+    for (const item of fresh) {
+      const card = new Card(this.#run, item, this.#changed);
+      this.#cards.set(item.id, card);
+      this.element.append(card.element);
+    }
+  }
+
+  #remove(id) {
+    this.#cards.get(id).element.remove();
+    this.#cards.delete(id);
+  }
 }

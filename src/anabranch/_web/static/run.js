@@ -7,7 +7,7 @@ import { duration, empty, fill, h, icon, money, notice, number, status, tokens }
 import { connect } from "./fold.js";
 import { Graph } from "./graph.js";
 import { inspect } from "./inspector.js";
-import { pendingCard } from "./pending.js";
+import { Waiting } from "./pending.js";
 import { Timeline } from "./timeline.js";
 
 const PENDING_SHOWN = 20;
@@ -50,8 +50,9 @@ export function runPage(run, bar, main, signal) {
     h("nav.tabs", { "aria-label": "Questions" }),
     h(".body", { tabindex: "0" }),
   ];
-  const [trouble, state, waiting] = [h("div"), h("div"), h("div")];
-  const panel = h("aside", h(".alerts", trouble, state, waiting), tabs, body);
+  const [trouble, state, waiting] = [h("div"), h("div"), new Waiting(run, refresh)];
+  // The cards come first, so that no notice can push another button under the pointer.
+  const panel = h("aside", h(".alerts", waiting.element, trouble, state), tabs, body);
   const close = ({ key, target }) =>
     key === "Escape" && !target.matches("input, textarea") && (location.hash = link({}));
   fill(
@@ -60,7 +61,8 @@ export function runPage(run, bar, main, signal) {
   );
 
   let [version, byId, view, turns, shown] = [null, null, "step", 0, ""];
-  const [answers, cards] = [new Map(), new Map()];
+  let refreshes = 0;
+  const answers = new Map();
 
   function ask(route, values = {}) {
     if (Object.keys(values).length) return get(route, { run, ...values });
@@ -118,16 +120,6 @@ export function runPage(run, bar, main, signal) {
       stopped && h("p.resume", "To go on: ", h("code", resume)),
       left > 0 && h("p.resume", `${number(left)} more wait behind these.`),
     );
-    // A card stays as it is while its item waits, since somebody may be typing in it.
-    const items = pending.slice(0, PENDING_SHOWN);
-    for (const [id, card] of cards) {
-      if (items.some((item) => item.id === id)) continue;
-      card.remove();
-      cards.delete(id);
-    }
-    for (const item of items.filter(({ id }) => !cards.has(id))) {
-      cards.set(item.id, waiting.appendChild(pendingCard(run, item, refresh)));
-    }
   }
 
   async function load(head) {
@@ -158,8 +150,11 @@ export function runPage(run, bar, main, signal) {
 
   async function refresh() {
     const began = performance.now();
+    const mine = ++refreshes;
     try {
       const head = await get("head", { run });
+      if (mine !== refreshes) return 600; // a later answer may have overtaken it
+      waiting.show(head.pending, PENDING_SHOWN);
       if (head.version !== version) await load(head);
       version = head.version;
       fill(trouble);
