@@ -1,6 +1,6 @@
 """A coding agent whose commands wait for your word: python examples/approve.py FOLDER TASK
 
-It needs a capable model: set ANABRANCH_MODEL, for instance to anthropic:claude-sonnet-4-5.
+It needs a capable model: set ANABRANCH_MODEL, for instance to anthropic:claude-sonnet-5-5.
 Stop it at any question, and `anabranch resume ID` carries on later.
 """
 

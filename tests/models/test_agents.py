@@ -75,6 +75,7 @@ class Chaos:
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.filterwarnings("ignore:.*empty reply twice")
 async def test_every_request_from_any_session_is_valid_for_its_provider(provider, seed):
     chaos, sessions = Chaos(provider, seed), [ab.Session("Start.")]
     for _ in range(40):

@@ -68,6 +68,73 @@ async def test_the_servers_hint_sets_the_wait(provider, waits, reply, seconds):
     assert len(waits) == 1 and seconds <= waits[0] <= seconds * 1.1 + 0.001
 
 
+def limited(message):
+    return {"type": "error", "error": {"code": "rate_limit_exceeded", "message": message}}
+
+
+FAILED = {"type": "response.failed", "response": {"error": None}}
+TOO_MANY = {"type": "error", "error": {"type": "too_many_requests", "message": "Slow down."}}
+
+
+@pytest.mark.parametrize(
+    ("reply", "seconds"),
+    [
+        (Raw(sse(limited("Please try again in 40s. Visit our site."))), 40),
+        (Raw(sse(limited("Please try again in 1m3.5s."))), 63.5),
+        (Raw(sse(limited("Please try again in 250ms."))), 0.25),
+        (Raw(sse(limited("Please retry after 20 seconds."))), 20),
+        (Raw(sse(FAILED, TOO_MANY), headers={"retry-after": "7"}), 7),
+    ],
+)
+async def test_a_rate_limit_inside_a_200_is_honoured(provider, waits, reply, seconds):
+    provider.script = [reply, reply]
+    with pytest.raises(ModelError) as caught:
+        await provider.model("responses", retries=1).complete(asking())
+    assert caught.value.status == 429 and seconds <= waits[0] <= seconds * 1.1
+
+
+async def test_a_primary_that_is_down_is_skipped_until_it_is_back(provider, monkeypatch):
+    async def asked():
+        provider.requests.clear()
+        model = provider.model(fallbacks=[provider.model("gemini", retries=0)], retries=2)
+        assert (await model.complete(asking())).text == "Fine."
+        return [request.api for request in provider.requests]
+
+    now, down = [1000], {"chat"}
+    monkeypatch.setattr("anabranch.models._caller.monotonic", lambda: now[0])
+    provider.answer = lambda request: failure(503) if request.api in down else Say("Fine.")
+    assert await asked() == ["chat"] * 3 + ["gemini"]
+    assert await asked() == ["gemini"]
+    now[0] += 31
+    assert await asked() == ["chat", "gemini"]
+    assert await asked() == ["gemini"]
+    down = {"gemini"}
+    assert await asked() == ["gemini", "chat"]
+    assert await asked() == ["chat"]
+
+
+@pytest.mark.parametrize(
+    ("api", "filler"),
+    [
+        ("chat", ": PROCESSING\n\n"),
+        ("chat", "\n"),
+        ("chat", sse(chunk(role="assistant", content=""))),
+        ("messages", sse({"type": "ping"})),
+        ("responses", sse({"type": "keepalive"})),
+        ("gemini", sse({"candidates": [{"content": {"parts": [{"text": ""}]}}]})),
+    ],
+)
+async def test_keep_alives_do_not_put_off_the_time_out(provider, api, filler):
+    async def idling():
+        for _ in range(1000):
+            yield filler
+            await asyncio.sleep(0.01)
+
+    provider.script = [Raw(idling())]
+    with pytest.raises(ModelError, match=r"sent nothing for 0\.1 s.*timeout="):
+        await provider.model(api, timeout=0.1, retries=0).complete(asking())
+
+
 async def test_a_hint_may_be_a_date(provider, waits):
     provider.script = [failure(503, headers={"retry-after": formatdate(time.time() + 100)})]
     await provider.model().complete(asking())
@@ -202,7 +269,7 @@ async def test_silence_times_out_but_a_slow_stream_does_not(provider):
 
     async def slow():
         for _ in range(30):
-            yield ": still here\n\n"
+            yield sse(chunk(reasoning_content="hm"))
             await asyncio.sleep(0.02)
         yield sse(chunk(content="Late"), "[DONE]")
         await asyncio.Event().wait()  # the connection stays open after the last event

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from support import public_data
@@ -55,7 +56,9 @@ def chat_oracle(url):
         cached = cached or usage.get("num_cached_tokens") or usage.get("cached_tokens") or 0
         read, total = usage.get("prompt_tokens", 0), usage.get("total_tokens", 0)
         written = max(usage.get("completion_tokens", 0), total - read)
-        return message.get("content", ""), calls, (read, cached, written)
+        # The SDK leaves reasoning in the text.
+        text = re.sub(r"(?s)\A\s*<think>.*?</think>\s*", "", message.get("content", ""))
+        return text, calls, (read, cached, written)
 
     return client, read
 

@@ -240,7 +240,7 @@ class MessagesReader(_wire.Reader):
                 draft.call(block["name"], block.get("partial_json") or block.get("input"), {})
             else:
                 if streamed := block.pop("partial_json", None):
-                    block["input"] = _wire.decode(streamed.encode())
+                    block["input"] = _wire.decode(_wire.arguments_of(streamed).encode())
                 draft.thoughts.append(block.get("thinking") or "")
                 if block["type"] != "thinking" or block.get("signature"):
                     draft.opaque(block)

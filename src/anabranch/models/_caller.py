@@ -4,8 +4,9 @@ A back end makes one try and says what went wrong, so that a third party's needs
 that. Around it, from the outside in:
 
 1. `Caller` applies the Model's own `limit`, and turns to its fallbacks.
-2. `_Route.complete` lets one of several forks go ahead to warm the prompt cache.
-3. `_Route._persist` makes the tries, each inside the endpoint's throttle, and adds up their cost.
+2. `_answers.answer` parts reasoning from the answer, and asks again for an empty one.
+3. `_Route.complete` lets one of several forks go ahead to warm the prompt cache.
+4. `_Route._persist` makes the tries, each inside the endpoint's throttle, and adds up their cost.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Literal, Protocol
 
 from msgspec.structs import replace
@@ -26,7 +28,7 @@ from anabranch._secrets import scrub
 from anabranch._session.usage import NOTHING, Usage
 from anabranch._text import count
 from anabranch.errors import ModelError, Refused, Truncated, UsageError
-from anabranch.models import _presets
+from anabranch.models import _answers, _presets
 from anabranch.models._faults import Unreachable
 from anabranch.models._prices import Price
 from anabranch.models._protocol import Backend, Emit, Reply, Request, Transient
@@ -37,6 +39,8 @@ _BUILTIN = dict.fromkeys(_presets.PRESETS, "anabranch.models._remote:RemoteBacke
     "local": "anabranch.models._local:LocalBackend"
 }
 RETRIES = 5
+SKIP_SECONDS = 30
+_OUTAGE_TRIES = 3
 _BUSY = (429, 529)
 
 _log = logging.getLogger("anabranch.models")
@@ -68,9 +72,10 @@ class Caller:
         self._built_from: list[str | None] = []
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
+        if self._fallbacks and self._route_is_skipped():
+            return await self._go_around(request, emit)
         try:
-            async with self._cap:
-                return await self._route().complete(request, emit and _without_blanks(emit))
+            return await self._ask(request, emit)
         except ModelError as error:
             # A cut or declined reply is an answer of sorts: the model was there to give it.
             if not self._fallbacks or isinstance(error, Truncated | Refused):
@@ -78,36 +83,62 @@ class Caller:
             failure = error
         return await self._fall_back(failure, request, emit)
 
+    async def _ask(self, request: Request, emit: Emit | None) -> Reply:
+        async with self._cap:
+            heard = emit and _without_blanks(emit)
+            return await _answers.answer(self._route().complete, self._model.spec, request, heard)
+
+    def _route_is_skipped(self) -> bool:
+        try:
+            return self._route().is_skipped()
+        except ModelError:
+            return False  # the call itself will say what is wrong with the key or the address
+
+    async def _go_around(self, request: Request, emit: Emit | None) -> Reply:
+        """Begins with the fallbacks. If they fail too, the model that was down is the last hope."""
+        skipped = ModelError(f"{self._model.spec} was down a moment ago.")
+        return await self._fall_back(skipped, request, emit, then_own=True)
+
     def _route(self) -> _Route:
         # A Model outlives a change of key or address, as in a notebook.
         environment = _presets.environment(self._prefix)
         if self._built is None or self._built_from != environment:
-            self._built = _Route(self._model, self._factory(self._model))
+            self._built = _Route(self._model, self._factory(self._model), bool(self._fallbacks))
             self._built_from = environment
         return self._built
 
-    async def _fall_back(self, failure: ModelError, request: Request, emit: Emit | None) -> Reply:
+    async def _fall_back(
+        self, failure: ModelError, request: Request, emit: Emit | None, *, then_own: bool = False
+    ) -> Reply:
         spent = _usage_of(failure)
         causes = [str(failure)]
-        for model in self._fallbacks:
-            _log.warning("Falling back to %s. %s", model.spec, causes[-1])
+        others: list[tuple[str, _answers.Ask]] = [
+            (model.spec, model.complete) for model in self._fallbacks
+        ]
+        if then_own:
+            others.append((self._model.spec, self._ask))
+        for spec, complete in others:
+            _log.warning("Falling back to %s. %s", spec, causes[-1])
             if emit:
                 emit("retry", causes[-1])
             try:
-                reply = await model.complete(request, emit)
+                reply = await complete(request, emit)
             except ModelError as error:
+                if then_own:
+                    failure = error
                 spent += _usage_of(error)
                 causes.append(str(error))
             else:
                 usage = reply.usage + replace(spent, requests=0)
-                return replace(reply, usage=usage, model=reply.model or model.spec)
+                return replace(reply, usage=usage, model=reply.model or spec)
         raise _finished(failure, "\nIts fallback failed too: ".join(causes), spent)
 
 
 class _Route:
     """A back end, with the throttle and the price of its endpoint."""
 
-    def __init__(self, model: ModelLike, backend: Backend) -> None:
+    def __init__(self, model: ModelLike, backend: Backend, has_fallback: bool) -> None:
+        self._has_fallback = has_fallback
         self._spec = model.spec
         self._backend = backend
         endpoint = getattr(backend, "_endpoint", None) if _is_preset(model) else None
@@ -118,6 +149,16 @@ class _Route:
         self._warm_tokens: int = getattr(backend, "warm_tokens", 0)
         if not model.settings.get("cache", True):
             self._warm_tokens = 0
+
+    def is_skipped(self) -> bool:
+        """Whether the endpoint is down. Now and then, one call is let through to find out."""
+        throttle = throttle_of(self._place)
+        if not throttle.down_until:
+            return False
+        if monotonic() < throttle.down_until:
+            return True
+        throttle.down_until = monotonic() + SKIP_SECONDS
+        return False
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
         throttle = throttle_of(self._place)
@@ -177,6 +218,13 @@ class _Route:
         if not is_queueing:
             tries.strikes += 1
         delay = self._delay(error, tries.strikes, has_answered=tries.answers_seen > 0)
+        if self._has_fallback and isinstance(error, Transient) and not others_were_served:
+            throttle.failures += 1
+            is_outage = throttle.failures >= _OUTAGE_TRIES or error.retry_after is not None
+            if throttle.down_until:
+                delay = None
+            elif delay is None and is_outage:
+                throttle.down_until = monotonic() + max(SKIP_SECONDS, error.retry_after or 0)
         if is_busy:
             throttle.refused(delay or 0)
         return delay

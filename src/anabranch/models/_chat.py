@@ -183,6 +183,10 @@ class ChatReader(_wire.Reader):
     def mark_end(self) -> None:
         self.done = True
 
+    def is_filler(self, event: Json) -> bool:
+        deltas = (choice.get("delta") or {} for choice in event.get("choices") or ())
+        return not any(value for delta in deltas for key, value in delta.items() if key != "role")
+
     def whole(self, document: Json) -> None:
         self.event(document, "message")
         self.done = True
@@ -293,7 +297,8 @@ class ChatReader(_wire.Reader):
         if reason in _BROKEN:
             raise Transient(f"The server broke off the reply ({reason}).")
         calls = tuple(
-            ToolCall(call.name, _wire.arguments_of("".join(call.arguments))) for call in self._calls
+            ToolCall(_wire.whole_characters(call.name), _wire.arguments_of("".join(call.arguments)))
+            for call in self._calls
         )
         extras = {str(i): call.extra for i, call in enumerate(self._calls) if call.extra}
         data = {"field": self._field, "message": self._opaque, "calls": extras}
@@ -304,7 +309,7 @@ class ChatReader(_wire.Reader):
 
 def _is_whole(call: _Call) -> bool:
     try:
-        _wire.decode("".join(call.arguments).encode())
+        _wire.decode(_wire.whole_characters("".join(call.arguments)).encode())
     except ValueError:
         return False
     return True

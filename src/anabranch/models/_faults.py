@@ -13,6 +13,7 @@ from anabranch._text import quotable
 from anabranch.errors import ContextOverflow, ModelError, Refused, Truncated
 from anabranch.models._endpoint import Endpoint
 from anabranch.models._protocol import Transient
+from anabranch.models._wire import whole_characters
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|prompt is too long|input token count|number of tokens allowed"
@@ -29,6 +30,10 @@ _BAD_KEY = re.compile(r"api_key_invalid|api key not valid|invalid_api_key")
 _NO_MODEL = re.compile(r"model_not_found|invalid_model|not a valid model|model not exist")
 _FILTERED = re.compile(r"content_filter|content_policy|cyber_policy|invalid_prompt")
 _RETRY_DELAY = re.compile(r"'retrydelay': '(\d+\.?\d*)s'")
+_TRY_AGAIN = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d+(?:\.\d+)? ?[a-z]+ ?){1,3})")
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|milli|s|m|h)")
+_SECONDS = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
+_LIMITED = re.compile(r"rate.?limit|too.many.requests|resource.exhausted|throttl")
 # An error inside a 200 has a name where its status would be.
 _STATUSES = {
     "invalid_request": 400,
@@ -54,7 +59,7 @@ class Reported(Exception):
 
 def shown(text: object) -> str:
     """A server's words, made safe for a message: no key, no control codes, one short line."""
-    return quotable(scrub(str(text)), 600)
+    return quotable(scrub(whole_characters(str(text))), 600)
 
 
 def truncated(reason: object) -> Truncated:
@@ -95,9 +100,11 @@ def classify(
     said = shown(_explanation(error)).rstrip(".")
     clues = str(error)[:20_000].lower()
     if status == 200:
-        # Its headers were sent before the error arose, so they say nothing about it.
         status = _implied_status(error)
-        headers = {}
+        # Its headers were sent before the error arose, so as a rule they say nothing about it.
+        # Anthropic sends a `retry-after` even with good replies. Azure means its own.
+        if status != 429 or endpoint.api == "messages":
+            headers = {}
     summary = f"HTTP {status}: {said}."
     is_limited = status == 429
     day_is_spent = is_limited and _DAILY.search(clues)
@@ -159,7 +166,9 @@ def _implied_status(error: Mapping[str, Any]) -> int:
     for name, status in _STATUSES.items():
         if name in kind:
             return status
-    return 400 if "invalid" in kind or _FILTERED.search(kind) else 500
+    if "invalid" in kind or _FILTERED.search(kind):
+        return 400
+    return 429 if _LIMITED.search(str(error).lower()) else 500
 
 
 def _over_whole_budget(clues: str, headers: Mapping[str, str]) -> bool:
@@ -175,4 +184,7 @@ def _hint(headers: Mapping[str, str], clues: str) -> float | None:
     seconds = backoff.retry_after(headers)
     if seconds is None and (in_body := _RETRY_DELAY.search(clues)):
         return float(in_body[1])
+    if seconds is None and (in_words := _TRY_AGAIN.search(clues)):
+        durations = _DURATION.findall(in_words[1])
+        return sum(float(number) * _SECONDS[unit] for number, unit in durations) or None
     return seconds

@@ -132,6 +132,11 @@ class GeminiReader(_wire.Reader):
         self._thought: list[str] = []
         self._reason = self._explanation = ""
 
+    def is_filler(self, event: Json) -> bool:
+        contents = (candidate.get("content") or {} for candidate in event.get("candidates") or ())
+        parts = (part for content in contents for part in content.get("parts") or ())
+        return not any(any(part.values()) for part in parts)
+
     def whole(self, document: Json) -> None:
         self.event(document)
         if not document.keys() & {"candidates", "usageMetadata"}:

@@ -218,6 +218,6 @@ def _default() -> Model:
     model = Model("local")
     _internals(model).notice = (
         "No model was chosen, so the small embedded one is used. For a stronger one, set "
-        "ANABRANCH_MODEL or pass a model, such as anthropic:claude-sonnet-4-5."
+        f"ANABRANCH_MODEL or pass a model, such as {_presets.RECOMMENDED}."
     )
     return model

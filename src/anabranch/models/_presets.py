@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from anabranch._secrets import hide_variable
 
+RECOMMENDED = "anthropic:claude-sonnet-5-5"
+"""The model that messages and the manual suggest. A test holds it to its maker's list."""
+
 
 class Preset(NamedTuple):
     """A provider's protocol and address, and the variables that hold its URL and its key."""

@@ -12,6 +12,7 @@ import asyncio
 import re
 import warnings
 from contextlib import suppress
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -59,7 +60,8 @@ class RemoteBackend:
         # Only now, so that a missing key is reported without the wait for aiohttp.
         from anabranch.models._http import EndpointClient
 
-        self._client = EndpointClient(self._endpoint, model.settings.get("timeout", IDLE_SECONDS))
+        self._idle_seconds: float = model.settings.get("timeout", IDLE_SECONDS)
+        self._client = EndpointClient(self._endpoint, self._idle_seconds)
         self._dialect = _DIALECTS[self._endpoint.api](self._endpoint, model.settings)
         self._stream: bool | None = model.settings.get("stream")
         self._refused_outputs: set[bytes] = set()
@@ -161,8 +163,11 @@ class RemoteBackend:
         document: list[bytes] = []
         size = 0
         began = False
+        idle_since: float | None = None
         while not reader.done:
-            chunk = await self._client.read(response)
+            waiting_since = idle_since or monotonic()
+            chunk = await self._next_chunk(response, idle_since)
+            idle_since = waiting_since
             if (size := size + len(chunk)) > MAX_REPLY_BYTES:
                 raise ModelError(f"The reply is over the limit of {MAX_REPLY_BYTES >> 20} MB.")
             if not parser and not document:
@@ -172,12 +177,15 @@ class RemoteBackend:
                     parser = EventParser()
             if parser:
                 events = parser.feed(chunk) if chunk else parser.close()
-                _guarded(_take_events, reader, events)
+                if _guarded(_take_events, reader, events):
+                    idle_since = None
                 if emit and events and not began and self.warm_tokens:
                     began = True
                     emit("text", "")
             elif chunk:
                 document.append(chunk)
+                if not chunk.isspace():
+                    idle_since = None
             else:
                 _guarded(_take_document, reader, b"".join(document))
             if emit:
@@ -192,6 +200,20 @@ class RemoteBackend:
                 async with asyncio.timeout(0.2):
                     while await self._client.read(response):
                         pass
+
+    async def _next_chunk(self, response: ClientResponse, idle_since: float | None) -> bytes:
+        """Reads on. The socket's own time limit is not enough, since any keep-alive renews it."""
+        if idle_since is None:
+            return await self._client.read(response)
+        seconds_left = idle_since + self._idle_seconds - monotonic()
+        if seconds_left > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds_left):
+                    return await self._client.read(response)
+        raise Transient(
+            f"{self._endpoint.base} sent nothing for {self._idle_seconds:g} s but keep-alives. "
+            "If the model is that slow, raise ab.Model(..., timeout=SECONDS)."
+        )
 
     def _warn_if_cut(self, request: Request, reply: Reply) -> None:
         estimate = (len(request.instructions) + sum(len(m.text) for m in request.messages)) // 4
@@ -213,18 +235,23 @@ def _guarded(step: Any, *arguments: Any) -> Any:
     raise fault
 
 
-def _take_events(reader: _wire.Reader, events: list[tuple[bytes, bytes]]) -> None:
+def _take_events(reader: _wire.Reader, events: list[tuple[bytes, bytes]]) -> bool:
+    """Gives the reader its events, and says whether any of them showed the model at work."""
+    has_worked = False
     for name, data in events:
         if reader.done:
-            return
+            break
         if name == b"error":
             with suppress(ValueError):
                 raise _faults.Reported(_wire.decode(data))
             raise _faults.Reported(data.decode(errors="replace"))
         if data.startswith(b"[DONE]"):
             reader.mark_end()
-        elif data.strip() and name != b"ping":
-            reader.event(_wire.decode(data))
+        elif data.strip() and name not in (b"ping", b"keepalive", b"keep-alive", b"heartbeat"):
+            event = _wire.decode(data, keep_halves=True)
+            has_worked = has_worked or not reader.is_filler(event)
+            reader.event(event)
+    return has_worked
 
 
 def _take_document(reader: _wire.Reader, data: bytes) -> None:
@@ -239,5 +266,7 @@ def _finish(reader: _wire.Reader) -> Reply:
     usage, billed = reader.usage()
     billed = {name: number for name, number in billed.items() if number}
     reply = reader.finish()
-    reasoning = reply.reasoning and replace(reply.reasoning, data=scrub_json(reply.reasoning.data))
+    reasoning = reply.reasoning
+    if reasoning:
+        reasoning = replace(reasoning, data=scrub_json(_wire.mended(reasoning.data)))
     return replace(reply, reasoning=reasoning, usage=usage, billed=billed or None)

@@ -135,6 +135,10 @@ class ResponsesReader(_wire.Reader):
             self.hear("reasoning", event["delta"])
         elif kind == "response.output_item.done":
             self._items.append(event["item"])
+        elif kind == "response.failed" and not event["response"].get("error"):
+            # Azure gives the cause in the next event.
+            self._response = {**event["response"], "status": "failed"}
+            self.counts = self._response.get("usage") or {}
         elif kind in _ENDS:
             self._end({"status": kind.removeprefix("response."), **event["response"]})
         elif kind == "error" or event.get("error"):
@@ -161,6 +165,8 @@ class ResponsesReader(_wire.Reader):
         return usage, {"cache_write_tokens": stored}
 
     def finish(self) -> Reply:
+        if self._response.get("status") == "failed":
+            raise _faults.Reported("The response failed.")
         if not self.done:
             raise _faults.cut_short()
         self._check_status()

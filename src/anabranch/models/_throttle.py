@@ -29,6 +29,10 @@ class Throttle(Gate):
         super().__init__(OPEN)
         self.answers = 0
         self.prefixes = Prefixes()
+        self.failures = 0
+        """The tries that met a passing fault since the last answer."""
+        self.down_until = 0.0
+        """Until when calls that have a fallback go straight to it. 0 while the endpoint is up."""
         self._widest: float = OPEN
         self._pauses = 0
         """How often the whole queue has waited since the last answer."""
@@ -56,6 +60,8 @@ class Throttle(Gate):
         with self._lock:
             self.answers += 1
             self._pauses = 0
+            self.failures = 0
+            self.down_until = 0.0
             if self._width < self._widest:
                 self._width = min(self._width + self._growth(), self._widest)
 

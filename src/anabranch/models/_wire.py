@@ -27,6 +27,7 @@ OPENING = Message("user", "(The conversation begins.)")
 """Goes first where a provider refuses to start on the model's turn."""
 
 _OURS = DELIVERY | {"api", "extra_body", "max_tokens"}
+_FILLERS = ("ping", "keepalive", "keep_alive", "heartbeat", "response.in_progress")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TEXTUAL = re.compile(r"text/.*|application/(.*\+)?(json|xml|yaml|x-yaml|toml|javascript|x-sh|sql)")
 
@@ -35,28 +36,39 @@ def encode(value: Any) -> bytes:
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
-        return msgspec.json.encode(_mended(value))
+        return msgspec.json.encode(mended(value))
 
 
-def _mended(value: Any) -> Any:
+def whole_characters(text: str) -> str:
+    """The text with the halves of each UTF-16 pair joined, and U+FFFD for a lone half."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def mended(value: Any) -> Any:
     """The value without lone surrogates, which UTF-8 cannot hold and providers refuse."""
     if isinstance(value, str):
-        return _SURROGATE.sub("\ufffd", value)
+        return whole_characters(value)
     if isinstance(value, dict):
-        return {_mended(key): _mended(item) for key, item in value.items()}
+        return {mended(key): mended(item) for key, item in value.items()}
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.astuple(value)
-    return [_mended(item) for item in value] if isinstance(value, list | tuple) else value
+    return [mended(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def decode(data: bytes) -> Any:
-    """Reads JSON, also with the broken characters that a model can write. Raises ValueError."""
+def decode(data: bytes, *, keep_halves: bool = False) -> Any:
+    """Reads JSON, also with the broken characters that a model can write. Raises ValueError.
+
+    In a piece of a stream, half of a character is kept for the half that the next piece brings.
+    """
     try:
         return msgspec.json.decode(data)
     except (ValueError, RecursionError):
         pass
     try:
-        return msgspec.json.decode(encode(json.loads(data.decode(errors="replace"))))
+        value = json.loads(data.decode(errors="replace"), parse_constant=lambda name: None)
+        return value if keep_halves else msgspec.json.decode(encode(value))
     except RecursionError:
         raise ValueError("The JSON is nested too deeply.") from None
 
@@ -104,7 +116,7 @@ def stated_cost(usage: Json) -> float | None:
 
 def arguments_of(value: Any) -> str:
     if isinstance(value, str):
-        return value if value.strip() else "{}"
+        return whole_characters(value) if value.strip() else "{}"
     return "{}" if value is None else encode(value).decode()
 
 
@@ -231,7 +243,7 @@ class Draft:
     def call(self, name: str, arguments: Any, fields: Json) -> None:
         if not isinstance(name, str):
             raise TypeError("A tool's name is text.")
-        self.calls.append(ToolCall(name, arguments_of(arguments)))
+        self.calls.append(ToolCall(whole_characters(name), arguments_of(arguments)))
         self.layout.append(["call", 0, fields])
 
     def opaque(self, fields: Json) -> None:
@@ -241,7 +253,18 @@ class Draft:
         data = self.layout if any(fields for _, _, fields in self.layout) else None
         thought = "\n\n".join(filter(None, self.thoughts))
         reasoning = Reasoning(thought, origin, data) if thought or data else None
-        return Reply("".join(self.texts), tuple(self.calls), reasoning)
+        text = "".join(self.texts)
+        if data and _SURROGATE.search(text):
+            self._measure_again(text)
+        return Reply(text, tuple(self.calls), reasoning)
+
+    def _measure_again(self, text: str) -> None:
+        """Makes the layout fit the text as it will be, with each pair of halves as one."""
+        end = joined_end = 0
+        for entry in self.layout:
+            end += entry[1]
+            entry[1] = len(whole_characters(text[:end])) - joined_end
+            joined_end += entry[1]
 
 
 class Reader(ABC):
@@ -270,6 +293,10 @@ class Reader(ABC):
 
     def mark_end(self) -> None:  # noqa: B027
         """Takes "[DONE]". Gateways add it to any stream, but only in Chat does it mean success."""
+
+    def is_filler(self, event: Json) -> bool:
+        """Whether the event only keeps the connection open, and shows no work by the model."""
+        return event.get("type") in _FILLERS or not event
 
     @abstractmethod
     def event(self, event: Json) -> None: ...

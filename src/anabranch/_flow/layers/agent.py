@@ -51,7 +51,7 @@ class Agent(Workflow[T_co]):
 
     Args:
         instructions: What the agent is for. They stay outside the Session.
-        model: A name such as `"anthropic:claude-sonnet-4-5"`, or an `ab.Model`; else the run's.
+        model: A name such as `"anthropic:claude-sonnet-5-5"`, or an `ab.Model`; else the run's.
         name: Who its turns are by; else the attribute that holds it.
         description: What selectors and other agents are told of it; else its instructions.
         tools: Functions, tools, workflows and MCP servers. It has none unless given them.
