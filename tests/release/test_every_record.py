@@ -13,6 +13,7 @@ import sqlite3
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import get_args
@@ -166,6 +167,26 @@ class Deployed(Pinned):
         return await pay.acall(session, amount=1)
 
 
+@dataclass
+class Booking:
+    seat: str = ""
+    meal: str = ""
+    extras: list[str] = field(default_factory=list)
+
+
+@ab.tool
+def add_bag(ctx: ab.ToolContext) -> None:
+    """Add a bag."""
+    ctx.set(Booking("1A", extras=[*ctx.get(Booking).extras, "bag"]))
+
+
+class Stateful(Pinned):
+    def forward(self, session):
+        session = session.set(Booking())
+        merged = session.merge(add_bag.call(session), session.set(Booking("2A", extras=["ski"])))
+        return merged.detach()
+
+
 def approved(run):
     run.approve(run.pending[0].id)
     return run.id
@@ -216,6 +237,7 @@ def make(folder, store):
     with ab.stream(ab.Agent("Dawdle."), start, id="interrupted", **given) as events:
         next(events)
     deploy(start, given)
+    ab.run(Stateful(), start, id="stateful", **given)
     ab.run(Deployed(), start, id="waiting", **given)
 
     async def on_a_cluster(engine):
@@ -312,6 +334,9 @@ def test_it_holds_every_kind_of_object_node_chunk_and_file(store):
     result = ab.load_run("everything", store=store).result
     assert {entry.mode for _, entry in node_of(result).tree.items()} == {"file", "exec", "link"}
     assert result.conflicts == ("notes",)
+    stateful = ab.load_run("stateful", store=store).result
+    assert stateful.get(Booking) == Booking("1A", extras=["bag", "ski"])
+    assert stateful.conflicts == ("Booking.seat",)
 
 
 @every_fixture
@@ -320,6 +345,7 @@ def test_its_runs_replay_resume_and_can_be_audited(stores, fixture):
     flows = {"everything": Everything(), "retried": Small(), "rerun": Small(), "cluster": Small()}
     if fixture != FIRST:
         flows |= {"upgraded": Deployed("Help more."), "successor": Deployed()}
+        flows |= {"stateful": Stateful()}
     for id, flow in (flows | {"doubtful": Doubtful()}).items():
         assert ab.replay(flow, id, store=store).result == ab.load_run(id, store=store).result
     for run in ab.list_runs(store=store):

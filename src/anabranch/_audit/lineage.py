@@ -109,6 +109,9 @@ def _name_and_text(session: graph.Node) -> tuple[str, str]:
     if step.op in ("recall", "commit"):
         facts = " ".join(item["text"] for item in session.meta.get("items", ()))
         return session.meta.get("scope", ""), facts
+    if step.op == "set":
+        changes = session.meta.get("state", {})
+        return " ".join(changes), " ".join(held["value"] for held in changes.values())
     if step.chunks:
         chunk = step.chunks[-1]
         return chunk.detail.tool or chunk.author, wording(chunk)

@@ -20,6 +20,7 @@ from anabranch._files.tree import EMPTY, Tree
 from anabranch._objects import Stored, digest
 from anabranch._session.chunk import ChunkData
 from anabranch._session.placement import LOCAL, Sandbox
+from anabranch._session.state import NO_STATE, State, applied, noted
 from anabranch._session.step import ENDS_OUTPUT, GIVES_OUTPUT, Step, encode_node
 from anabranch._session.usage import NOTHING, Usage
 
@@ -61,6 +62,7 @@ class Node(Stored):
         "prompt",
         "root",
         "sandbox",
+        "state",
         "step",
         "tree",
         "uses",
@@ -73,6 +75,7 @@ class Node(Stored):
     generation: int
     """The length of the longest path to a root. Every ancestor's is lower."""
     tree: Tree
+    state: State
     branch: str
     sandbox: Sandbox
     output: ChunkData | None
@@ -99,6 +102,7 @@ class Node(Stored):
             self.generation = highest.generation + 1
             self.root = first.root
             self.tree = first.tree
+            self.state = first.state
             self.branch = first.branch
             self.sandbox = first.sandbox
             self.output = first.output
@@ -106,12 +110,15 @@ class Node(Stored):
             self.generation = 0
             self.root = step
             self.tree = EMPTY
+            self.state = NO_STATE
             self.branch = MAIN
             self.sandbox = LOCAL
             self.output = None
 
         if step.tree is not None:
             self.tree = step.tree
+        if step.meta and "state" in step.meta:
+            self.state = applied(self.state, step.meta["state"])
         if step.branch is not None:
             self.branch = step.branch
         if step.sandbox is not None:
@@ -308,13 +315,14 @@ def replaced(summary: Node) -> list[PlacedChunk]:
 
 
 def detached(tip: Node) -> Node:
-    """A root with the same conversation, files, placement and output."""
+    """A root with the same conversation, files, state, placement and output."""
     entries = conversation(tip)
     chunks = tuple(entry.chunk for entry in entries)
     meta = {
         "blocks": [entry.block for entry in entries],
         "output": chunks.index(tip.output) if tip.output in chunks else None,
         "folder": tip.folder,
+        **noted(NO_STATE, tip.state),
     }
     step = Step("detach", chunks, tip.tree, meta=meta, sandbox=tip.sandbox, base=tip.root.base)
     return Node((), step)

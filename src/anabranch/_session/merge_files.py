@@ -35,7 +35,7 @@ def merge_files(receiver: Node, branches: Sequence[Node]) -> Tree:
         elif all(node.tree == nodes[0].tree for node in nodes):
             merged[nodes] = nodes[0].tree
         elif nodes not in bases:
-            bases[nodes] = _bases(nodes)
+            bases[nodes] = merge_bases(nodes)
             stack += filter(None, dict.fromkeys(bases[nodes]))
         else:
             merged[nodes] = _fold(nodes, [merged.get(found) for found in bases[nodes]])
@@ -72,7 +72,7 @@ def _common_start(first: Node, behind: set[Tree], other: Node) -> Tree:
     return EMPTY
 
 
-def _bases(tips: _Nodes) -> list[_Nodes]:
+def merge_bases(tips: _Nodes) -> list[_Nodes]:
     """For each tip but the first, the latest ancestors that it shares with the tips before it.
 
     One walk serves them all, newest first, with a bit for each tip. It stops at shared history.

@@ -29,6 +29,7 @@ from anabranch._session.decoding import flatten, load_graph
 from anabranch._session.graph import Node
 from anabranch._session.placement import Sandbox, as_sandbox, describe_sandbox
 from anabranch._session.process_local import Decode, Owner, ProcessLocal
+from anabranch._session.state import clashes_in, noted, value_in, with_value
 from anabranch._session.step import Step
 from anabranch._session.usage import Usage
 from anabranch._session.values import Codec
@@ -100,6 +101,15 @@ class Session(Generic[T_co]):
         """Sets a file."""
         return apply(self, Step("write", tree=self._node.tree.write(path, data)))
 
+    def set(self, value: object) -> Session[T_co]:
+        """Keeps a dataclass or a Pydantic model as the state of its type. No model sees it."""
+        state = self._node.state
+        return apply(self, Step("set", meta=noted(state, with_value(state, value)) or None))
+
+    def get(self, type: type[U]) -> U | None:
+        """A copy of the state of this type, or None if none was set."""
+        return value_in(self._node.state, type)
+
     def to(self, sandbox: str | Sandbox) -> Session[T_co]:
         """Changes where commands run."""
         return apply(self, Step("to", sandbox=as_sandbox(sandbox)))
@@ -124,6 +134,7 @@ class Session(Generic[T_co]):
             chunks: `"answers"` shows later agents only each branch's last answer.
         """
         from anabranch._session.merge_files import merge_files
+        from anabranch._session.merge_state import merge_state
 
         for branch in branches:
             if not isinstance(branch, Session):
@@ -143,7 +154,9 @@ class Session(Generic[T_co]):
         else:
             raise UsageError('files is "merge", "ours" or one of the Sessions being merged.')
         changed = tree if tree.id != ours.id else None
-        return apply(self, Step("merge", tree=changed, meta={"chunks": chunks}), *branches)
+        state = merge_state(self._node, [node_of(branch) for branch in branches])
+        meta = {"chunks": chunks, **noted(self._node.state, state)}
+        return apply(self, Step("merge", tree=changed, meta=meta), *branches)
 
     def detach(self) -> Session[T_co]:
         """The same content with no ancestry and no usage. Stored history is not erased."""
@@ -194,8 +207,8 @@ class Session(Generic[T_co]):
 
     @property
     def conflicts(self) -> tuple[str, ...]:
-        """The paths that a merge left unresolved."""
-        return self._node.tree.conflicts
+        """The paths that a merge left unresolved, then such fields of state, as `Type.field`."""
+        return self._node.tree.conflicts + clashes_in(self._node.state)
 
     @property
     def sandbox(self) -> str | Sandbox:

@@ -39,6 +39,8 @@ class Attempt:
         self._timeout = timeout
         self.is_nested = self.scope.loose
         """Whether another tool or a step made this call."""
+        self.state = node_of(session).state
+        """The typed state, with what the tool has set."""
         self.attached: tuple[File, ...] = ()
         self.error: BaseException | None = None
         """What the tool raised."""
@@ -150,6 +152,14 @@ class Action:
 
     @property
     def may_use_files(self) -> bool:
+        return False
+
+    @property
+    def may_use_state(self) -> bool:
+        return False
+
+    @property
+    def may_read_state(self) -> bool:
         return False
 
     @property

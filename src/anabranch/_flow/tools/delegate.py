@@ -21,6 +21,7 @@ from anabranch._session.chunk import turn
 from anabranch._session.graph import MAIN
 from anabranch._session.rendering import valid_arguments
 from anabranch._session.session import Session, apply, node_of
+from anabranch._session.state import noted
 from anabranch._session.step import Step
 from anabranch.errors import ModelError
 from anabranch.models._protocol import ToolSpec
@@ -77,4 +78,5 @@ class _Delegate(Responder):
         scope.emit("tool_result", name=use.tool, text=done.text)
         tree = node_of(done).tree
         changed = tree if tree.id != node_of(session).tree.id else None
-        return apply(session, replace(use.result(done.text), tree=changed), done)
+        meta = noted(node_of(session).state, node_of(done).state) or None
+        return apply(session, replace(use.result(done.text), tree=changed, meta=meta), done)

@@ -31,6 +31,7 @@ from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.message import ToolCall
 from anabranch._session.placement import describe_sandbox
 from anabranch._session.session import Session, node_of, with_scratch
+from anabranch._session.state import NO_STATE, noted
 from anabranch._session.step import Step
 from anabranch._session.values import Invalid
 from anabranch.errors import ToolError
@@ -52,6 +53,10 @@ class ActionResponder(Responder):
     @property
     def may_use_files(self) -> bool:
         return self._action.may_use_files
+
+    @property
+    def may_use_state(self) -> bool:
+        return self._action.may_use_state
 
     def sketch(self, use: ToolUse) -> Sketch:
         return call_sketch(use.arguments)
@@ -86,7 +91,9 @@ class Invocation:
         files = (node.tree.id, describe_sandbox(node.sandbox)) if action.has_context else None
         self._files = NO_FILES if files is None else fingerprint(files)[:8]
         arguments = normal_arguments(use.arguments)
-        in_request = files if action.may_use_files else None
+        in_request: object = files if action.may_use_files else None
+        if node.state and action.may_read_state:
+            in_request = in_request, noted(NO_STATE, node.state)
         self.effect = Effect(
             scope,
             Kind.TOOL,
@@ -293,6 +300,7 @@ class Invocation:
             tree = state.tree
         if state is not None and state.confinement:
             self._meta["confinement"] = state.confinement
+        self._meta |= noted(node_of(self._session).state, self.attempt.state)
         chunk = result_chunk(self._use, result)
         return Outcome(Step("tool", (chunk,), tree, receipt(), meta=self._meta or None))
 

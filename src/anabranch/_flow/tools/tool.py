@@ -25,6 +25,7 @@ from anabranch._run.scope import Scope
 from anabranch._secrets import scrub, scrub_json
 from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session, node_of, require_session, with_decoder
+from anabranch._session.state import value_in, with_value
 from anabranch._session.values import Invalid
 from anabranch.errors import ToolError, UsageError
 from anabranch.models._protocol import ToolSpec
@@ -37,7 +38,7 @@ R = TypeVar("R")
 V = TypeVar("V")
 D_co = TypeVar("D_co", covariant=True, default=object)
 
-_WITHOUT_FILES = frozenset({"deps", "run_id", "idempotency_key", "progress"})
+_WITHOUT_FILES = frozenset({"deps", "run_id", "idempotency_key", "progress", "get", "set"})
 
 
 class ToolContext(Generic[D_co]):
@@ -67,6 +68,14 @@ class ToolContext(Generic[D_co]):
     def idempotency_key(self) -> str:
         """The same each time this one call is tried, and different for every other call."""
         return self._attempt.idempotency_key
+
+    def get(self, type: type[V]) -> V | None:
+        """A copy of this branch's state of this type, or None if none was set."""
+        return value_in(self._attempt.state, type)
+
+    def set(self, value: object) -> None:
+        """Keeps a dataclass or a Pydantic model as this branch's state of its type."""
+        self._attempt.state = with_value(self._attempt.state, value)
 
     def progress(self, text: str) -> None:
         """Tells the run's listeners how the call is going. It is not recorded."""
@@ -120,7 +129,7 @@ class FunctionAction(Action):
         # A default value may be a key.
         return ToolSpec(self.name, scrub(description), scrub_json(self.signature.schema()))
 
-    # What a call did use is recorded. These three say beforehand what it cannot use.
+    # What a call did use is recorded. These say beforehand what it cannot use.
 
     @property
     def has_context(self) -> bool:
@@ -131,6 +140,16 @@ class FunctionAction(Action):
         if self._is_wrapped and _editions.in_force.get().wrappers_may_use_files:
             return self.has_context
         return self._reads is None or not self._reads <= _WITHOUT_FILES
+
+    @property
+    def may_use_state(self) -> bool:
+        return self.may_read_state or "set" in (self._reads or ())
+
+    @property
+    def may_read_state(self) -> bool:
+        if self._is_wrapped:
+            return self.has_context
+        return self._reads is None or "get" in self._reads
 
     @property
     def may_use_deps(self) -> bool:

@@ -1,8 +1,8 @@
 """An agent's tools during one call, and a round of calls to them.
 
 The calls of one turn run at once, each from the Session that holds the turn, and each result is
-recorded as it comes. Afterwards they are put in the calls' order. Calls that may use files wait
-for each other instead, since a model expects its second command to see what its first one wrote.
+recorded as it comes. Afterwards they are put in the calls' order. Calls that may use files or
+state wait for each other instead, since a model expects its second to see what its first wrote.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from anabranch._flow.tools.builtin import EXPAND, Expander, NoSuchTool
 from anabranch._flow.tools.toolset import Responder, Toolset, ToolUse, offer_of
 from anabranch._run.scope import HELD, Scope
 from anabranch._session.session import Session, apply, local_of, node_of, with_scratch
+from anabranch._session.state import noted
 from anabranch.errors import UsageError
 from anabranch.models._protocol import ToolSpec
 
@@ -76,7 +77,7 @@ class Toolbox:
         for use in uses:
             tool = self._find(use.tool)
             child = scope.child(use.tool, partial(tool.sketch, use))
-            if not tool.may_use_files:
+            if not (tool.may_use_files or tool.may_use_state):
                 jobs.append(Job(child, partial(tool.respond, session=session, use=use)))
                 continue
             chain.append(len(jobs))
@@ -124,6 +125,12 @@ def _follow(session: Session, result: Session) -> Session:
 
         labels = session.branch, (others[0] if others else result).branch
         step = replace(step, tree=merge_trees(before, now, step.tree, labels))
+    if step.meta and "state" in step.meta:
+        from anabranch._session.merge_state import three_way
+
+        state = node_of(session).state
+        merged = three_way(node_of(base).state, state, node_of(result).state)
+        step = replace(step, meta={**step.meta, "state": {}, **noted(state, merged)})
     followed: Session = apply(session, step, *others)
     scratch = local_of(result).scratch
     return followed if scratch is local_of(base).scratch else with_scratch(followed, scratch)

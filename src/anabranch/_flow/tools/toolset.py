@@ -44,6 +44,11 @@ class Responder:
         """Calls that may are made one after another, each on the files that the one before left."""
         return False
 
+    @property
+    def may_use_state(self) -> bool:
+        """Calls that may are made one after another too."""
+        return False
+
     def sketch(self, use: ToolUse) -> Sketch:
         """Describes a call, should an upgrade have to recognise it."""
         return LAYER
