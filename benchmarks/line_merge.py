@@ -1,7 +1,8 @@
-"""Compares the line merge with `git merge-file`, on seeded edits of Python's own source files."""
+"""Compares the line merge with `git merge`, on seeded edits of Python's own source files."""
 
 from __future__ import annotations
 
+import os
 import random
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from collections import Counter
 from pathlib import Path
 
 import anabranch as ab
+
+Files = dict[str, bytes]
 
 
 def edit(rng: random.Random, lines: list[bytes], near: int, side: bytes) -> list[bytes]:
@@ -42,41 +45,69 @@ def edit(rng: random.Random, lines: list[bytes], near: int, side: bytes) -> list
     return lines
 
 
-def git_merge(base: bytes, ours: bytes, theirs: bytes, folder: Path) -> tuple[bytes, bool]:
-    for name, data in {"base": base, "ours": ours, "theirs": theirs}.items():
-        (folder / name).write_bytes(data)
-    command = "git -c merge.conflictStyle=merge merge-file -p ours base theirs"
-    done = subprocess.run(command.split(), cwd=folder, capture_output=True, check=False)
-    assert done.returncode < 128, done.stderr
-    return done.stdout, done.returncode > 0
+def git_merge(base: Files, ours: Files, theirs: Files) -> tuple[Files, set[str]]:
+    """What `git merge` leaves in the folder, and the paths that it finds in conflict."""
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+
+        def git(*arguments: str, check: bool = True) -> str:
+            command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
+            done = subprocess.run(command, cwd=folder, env=env, capture_output=True, check=check)
+            return done.stdout.decode()
+
+        def commit(files: Files) -> None:
+            git("rm", "-rq", "--ignore-unmatch", ".")
+            for path, data in files.items():
+                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, path).write_bytes(data)
+            git("add", ".")
+            git("commit", "--allow-empty", "-m", "Change the files")
+
+        git("init", "-b", "base")
+        commit(base)
+        for name, files in {"theirs": theirs, "ours": ours}.items():
+            git("checkout", "-b", name, "base")
+            commit(files)
+        git("merge", "--no-commit", "theirs", check=False)
+        conflicts = {row.split("\t")[1] for row in git("ls-files", "--unmerged").splitlines()}
+        left = [path for path in git("ls-files").splitlines() if Path(folder, path).is_file()]
+        merged = {path: Path(folder, path).read_bytes() for path in left}
+    return {path: data.replace(b"< HEAD", b"< ours") for path, data in merged.items()}, conflicts
+
+
+def versions(cases: int) -> tuple[Files, Files, Files]:
+    """The base and the two sides, with a file for each case."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    paths = [path for path in paths if 2_000 < path.stat().st_size < 60_000]
+    base, ours, theirs = {}, {}, {}
+    for seed in range(cases):
+        rng = random.Random(seed)
+        name = str(seed)
+        base[name] = rng.choice(paths).read_bytes()
+        lines = base[name].splitlines(keepends=True)
+        near = rng.randrange(len(lines))
+        shared = edit(rng, lines, near, b"both") if rng.random() < 0.15 else lines
+        ours[name] = b"".join(edit(rng, shared, near, b"ours"))
+        theirs[name] = b"".join(edit(rng, shared, near, b"theirs"))
+    return base, ours, theirs
 
 
 def compare(cases: int) -> Counter[str]:
-    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    paths = [path for path in paths if 2_000 < path.stat().st_size < 60_000]
-    tally: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        for seed in range(cases):
-            rng = random.Random(seed)
-            base = rng.choice(paths).read_bytes()
-            lines = base.splitlines(keepends=True)
-            near = rng.randrange(len(lines))
-            shared = edit(rng, lines, near, b"both") if rng.random() < 0.15 else lines
-            sides = [edit(rng, shared, near, side) for side in (b"ours", b"theirs")]
-            ours, theirs = (b"".join(side) for side in sides)
+    base, ours, theirs = versions(cases)
+    expected, conflicts = git_merge(base, ours, theirs)
+    tally = Counter(conflicts=len(conflicts))
+    for name in base:
+        start = time.process_time_ns()
+        root = ab.Session(files={"f": base[name]})
+        merged = root.fork("ours").write("f", ours[name])
+        merged = merged.merge(root.fork("theirs").write("f", theirs[name]))
+        tally["ns"] += time.process_time_ns() - start
 
-            start = time.process_time_ns()
-            root = ab.Session(files={"f": base})
-            merged = root.fork("ours").write("f", ours)
-            merged = merged.merge(root.fork("theirs").write("f", theirs))
-            tally["ns"] += time.process_time_ns() - start
-
-            expected, conflict = git_merge(base, ours, theirs, Path(folder))
-            tally["conflicts"] += conflict
-            tally["verdict"] += bool(merged.conflicts) == conflict
-            tally["bytes"] += merged.files["f"] == expected
-            kept = set(merged.files["f"].splitlines(keepends=True))
-            tally["dropped"] += len({*sides[0], *sides[1]} - set(lines) - kept)
+        tally["verdict"] += bool(merged.conflicts) == (name in conflicts)
+        tally["bytes"] += merged.files["f"] == expected[name]
+        added = {*ours[name].splitlines(), *theirs[name].splitlines()}
+        added -= set(base[name].splitlines())
+        tally["dropped"] += len(added - set(merged.files["f"].splitlines()))
     return tally
 
 

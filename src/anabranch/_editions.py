@@ -22,12 +22,21 @@ class Edition:
     number: int = 2
     wrappers_may_use_files: bool = True
     """Whether the files are part of the request of any decorated tool that takes a context."""
+    merges_by_histogram: bool = True
+    """Whether lines align and conflicts are laid out as by `git merge`, or `git merge-file`."""
+    merges_follow_renames: bool = True
+    """Whether a merge takes changes to where another branch moved the file or its folder."""
 
 
 NEWEST = Edition()
 
 _EDITIONS = {
-    1: Edition(number=1, wrappers_may_use_files=False),
+    1: Edition(
+        number=1,
+        merges_by_histogram=False,
+        merges_follow_renames=False,
+        wrappers_may_use_files=False,
+    ),
     NEWEST.number: NEWEST,
 }
 

@@ -33,8 +33,39 @@ def merge(tmp_path):
 def test_the_line_merge_agrees_with_git():
     tally = runpy.run_path(str(ROOT / "benchmarks/line_merge.py"))["compare"](300)
     assert 50 < tally["conflicts"] < 250
-    assert min(tally["verdict"], tally["bytes"]) >= 297
+    assert tally["verdict"] == tally["bytes"] == 300
     assert tally["dropped"] == 0
+
+
+def test_files_of_few_distinct_lines_merge_as_in_git():
+    """Nearly every alignment is a tie here, and in the long files no line is rare."""
+    rng = random.Random(0)
+    base, ours, theirs = {}, {}, {}
+    for name in map(str, range(300)):
+        kinds = [b"}\n", b"\n", b"a\n", b"b\n", b"c\n"][: rng.randint(2, 5)]
+        lines = rng.choices(kinds, k=rng.choice([5, 20, 60, 260]))
+        base[name] = b"".join(lines)
+        for side in (ours, theirs):
+            edited = list(lines)
+            for at in rng.sample(range(len(lines)), 3):
+                edited[at : at + rng.randrange(3)] = rng.choices(kinds, k=rng.randrange(3))
+            side[name] = b"".join(edited)
+    git_merge = runpy.run_path(str(ROOT / "benchmarks/line_merge.py"))["git_merge"]
+    files, conflicts = git_merge(base, ours, theirs)
+    root = ab.Session(files=base)
+    left, right = root.fork("ours"), root.fork("theirs")
+    for name in base:
+        left, right = left.write(name, ours[name]), right.write(name, theirs[name])
+    merged = left.merge(right)
+    assert set(merged.conflicts) == conflicts
+    assert [name for name in base if merged.files[name] != files[name]] == []
+
+
+def test_a_large_file_that_changed_all_over_still_merges():
+    root = ab.Session(files={"m.py": numbered(4_000)})
+    ours = root.write("m.py", numbered(4_000).replace("todo", "done"))
+    merged = ours.merge(root.write("m.py", numbered(4_000) + "end\n"))
+    assert merged.files["m.py"] == ours.files["m.py"] + b"end\n"
 
 
 def test_hundreds_of_branches_fill_in_neighbouring_functions():

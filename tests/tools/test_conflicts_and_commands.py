@@ -24,9 +24,9 @@ def run(session, command):
 
 @pytest.fixture(scope="module")
 def clash():
-    root = ab.Session(files={"text": "0\n\n0\n\n0\n", "bin": b"\0", "gone": "0\n"})
-    a = r"printf 'a\n\nA\n\n0\n' >text; printf '\0a' >bin; rm gone; echo a >both; ln -s x link"
-    b = r"printf 'b\n\n0\n\nB\n' >text; printf '\0b' >bin; echo b >gone; ln -s y link; mkdir both"
+    root = ab.Session(files={"text": "0\n\n1\n\n2\n", "bin": b"\0", "gone": "0\n"})
+    a = r"printf 'a\n\nA\n\n2\n' >text; printf '\0a' >bin; rm gone; echo a >both; ln -s x link"
+    b = r"printf 'b\n\n1\n\nB\n' >text; printf '\0b' >bin; echo b >gone; ln -s y link; mkdir both"
     return root.merge(run(root.fork("a"), a), run(root.fork("b"), b + "; echo b >both/inner"))
 
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from anabranch import _editions
 from anabranch._audit.report import Report, Spent, abridged, money, short, table
 from anabranch._audit.trace import Trace, failure, spent, wording
+from anabranch._files.tree import Tree
 from anabranch._run.journal.trails import Entry
 from anabranch._run.states import VOID, Kind, Phase, Stage
 from anabranch._run.stored import status_of
@@ -189,7 +192,7 @@ def _step(trace: Trace, node: Node) -> Step | None:
     usage = spent(entry.record) if entry else NOTHING
     where = node.branch, node.id
     if op == "merge":
-        return Step("merge", "", *where, merged(node))
+        return Step("merge", "", *where, merged(trace, node))
     if op == "summary":
         replaced = count(node.meta["end"] - node.meta["start"], "chunk")
         return Step("summary", chunks[0].author, *where, f"replaced {replaced}")
@@ -216,7 +219,7 @@ def edited_arguments(node: Node) -> str | None:
     return node.meta.get("args") if node.step.op == "tool" else None
 
 
-def merged(node: Node) -> str:
+def merged(trace: Trace, node: Node) -> str:
     """What a merge took. It does not record whose files won, so that is worked out again."""
     receiver, *branches = node.parents
     names = graph.labels(receiver, branches)
@@ -227,11 +230,18 @@ def merged(node: Node) -> str:
         parts.append("answers only")
     same = [at for at, parent in enumerate(node.parents) if parent.tree == node.tree]
     has_only_some_parents_files = 0 < len(same) < len(node.parents)
-    if has_only_some_parents_files and merge_files(receiver, branches) != node.tree:
+    if has_only_some_parents_files and _merged_files(trace, node) != node.tree:
         winner = [receiver.branch, *names][same[0]]
         parts.append(f"files only from {winner}")
     parts.append(f"merged {', '.join(names) or 'nothing'}")
     return "; ".join(parts)
+
+
+def _merged_files(trace: Trace, node: Node) -> Tree:
+    """The files of a merge's parents, combined by the rules that the run began under."""
+    context = copy_context()
+    context.run(_editions.in_force.set, _editions.edition(trace.state.edition))
+    return context.run(merge_files, node.parents[0], node.parents[1:])
 
 
 def remarks(trace: Trace, node: Node) -> Iterator[Step]:

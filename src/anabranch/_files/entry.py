@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from anabranch._objects import Blob
 
 Mode: TypeAlias = Literal["file", "exec", "link"]
-Kind: TypeAlias = Literal["text", "binary", "delete", "folder"]
+Kind: TypeAlias = Literal["text", "binary", "delete", "folder", "rename", "moved"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,6 +52,8 @@ class Conflict:
     binary: the sides are not all text, and the file is the first of them.
     delete: a side deleted what another changed, and the file is the changed one.
     folder: another side has a folder of this name, so the file was moved to `NAME~LABEL`.
+    rename: sides gave one file different names, and it is under each of them.
+    moved: the file was added to a folder that another side renamed, and was moved along.
     """
 
     kind: Kind

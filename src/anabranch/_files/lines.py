@@ -1,4 +1,4 @@
-"""The difference between two lists of lines, for patches, merges and blame.
+"""The difference between two lists of lines, for patches and blame, and beneath merges.
 
 It is Myers's algorithm, with ties broken and changes placed as git does, since whether two edits
 merge depends on exactly where each is said to be. There are three passes: set aside the lines that
@@ -36,6 +36,11 @@ def split(data: bytes) -> list[bytes]:
 
 def diff(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Hunk]:
     """The changes that make `old` into `new`, in order."""
+    return placed(old, new, *shortest_edit(old, new))
+
+
+def shortest_edit(old: Sequence[Hashable], new: Sequence[Hashable]) -> tuple[bytearray, bytearray]:
+    """The flags of the old lines and of the new."""
     shorter = min(len(old), len(new))
     head = _first_difference(old, new, shorter)
     tail = min(_first_difference(reversed(old), reversed(new), shorter), shorter - head)
@@ -49,6 +54,13 @@ def diff(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Hunk]:
         gone[left[i]] = 1
     for i in gained:
         come[right[i]] = 1
+    return gone, come
+
+
+def placed(
+    old: Sequence[Hashable], new: Sequence[Hashable], gone: bytearray, come: bytearray
+) -> list[Hunk]:
+    """The changes that the flags mark, each slid to its usual place."""
     _slide(old, gone, come)
     _slide(new, come, gone)
     return _hunks(gone, come)

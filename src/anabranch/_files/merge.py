@@ -4,7 +4,7 @@ A workflow has nobody to stop and ask. So a conflict is a value that keeps every
 that has one can be worked on, stored and merged again. Merging again must neither nest markers nor
 make a conflict vanish, which is what most of the cases here are for.
 
-The result is part of a merge's id, so stored runs replay only while these rules stay the same.
+The result is part of a merge's id, so a change to these rules needs a field in `_editions`.
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from anabranch import _editions
 from anabranch._files import limits
 from anabranch._files.entry import Conflict, Entry, Kind, Mode, Side, is_binary
 from anabranch._files.merge_lines import merge_lines
+from anabranch._files.moves import Branch, find_moves, strays
 from anabranch._files.tree import Tree
 from anabranch._objects import Blob
 
@@ -32,13 +34,76 @@ def merge_many(base: Tree, branches: Sequence[tuple[str, Tree]]) -> Tree:
     if len(changed) < 2:
         return next(iter(changed), base)
 
+    work = [Branch(label, tree, base) for tree, label in changed.items()]
+    if _editions.in_force.get().merges_follow_renames:
+        find_moves(work)
+        moved = _follow_folders(work)
+        _follow_renames(base, work)
+    else:
+        moved = []
+
     sides: dict[str, list[Side]] = {}
-    for tree, label in changed.items():
-        for path, _, new in tree.changes(base):
-            sides.setdefault(path, []).append(Side(label, new))
+    for branch in work:
+        for path, new in branch.changes.items():
+            sides.setdefault(path, []).append(Side(branch.label, new))
     entries = {path: merge_entry(base.get(path), found) for path, found in sides.items()}
+    for path, label in moved:
+        # Only a guess says that the file belongs here, so someone has to confirm it, as in git.
+        if (file := entries.get(path)) and not file.conflict:
+            entries[path] = Entry(file.blob, file.mode, Conflict("moved", (Side(label, file),)))
     _move_aside(base, entries, sides)
     return base.replace(entries)
+
+
+def _follow_folders(branches: list[Branch]) -> list[tuple[str, str]]:
+    """Moves new files to where their folder went. Gives each one's path and its branch's label."""
+    moved = []
+    sources = {branch: {new: old for old, new in branch.renames.items()} for branch in branches}
+    for branch, path, target in list(strays(branches)):
+        branch.changes[target] = branch.changes.pop(path)
+        if source := sources[branch].get(path):
+            branch.renames[source] = target
+        moved.append((target, branch.label))
+    return moved
+
+
+def _follow_renames(base: Tree, branches: list[Branch]) -> None:
+    """Merges all changes to each renamed file, and makes that the renaming branches' version."""
+    changers: dict[str, list[Branch]] = {old: [] for branch in branches for old in branch.renames}
+    for branch in branches:
+        for path in branch.changes.keys() & changers.keys():
+            changers[path].append(branch)
+
+    for source, involved in changers.items():
+        sides = [
+            Side(each.label, each.changes[each.renames.get(source, source)]) for each in involved
+        ]
+        file = _merge_renamed(base.get(source), sides)
+        names = [(each.label, each.renames[source]) for each in involved if source in each.renames]
+        for branch in involved:
+            branch.changes[source] = None
+            if target := branch.renames.get(source):
+                rivals = [label for label, name in names if name != target]
+                branch.changes[target] = _disputed(file, branch.label, rivals) if rivals else file
+
+
+def _merge_renamed(old: Entry | None, sides: list[Side]) -> Entry:
+    """A branch that only renamed a file yields to edits, but not to its removal or replacement."""
+    assert old is not None
+    edited = [side for side in sides if side.entry != old]
+    was_link = old.mode == "link"
+    survives = any(entry and (entry.mode == "link") == was_link for _, entry in edited)
+    file = merge_entry(old, edited if survives else sides)
+    assert file is not None
+    return file
+
+
+def _disputed(file: Entry, label: str, rivals: list[str]) -> Entry:
+    """A file under the name that one branch gave it, when its rivals gave it others."""
+    own = file.conflict.sides if file.conflict else (Side(label, file),)
+    width = file.conflict.width if file.conflict else 0
+    sides = (*own, *(Side(rival, None) for rival in rivals))
+    return Entry(file.blob, file.mode, Conflict("rename", sides, width))
 
 
 def _clean_label(label: str) -> str:

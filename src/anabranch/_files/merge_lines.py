@@ -3,16 +3,23 @@
 Merging versions a pair at a time would nest one conflict's markers in the next. So each version is
 compared with the base, and all edits that overlap or touch form one region. Where the versions
 that changed a region agree, it is merged. Otherwise it is one conflict, with a side for each.
+
+Git has two line merges. `git merge` aligns by histogram, and joins only conflicts that are near
+each other. Edition 1 follows `git merge-file`, which takes the shortest edit and joins more.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
+from anabranch import _editions
+from anabranch._files import histogram
 from anabranch._files.limits import raw
 from anabranch._files.lines import Hunk, diff, split
+
+_Diff: TypeAlias = Callable[[list[bytes], list[bytes]], list[Hunk]]
 
 _MARKER = re.compile(rb"(?m)^(<{7,}|>{7,})(?: |\r?$)")
 _NEAR = 3
@@ -32,10 +39,22 @@ class _Clash(NamedTuple):
     texts: tuple[list[bytes], ...]
 
 
+class _Region(NamedTuple):
+    """A stretch of the base, and by index what the versions that changed it made of it."""
+
+    start: int
+    end: int
+    texts: dict[int, list[bytes]]
+    is_shared: bool
+    """Whether several versions changed it, all in just the same place."""
+
+
 class _MergedText:
     """The result so far: plain lines, and after each clash the plain lines that follow it."""
 
-    def __init__(self) -> None:
+    def __init__(self, joins_freely: bool) -> None:
+        self._joins_freely = joins_freely
+        self._changed_since_clash = False
         self.clashes: list[_Clash] = []
         self.plain: list[list[bytes]] = [[]]
 
@@ -45,13 +64,23 @@ class _MergedText:
             between += piece
             return
         same_sides = bool(self.clashes) and self.clashes[-1].labels == piece.labels
-        if same_sides and _slight(between):
+        if same_sides and self._is_slight(between):
             for text, more in zip(self.clashes[-1].texts, piece.texts, strict=True):
                 text += between + more
             between.clear()
         else:
             self.clashes.append(piece)
             self.plain.append([])
+        self._changed_since_clash = False
+
+    def note_clean_change(self) -> None:
+        self._changed_since_clash = True
+
+    def _is_slight(self, lines: list[bytes]) -> bool:
+        """Whether these lines are too little to keep two conflicts apart."""
+        if self._joins_freely:
+            return len(lines) <= _NEAR or not re.search(rb"[A-Za-z0-9]", b"".join(lines))
+        return len(lines) <= _NEAR and not self._changed_since_clash
 
     def joined(self, width: int, ending: bytes) -> bytes:
         """All of it, with markers of this width and line ending around each clash."""
@@ -67,15 +96,19 @@ def merge_lines(base: bytes, versions: Sequence[tuple[str, bytes]]) -> Merged:
     old = split(base)
     labels = [label for label, _ in versions]
     contents = [data for _, data in versions]
-    merged = _MergedText()
+    by_histogram = _editions.in_force.get().merges_by_histogram
+    compare: _Diff = histogram.diff if by_histogram else diff
+    merged = _MergedText(joins_freely=not by_histogram)
     at = 0
-    for start, end, texts in _regions(old, contents):
+    for start, end, texts, is_shared in _regions(old, contents, compare):
         merged.add(old[at:start])
         at = end
         distinct: dict[tuple[bytes, ...], str] = {}
         for index, text in sorted(texts.items()):
             distinct.setdefault(tuple(text), labels[index])
-        for piece in _narrow(tuple(distinct.values()), [list(text) for text in distinct]):
+        if len(distinct) == 1 and not is_shared:
+            merged.note_clean_change()
+        for piece in _narrow(tuple(distinct.values()), [list(text) for text in distinct], compare):
             merged.add(piece)
     merged.add(old[at:])
 
@@ -91,29 +124,32 @@ def _marker_width(contents: list[bytes]) -> int:
     return max(found, default=6) + 1
 
 
-def _regions(
-    old: list[bytes], versions: list[bytes]
-) -> Iterator[tuple[int, int, dict[int, list[bytes]]]]:
-    """Each stretch of the base that was changed, and what the versions that did made of it."""
+def _regions(old: list[bytes], versions: list[bytes], compare: _Diff) -> Iterator[_Region]:
+    """Each stretch of the base that was changed."""
     edits: list[tuple[Hunk, int, list[bytes]]] = []
     for index, data in enumerate(versions):
         new = split(data)
-        edits += [(hunk, index, new[hunk.new_start : hunk.new_end]) for hunk in diff(old, new)]
+        edits += [(hunk, index, new[hunk.new_start : hunk.new_end]) for hunk in compare(old, new)]
     edits.sort(reverse=True)  # so that the next one is popped from the end
     while edits:
         start = end = edits[-1][0].start
         texts: dict[int, list[bytes]] = {}
         reached: dict[int, int] = {}  # by version, how far into the base its text has got
+        places: set[tuple[int, int]] = set()
         while edits and edits[-1][0].start <= end:
             hunk, index, lines = edits.pop()
             unchanged = old[reached.get(index, start) : hunk.start]
             texts.setdefault(index, []).extend(unchanged + lines)
             reached[index] = hunk.end
+            places.add((hunk.start, hunk.end))
             end = max(end, hunk.end)
-        yield start, end, {index: text + old[reached[index] : end] for index, text in texts.items()}
+        whole = {index: text + old[reached[index] : end] for index, text in texts.items()}
+        yield _Region(start, end, whole, is_shared=len(texts) > 1 and len(places) == 1)
 
 
-def _narrow(labels: tuple[str, ...], texts: list[list[bytes]]) -> Iterator[list[bytes] | _Clash]:
+def _narrow(
+    labels: tuple[str, ...], texts: list[list[bytes]], compare: _Diff
+) -> Iterator[list[bytes] | _Clash]:
     """Leaves out of a conflict between two sides the lines that they agree on."""
     if len(texts) == 1:
         yield texts[0]
@@ -122,16 +158,11 @@ def _narrow(labels: tuple[str, ...], texts: list[list[bytes]]) -> Iterator[list[
     else:
         ours, theirs = texts
         at = 0
-        for start, end, new_start, new_end in diff(ours, theirs):
+        for start, end, new_start, new_end in compare(ours, theirs):
             yield ours[at:start]
             yield _Clash(labels, (ours[start:end], theirs[new_start:new_end]))
             at = end
         yield ours[at:]
-
-
-def _slight(lines: list[bytes]) -> bool:
-    """Whether these lines are too few or too empty to keep two conflicts apart."""
-    return len(lines) <= _NEAR or not any(re.search(rb"[A-Za-z0-9]", line) for line in lines)
 
 
 def _marked(clash: _Clash, width: int, ending: bytes) -> bytes:

@@ -20,6 +20,7 @@ from anabranch._files import text
 from anabranch._files.entry import Entry
 from anabranch._files.limits import clean_path
 from anabranch._files.lines import Hunk, diff
+from anabranch._files.renames import find_renames
 from anabranch._session.graph import Node
 from anabranch._session.message import ToolCall
 from anabranch.errors import NotFound
@@ -148,22 +149,30 @@ def _same(node: Node, parent: Node, path: str, entry: Entry) -> bool:
 
 
 def _sources(version: _Version) -> list[_Version]:
-    """The parents' versions of a file, the likeliest source first. A move is followed."""
+    """The parents' versions of a file, the likeliest source first. A rename is followed."""
     node, path, entry = version
+    parents = sorted(node.parents, key=lambda parent: parent.tree != node.tree)
+    in_place = [parent.tree.get(path) for parent in parents]
+    for parent, old in zip(parents, in_place, strict=True):
+        if old and old.blob.id == entry.blob.id:
+            return [_Version(parent, path, old)]
+
     by_blob: dict[str, _Version] = {}
-    for parent in sorted(node.parents, key=lambda parent: parent.tree != node.tree):
-        if old := parent.tree.get(path):
-            by_blob.setdefault(old.blob.id, _Version(parent, path, old))
+    for parent, old in zip(parents, in_place, strict=True):
+        if source := _Version(parent, path, old) if old else _before_rename(version, parent):
+            by_blob.setdefault(source.entry.blob.id, source)
     if entry.blob.id in by_blob:
         return [by_blob[entry.blob.id]]
-    if by_blob:
-        return list(by_blob.values())
+    return list(by_blob.values())
 
-    for parent in node.parents:
-        for old_path, old, new in node.tree.changes(parent.tree):
-            if old and not new and old.blob.id == entry.blob.id:
-                return [_Version(parent, old_path, old)]
-    return []
+
+def _before_rename(version: _Version, parent: Node) -> _Version | None:
+    """The file as a parent has it under another name."""
+    changes = version.node.tree.changes(parent.tree)
+    gone = {path: old for path, old, new in changes if old and not new}
+    for path in find_renames(gone, {version.path: version.entry}, wanted=gone):
+        return _Version(parent, path, gone[path])
+    return None
 
 
 def _matches(versions: Iterator[list[str]], new: list[str]) -> Iterator[dict[int, int]]:

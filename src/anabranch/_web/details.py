@@ -143,7 +143,7 @@ def _own_turns(trace: Trace, node: Node) -> list[Turn]:
 def _remarks(trace: Trace, node: Node) -> list[why.Step]:
     remarks = []
     if node.step.op == "merge":
-        remarks.append(why.Step("merge", "", node.branch, node.id, why.merged(node)))
+        remarks.append(why.Step("merge", "", node.branch, node.id, why.merged(trace, node)))
     elif node.step.op == "decision":
         remarks.append(why.decision(node, dict(node.meta)))
     for settled in why.verdicts(trace):

@@ -79,7 +79,8 @@ def remaining(tree: Tree) -> str:
 
 def explain(path: str, conflict: Conflict) -> str:
     """What the conflict is, and the ways to settle it."""
-    absent = "has the folder" if conflict.kind == "folder" else "deleted it"
+    reasons = {"folder": "has the folder", "rename": "has it under another name"}
+    absent = reasons.get(conflict.kind, "deleted it")
     sides = [
         f"{label!r} ({_summary(entry) if entry else absent})"
         for label, entry in _choices(conflict).items()
@@ -91,6 +92,10 @@ def explain(path: str, conflict: Conflict) -> str:
         "delete": "One branch deleted this file and another changed it. Choose",
         "folder": f"One branch has this file where another has the folder "
         f"{quote(path.rpartition('~')[0])}. Rename the file to keep both, or choose",
+        "rename": "Branches gave one file different names, and it is now under each. Delete it "
+        "under the names that you do not want, or for each name choose",
+        "moved": "One branch added this file to a folder that another renamed, so it was moved "
+        "along. Move it if it belongs elsewhere, or keep it here",
     }
     return f"{what[conflict.kind]} with resolve_conflict: {', '.join(sides[:_LISTED])}."
 
