@@ -12,6 +12,7 @@ from anabranch._flow.layers.agent import Agent
 from anabranch._flow.layers.compressor import Compressor
 from anabranch._flow.layers.parallel import aparallel, arace, parallel, race
 from anabranch._flow.layers.selector import Choice, Selector
+from anabranch._flow.layers.team import Team
 from anabranch._flow.tools.tool import Tool, ToolContext, tool
 from anabranch._flow.workflow import Sequential, Workflow, workflow
 from anabranch._run.budget import Budget
@@ -115,6 +116,7 @@ __all__ = [
     "StepLimit",
     "StoreError",
     "Stream",
+    "Team",
     "Timeout",
     "Tool",
     "ToolContext",

@@ -99,7 +99,7 @@ class _Spans:
             context.attach(inner.before)
         elif inner and event.type == "usage":
             _mark_as_agent(inner)  # the call came from a record, so it gets no span
-        elif inner and event.type in ("decision", "pause", "message", "progress"):
+        elif inner and event.type in ("decision", "pause", "message", "progress", "handoff"):
             self._remark(inner, event)
 
     def _start(self, parent: _Open | None, event: Event) -> None:

@@ -126,7 +126,7 @@ class Progress:
                 news = f"{event.name} failed: {event.error}" if event.error else node.doing
                 news = news if news.startswith(event.name) else event.name
                 node.doing = ""
-            case "decision" | "retry" | "pause":
+            case "decision" | "retry" | "pause" | "handoff":
                 news = _remark(event)
                 node.doing = news
         return "" if event.replayed else news
@@ -166,6 +166,8 @@ def _label(start: Event) -> str:
 def _remark(event: Event) -> str:
     if event.type == "decision":
         return f"chose {event.name or 'nothing'}: {event.text}"
+    if event.type == "handoff":
+        return f"{event.text} hands off to {event.name}"
     if event.type == "retry":
         return f"trying again: {event.text}"
     return f"waits for a person: {event.name} {event.text}"

@@ -66,6 +66,8 @@ def fetch(key: str) -> list[str]:
 
 async def script(request):
     said, last = request.instructions, request.messages[-1]
+    if said == "Hand off.":
+        return call("transfer_to_helper")
     if said == "Dawdle.":
         await asyncio.sleep(60)
     if said == "Work." and last.role == "user" and len(request.messages) < 9:
@@ -187,6 +189,13 @@ class Stateful(Pinned):
         return merged.detach()
 
 
+class Desk(Pinned):
+    team = ab.Team({"triage": ab.Agent("Hand off."), "helper": ab.Agent("Help.")})
+
+    def forward(self, session):
+        return self.team(self.team(session).say("Again."))
+
+
 def approved(run):
     run.approve(run.pending[0].id)
     return run.id
@@ -238,6 +247,7 @@ def make(folder, store):
         next(events)
     deploy(start, given)
     ab.run(Stateful(), start, id="stateful", **given)
+    ab.run(Desk(), start, id="team", **given)
     ab.run(Deployed(), start, id="waiting", **given)
 
     async def on_a_cluster(engine):
@@ -345,7 +355,7 @@ def test_its_runs_replay_resume_and_can_be_audited(stores, fixture):
     flows = {"everything": Everything(), "retried": Small(), "rerun": Small(), "cluster": Small()}
     if fixture != FIRST:
         flows |= {"upgraded": Deployed("Help more."), "successor": Deployed()}
-        flows |= {"stateful": Stateful()}
+        flows |= {"stateful": Stateful(), "team": Desk()}
     for id, flow in (flows | {"doubtful": Doubtful()}).items():
         assert ab.replay(flow, id, store=store).result == ab.load_run(id, store=store).result
     for run in ab.list_runs(store=store):

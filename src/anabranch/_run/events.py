@@ -27,6 +27,7 @@ EventType: TypeAlias = Literal[
     "pause",
     "message",
     "progress",
+    "handoff",
 ]
 
 OF_A_CALL = frozenset(
@@ -46,7 +47,8 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
         agent: The dotted name of the agent or workflow.
         branch: The branch that it works on.
         scope: Its place in the run. The scopes of its children start with this one.
-        name: The tool, the model, the option chosen, an author, or the run's final status.
+        name: The tool, the model, the option chosen, an author, a handoff's receiver, or the
+            run's final status.
         text: A piece of a reply, a tool's arguments or result, a reason, or a question.
         error: Why it failed, on an event that ends something.
         usage: What a model call spent; on `run_end`, what the run did.

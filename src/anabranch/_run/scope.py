@@ -107,6 +107,7 @@ class Scope:
         "dispatcher",
         "fans_out",
         "handed_up",
+        "handoffs",
         "in_cleanup",
         "internal",
         "loose",
@@ -153,6 +154,10 @@ class Scope:
 
         self.internal: bool = parent is not None and (parent.internal or parent.loose)
         """Whether what happens here is not meant for the end user."""
+        self.handoffs: Any = None
+        """Where an agent here may hand the conversation. See `_flow/tools/handoff.py`."""
+        if parent is not None and not (parent.loose or parent.fans_out):
+            self.handoffs = parent.handoffs
         self.call = ""
         """The key of the latest model or tool call that was made here."""
         self.withhold: Callable[[EventType, dict[str, Any]], bool] | None = None
@@ -161,7 +166,7 @@ class Scope:
         self.owner: object = None
         """The task or thread that may make calls from here."""
         self.attendant: Attendant | None = None
-        self.fans_out = False
+        self.fans_out: bool = False
         self.unfolded = False
         """Whether a workflow's code runs here, which makes the same calls each time."""
         self.calls = 0
@@ -191,13 +196,14 @@ class Scope:
 
     @contextmanager
     def backstage(self) -> Iterator[None]:
-        """Marks the events of this block, and of the calls that it makes, as internal."""
-        before = self.internal
+        """For work outside the conversation: its events are internal, and it cannot hand off."""
+        before = self.internal, self.handoffs
         self.internal = True
+        self.handoffs = None
         try:
             yield
         finally:
-            self.internal = before
+            self.internal, self.handoffs = before
 
     def count(self, what: tuple[object, ...]) -> int:
         """How often this was counted here before."""

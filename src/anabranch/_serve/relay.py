@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from anabranch._run.events import Event
 
-_PIECES = ("text", "reasoning", "retry", "message", "progress")
+_PIECES = ("text", "reasoning", "retry", "message", "progress", "handoff")
 _KEPT = 4096
 """A slow reader loses older pieces rather than hold up the run. The record has the whole text."""
 

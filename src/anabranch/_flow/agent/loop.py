@@ -10,6 +10,7 @@ from anabranch._flow.agent.draft import Draft
 from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.speaker import Speaker
 from anabranch._flow.agent.view import View
+from anabranch._flow.tools.handoff import handoffs_of
 from anabranch._flow.tools.toolbox import Toolbox
 from anabranch._flow.tools.toolset import Toolset
 from anabranch._run.calls import call_in_scope
@@ -37,7 +38,8 @@ class Role(NamedTuple):
 
 async def converse(role: Role, scope: Scope, session: Session, name: str) -> Session[Any]:
     """The Session with the role's turns, by the author `name`, up to its answer."""
-    tools = await Toolbox.of(scope, role.tools)
+    handoffs = handoffs_of(scope, is_typed=role.output is not None)
+    tools = await Toolbox.of(scope, (*role.tools, handoffs) if handoffs else role.tools)
     speaker = Speaker(
         scope, name, role.instructions, role.model, tools.specs, role.output, role.view
     )
@@ -45,7 +47,10 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
     for _ in range(role.max_steps):
         session, objection = await _checked_turn(role, scope, speaker, session)
         if _has_open_calls(session):
+            turn = session
             session = await tools.run(scope, session, name)
+            if handoffs and handoffs.made(turn, session):
+                return session
             continue
         if objection is None:
             return session
