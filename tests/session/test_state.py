@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 import anabranch as ab
+from anabranch import audit
 from anabranch.testing import ScriptedModel, call
 
 
@@ -143,3 +144,25 @@ def test_a_rerun_reuses_a_tool_only_on_the_state_that_it_read():
     assert ab.run(flow, START.set(Booking("1A")), reuse=first.id).result.output == "1A"
     assert ab.run(flow, START.set(Booking("2A")), reuse=first.id).result.output == "2A"
     assert seen == ["1A", "2A"]
+
+
+def test_an_upgrade_keeps_what_the_new_code_sets_before_a_recorded_call():
+    def flow(meal):
+        def book(session):
+            session = ab.tool(add).call(session.set(Booking(meal=meal)), extra="bag")
+            return ab.ask(session, "Good?")
+
+        return ab.workflow(book)
+
+    run = ab.run(flow(""), START)
+    run.answer(run.pending[0].id, "yes")
+    done = ab.run(flow("veg"), id=run.id, upgrade=True).result
+    assert done.get(Booking) == Booking(meal="veg", extras=["bag"])
+    assert ab.replay(flow("veg"), run.id).result == done
+
+
+def test_the_audit_shows_what_was_set_and_what_clashed():
+    flow = ab.workflow(lambda s: s.merge(s.set(Booking("1A")), s.set(Booking("2A"))))
+    run = ab.run(flow, START)
+    assert "1 field of state in conflict" in audit.why(run).to_json()
+    assert "2A" in audit.lineage(run).to_json()

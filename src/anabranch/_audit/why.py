@@ -20,6 +20,7 @@ from anabranch._run.verdicts import VERBS, Verdict
 from anabranch._session import graph
 from anabranch._session.graph import Node
 from anabranch._session.merge_files import merge_files
+from anabranch._session.state import clashes_in
 from anabranch._session.usage import NOTHING, Usage
 from anabranch._text import brief, count
 from anabranch.stores._protocol import Status
@@ -226,6 +227,8 @@ def merged(trace: Trace, node: Node) -> str:
     parts = []
     if node.tree.conflicts:
         parts.append(f"{count(len(node.tree.conflicts), 'file')} in conflict")
+    if clashes := clashes_in(node.state):
+        parts.append(f"{count(len(clashes), 'field')} of state in conflict")
     if node.meta.get("chunks") == "answers":
         parts.append("answers only")
     same = [at for at, parent in enumerate(node.parents) if parent.tree == node.tree]

@@ -29,6 +29,7 @@ def announce_messages(scope: Scope, session: Session) -> None:
             said += node.step.chunks
         node = node.parents[0]
     for chunk in reversed(said):
-        if chunk.author not in _PROMPTING_AUTHORS:
+        is_speech = chunk.kind in ("message", "answer")  # `from_messages` adds tool calls too
+        if is_speech and chunk.author not in _PROMPTING_AUTHORS:
             text = scrub(chunk.text)
             scope.emit("message", name=chunk.author, text=text, replayed=context.is_retracing)

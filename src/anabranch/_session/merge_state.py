@@ -9,10 +9,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from anabranch._session import graph
 from anabranch._session.graph import Node
 from anabranch._session.merge_files import merge_bases
-from anabranch._session.state import NO_STATE, Held, State, as_json
+from anabranch._session.state import NO_STATE, Held, State, applied, as_json, noted
+from anabranch._session.step import Step
 
 _ABSENT: Any = object()
 
@@ -39,7 +42,7 @@ def merge_state(receiver: Node, branches: Sequence[Node]) -> State:
             state = first.state
             for found, other in zip(bases[nodes], others, strict=True):
                 base = merged[found] if found else _common_start(first, other)
-                state = three_way(base, state, other.state)
+                state = _three_way(base, state, other.state)
             merged[nodes] = state
     return merged[tips]
 
@@ -53,7 +56,15 @@ def _common_start(first: Node, other: Node) -> State:
     return {name: held for name, held in first.state.items() if other.state.get(name) == held}
 
 
-def three_way(base: State, ours: State, theirs: State) -> State:
+def carried_over(step: Step, before: State, now: State) -> Step:
+    """The step that was made on the state `before`, with only its changes laid over `now`."""
+    if not step.meta or "state" not in step.meta:
+        return step
+    merged = _three_way(before, now, applied(before, step.meta["state"]))
+    return replace(step, meta={**step.meta, "state": {}, **noted(now, merged)})
+
+
+def _three_way(base: State, ours: State, theirs: State) -> State:
     """Where they clash, ours stands, and the field is noted."""
     merged = dict(ours)
     for name, held in theirs.items():

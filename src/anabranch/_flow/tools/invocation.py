@@ -306,12 +306,24 @@ class Invocation:
 
     def _adapt(self, step: Step, found: Record) -> Step:
         effect = self.effect
+        if not effect.record.reused and self._action.may_read_state:
+            step = self._on_this_state(step, found)
         family = self._scope.context.family
         if not (effect.record.reused and effect.trail is not None and family is not None):
             return for_caller(self._use, step)
         # This run had asked a person about the call, and another has made it since.
         run = (effect.record.info or {})["from"].partition("@")[2] or family.ancestors[0].id
         return for_caller(self._use, step, note=f"Run {run} has made this call.")
+
+    def _on_this_state(self, step: Step, found: Record) -> Step:
+        """The tool set whole values, from what it read then. Newer code may have changed those."""
+        journal = self._scope.context.journal
+        if journal is None or found.input is None or "state" not in (step.meta or ()):
+            return step
+        from anabranch._session.merge_state import carried_over
+
+        before = journal.load([found.input])[found.input]
+        return carried_over(step, before.state, node_of(self._session).state)
 
 
 def result_chunk(use: ToolUse, result: ToolResult) -> ChunkData:

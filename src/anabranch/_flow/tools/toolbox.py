@@ -20,7 +20,6 @@ from anabranch._flow.tools.builtin import EXPAND, Expander, NoSuchTool
 from anabranch._flow.tools.toolset import Responder, Toolset, ToolUse, offer_of
 from anabranch._run.scope import HELD, Scope
 from anabranch._session.session import Session, apply, local_of, node_of, with_scratch
-from anabranch._session.state import noted
 from anabranch.errors import UsageError
 from anabranch.models._protocol import ToolSpec
 
@@ -125,12 +124,10 @@ def _follow(session: Session, result: Session) -> Session:
 
         labels = session.branch, (others[0] if others else result).branch
         step = replace(step, tree=merge_trees(before, now, step.tree, labels))
-    if step.meta and "state" in step.meta:
-        from anabranch._session.merge_state import three_way
+    if node_of(result).state is not node_of(base).state:
+        from anabranch._session.merge_state import carried_over
 
-        state = node_of(session).state
-        merged = three_way(node_of(base).state, state, node_of(result).state)
-        step = replace(step, meta={**step.meta, "state": {}, **noted(state, merged)})
+        step = carried_over(step, node_of(base).state, node_of(session).state)
     followed: Session = apply(session, step, *others)
     scratch = local_of(result).scratch
     return followed if scratch is local_of(base).scratch else with_scratch(followed, scratch)
