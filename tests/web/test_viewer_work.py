@@ -1,17 +1,20 @@
 """The viewer in Chromium, as a place to approve calls and to find what went wrong."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
+from support import ROOT, audited
 from support.audited import priced
 from support.chromium import chromium, viewer
 
 import anabranch as ab
 from anabranch import audit
 from anabranch.testing import call
+from anabranch.tools import write_file
 
 expect.set_options(timeout=30_000)
 
@@ -175,3 +178,197 @@ def test_of_two_people_one_settles_it_and_the_other_is_told(visit, start):
     with pytest.raises(ab.NotFound, match="already rejected by viewer"):
         run.approve(item.id)
     assert [step.text.split()[0] for step in audit.why(run).path[1:]] == ["rejected"]
+
+
+@ab.tool
+def flaky() -> str:
+    """Fails."""
+    raise ConnectionError("No route.")
+
+
+@ab.step
+def price(item: str) -> int:
+    return {}[item]
+
+
+def recovers_then_raises(session):
+    session = ab.Agent("Try.", name="trier", tools=[flaky])(session)
+    return {}["total"]
+
+
+def step_fails(session):
+    price(ab.Agent("Try.", name="trier", tools=[flaky])(session).text)
+
+
+def never_ends(session):
+    return ab.Agent("Loop.", name="looper", tools=[flaky], max_steps=2)(session)
+
+
+def never_fits(session):
+    return ab.Agent("Count.", name="counter", output=int)(session)
+
+
+def one_branch_fails(session):
+    return ab.parallel(session, [ab.Agent("Count.", name="fine"), ab.workflow(never_fits)])[0]
+
+
+def stumbling(instructions, messages):
+    calls = instructions == "Loop." or (instructions == "Try." and len(messages) == 1)
+    return [call("flaky")] if calls else "Recovered."
+
+
+@pytest.mark.parametrize(
+    ("forward", "error", "line", "op", "name"),
+    [
+        (recovers_then_raises, "KeyError: 'total'", 'return {}["total"]', "answer", "trier"),
+        (step_fails, "KeyError: 'Recovered.'", "return {}[item]", "answer", "trier"),
+        (never_ends, "StepLimit", 'name="looper"', "tool", "flaky"),
+        (never_fits, "OutputError", 'name="counter"', "answer", "counter"),
+        (one_branch_fails, "OutputError", 'name="counter"', "answer", "counter"),
+    ],
+    ids=["forward", "step", "limit", "output", "branch"],
+)
+def test_a_failure_is_shown_where_it_arose(visit, start, store, forward, error, line, op, name):
+    with pytest.raises((KeyError, ab.Error)):
+        start(ab.workflow(forward), stumbling)
+    run = ab.list_runs(store=store)[0]
+    why = audit.why(run)
+    last = [node for node in audit.lineage(run).nodes if (node.op, node.name) == (op, name)][-1]
+    assert (why.failure.node, why.failure.branch) == (last.id, last.branch)
+    assert error in str(why) and line in str(why) and 'test_viewer_work.py", line' in str(why)
+    assert "anabranch/" not in why.failure.traceback.replace(str(ROOT), "")
+    page = visit(run=run.id)
+    expect(page.locator(".failure")).to_contain_text(error)
+    expect(page.locator(".failure pre")).to_contain_text(line)
+    expect(page.locator(".item:has(.flag)")).to_have_attribute("data-key", last.id)
+    page.locator(".failure a").click()
+    expect(page.locator(".item.selected")).to_have_attribute("data-key", last.id)
+
+
+def test_blame_names_the_agent_and_a_diff_shows_a_whole_line(visit, start):
+    fix = ab.Agent("Fix.", name="fix", tools=[write_file])
+    flow = ab.workflow(lambda session: fix(session.fork("bugfix-12")))
+    run = start(flow, asking_for(call("write_file", path="a.txt", content="x" * 3000 + "END")))
+    page = visit(run=run.id, tab="files")
+    expect(page.locator(".row.added")).to_contain_text("xEND")
+    page.get_by_role("link", name="Blame").click()
+    expect(page.locator(".origin")).to_contain_text("by fix")
+    expect(page.locator(".body")).to_be_focused()
+    page.locator(".item.result .ring").click(force=True)
+    expect(page).to_have_url(re.compile("node=.*tab=files&path=a.txt"))
+
+
+def test_a_run_that_moves_on_leaves_typed_text_alone(visit, start):
+    agent = ab.Agent("Write.", name="writer")
+    flow = ab.workflow(lambda session: agent(ab.ask(session, "Ready?")))
+    run = start(flow)
+    page = visit(run=run.id, tab="files")
+    path = page.get_by_label("Blame any file")
+    path.fill("half a na")
+    run.answer(run.pending[0].id, "Yes.")
+    start(flow, id=run.id)
+    expect(page.locator(".item.result")).to_be_visible()
+    expect(button(page, "The run has moved on")).to_be_visible()
+    expect(path).to_have_value("half a na")
+    expect(path).to_be_focused()
+    button(page, "The run has moved on").click()
+    expect(path).to_have_value("")
+
+
+def test_a_branch_that_was_turned_down_is_told_in_its_own_words(visit, start):
+    @ab.workflow
+    def flow(session):
+        draft = ab.Agent("Draft.", name="writer")(session.fork("draft"))
+        return draft if ab.Selector().decide(draft, "Is it good?") else session.say("None.")
+
+    verdict = '{"reason": "Dull.", "answer": false}'
+    run = start(flow, lambda told, _: "A dull poem." if "Draft" in told else verdict)
+    assert [lost.text for lost in audit.why(run).discarded] == ["A dull poem."]
+    page = visit(run=run.id)
+    expect(page.locator(".lost .gist")).to_have_text("A dull poem.")
+    page.locator(".lost").click()
+    expect(page.locator(".body blockquote")).to_have_text("Dull.")
+
+
+def test_a_copied_link_opens_the_model_input_with_its_ids_and_marks(visit, start):
+    run = start(ab.Agent("Try.", name="trier", tools=[flaky]), stumbling)
+    asked = audit.request(run, run.result.id).messages[1].calls[0].id
+    page = visit(run=run.id, node=audit.timeline(run).calls[0].node, view="input")
+    expect(page.locator(".verified")).to_be_visible()
+    page.locator(".item.result .ring").click(force=True)
+    expect(page.locator(".body .call")).to_contain_text(asked)
+    page.get_by_title("Copy a link").click()
+    expect(page.get_by_title("Copy a link")).to_have_text("Copied")
+    copied = page.evaluate("navigator.clipboard.readText()")
+    page = visit()
+    page.goto(copied)
+    expect(page.locator(".turn.bad .by")).to_have_text(f"toolfor {asked}failed")
+
+
+def test_dropped_text_leads_to_the_call_that_lacked_it(visit, store, elsewhere):
+    run, _ = elsewhere.submit(audited.release, store).result()
+    dropped = audit.dropped(run)
+    lacking = next(omission.calls[0] for omission in dropped.omissions if omission.calls)
+    assert lacking in str(dropped)
+    page = visit(run=run.id, tab="dropped")
+    page.get_by_role("link", name=f"call {lacking}").first.click()
+    expect(page.locator(".body")).to_contain_text("characters hidden")
+
+
+RECORD_LABELS = """() => {
+  const pen = CanvasRenderingContext2D.prototype;
+  const write = pen.fillText;
+  window.labels = [];
+  pen.fillText = function (text, x, y, ...rest) {
+    labels.push({ text, x, y, end: x + this.measureText(text).width });
+    write.call(this, text, x, y, ...rest);
+  };
+}"""
+DRAW_WAITS = """async () => {
+  const { Timeline } = await import("/static/timeline.js");
+  const timeline = new Timeline(new AbortController().signal);
+  document.body.replaceChildren(timeline.element);
+  const times = [[0, 1], [100, 0.001], [200, 0.001], [300, 1]];
+  const calls = times.map(([started, seconds]) => ({ started, seconds, branch: "main" }));
+  timeline.show(calls, new Map());
+  return labels.filter(({ text }) => text.startsWith("waited"));
+}"""
+
+
+def test_long_names_differ_and_labels_do_not_overprint(visit, start):
+    names = [f"investigate-the-customers-complaint-number-{n}" for n in (1, 2)]
+    agent = ab.Agent("Look.", name="looker")
+    flow = ab.workflow(lambda session: session.merge(*[agent(session.fork(n)) for n in names]))
+    page = visit(run=start(flow).id)
+    endings = [re.compile("number-1$"), re.compile("number-2$")]
+    expect(page.locator(".item.fork .name")).to_have_text(endings)
+    expect(page.locator(".path .chip[title^=investigate]")).to_have_text(endings)
+    page = visit()
+    page.evaluate(RECORD_LABELS)
+    assert [label["text"] for label in page.evaluate(DRAW_WAITS)] == ["waited 1 min 39 s"]
+
+
+def test_a_search_opens_at_the_hit(visit, start):
+    def script(instructions, messages):
+        return "hay " * 2000 + "a <b>Needle.*</b> here" if messages[-1].text == "n37" else "hay"
+
+    agent = ab.Agent("Look.", name="looker")
+
+    @ab.workflow
+    def flow(session):
+        tries = [agent(session.fork(f"b{n}").say(f"n{n}")) for n in range(40)]
+        return tries[0]
+
+    page = visit(run=start(flow, script).id)
+    box = page.get_by_label("Search this run")
+    for text, found in ("nowhere", "Nothing in this run"), ("B37", "b37"), ("<b>needle.*", "here"):
+        box.fill(text)
+        box.press("Enter")
+        expect(page.locator(".body")).to_contain_text(found)
+    expect(page.locator(".hit .chip")).to_have_text(["b37"])
+    page.locator(".hit").press("Enter")
+    expect(page.locator(".body .turn mark")).to_have_text("<b>Needle.*")
+    expect(page.locator(".body .turn mark")).to_be_in_viewport()
+    expect(page.locator(".item.selected")).to_be_in_viewport()
+    page.go_back()
+    expect(page.locator(".hit")).to_have_count(1)

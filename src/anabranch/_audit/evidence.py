@@ -140,6 +140,8 @@ class Dropped(Report):
             calls = count(len(item.calls), "call")
             what = _HOW[item.how].format(by=item.by, chunks=chunks, calls=calls)
             yield f"{short(item.node)}  {what}, {_where(item.branch, item.role)}"
+            if item.calls:
+                yield f"  in {brief(', '.join(item.calls), 280)}"
             if item.summary is not None:
                 yield from ("  the summary", *quoted(item.summary, 4))
             for chunk in item.chunks:

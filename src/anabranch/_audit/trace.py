@@ -17,9 +17,9 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from anabranch._run import record
-from anabranch._run.journal.paths import generation_of
+from anabranch._run.journal.paths import generation_of, upwards
 from anabranch._run.journal.trails import Entry, read_entries
-from anabranch._run.record import Record, State
+from anabranch._run.record import Record, Site, State
 from anabranch._run.run import Run, stored_of
 from anabranch._run.states import RESULT, Kind
 from anabranch._run.summary import stated
@@ -215,12 +215,27 @@ class Trace:
             return [self.result]
         keys = [key for key in (*self.state.pending, *self.state.retry) if key in self.by_key]
         stops = [self.by_key[key].record for key in keys]
-        if places := [place for item in stops if (place := self.place(item))]:
-            return places
-        for entry in reversed(self.results):
-            if place := self.place(entry.record):
-                return [place]
-        return [self.input]
+        places = [place for item in stops if (place := self.place(item))]
+        if self.state.fault is not None and (site := self.state.fault.site) is not None:
+            return list(dict.fromkeys([self._failed_at(site), *places]))
+        return places or [self._latest_in("") or self.input]
+
+    def _failed_at(self, site: Site) -> Node:
+        """Where the call that failed was made, or else how far the workflow that failed had got."""
+        for key in self.state.retry:
+            call = self.by_key.get(key)
+            is_inside = call is not None and call.is_call and call.scope.startswith(site.scope)
+            if call and is_inside and (place := self.place(call.record)):
+                return place
+        if latest := self._latest_in(site.scope):
+            return latest
+        given = self.sessions.get(self.final(site.session))
+        around = (self._latest_in(scope) for scope in upwards(site.scope))
+        return given or next(filter(None, around), self.input)
+
+    def _latest_in(self, scope: str) -> Node | None:
+        inside = (entry for entry in reversed(self.results) if entry.scope.startswith(scope))
+        return next((place for entry in inside if (place := self.place(entry.record))), None)
 
     def find(self, id: str) -> Node:
         """The Session with this id, or with the only id that starts so."""

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from anabranch import _editions
-from anabranch._audit.report import Report, Spent, abridged, money, short, table
+from anabranch._audit.report import Report, Spent, abridged, money, quoted, short, table
 from anabranch._audit.trace import Trace, failure, spent, wording
 from anabranch._files.tree import Tree
 from anabranch._run.journal.trails import Entry
+from anabranch._run.record import Site
 from anabranch._run.states import VOID, Kind, Phase, Stage
 from anabranch._run.stored import status_of
+from anabranch._run.summary import stated
 from anabranch._run.verdicts import VERBS, Verdict
 from anabranch._session import graph
 from anabranch._session.graph import Node
@@ -58,6 +60,18 @@ class Discarded:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """What ended a run. `node` is the last Session that the failing workflow had got to."""
+
+    error: str
+    agent: str
+    branch: str
+    node: str
+    traceback: str
+    """The frames of the user's code. This and `agent` are empty where they were not recorded."""
+
+
+@dataclass(frozen=True)
 class Why(Report):
     """The way to a run's result or, while it has none, to where it stopped."""
 
@@ -69,6 +83,7 @@ class Why(Report):
     discarded: tuple[Discarded, ...]
     usage: Spent
     discarded_usage: Spent
+    failure: Failure | None = None
 
     def _lines(self) -> Iterator[str]:
         if self.result is None:
@@ -78,6 +93,11 @@ class Why(Report):
         yield ""
         rows = [[short(s.node), s.branch, s.kind, s.by, told(s)] for s in self.path]
         yield from abridged(table(rows)) or ["No agent or tool had a part in it."]
+        if (failed := self.failure) is not None:
+            inside = f" in {failed.agent}" if failed.agent else ""
+            yield ""
+            yield f"It failed{inside}, at {short(failed.node)} on branch {failed.branch}:"
+            yield from quoted(f"{failed.error}\n{failed.traceback}", 2)
         if self.discarded:
             yield ""
             yield f"Discarded {count(len(self.discarded), 'branch', 'branches')}:"
@@ -122,7 +142,17 @@ def why(trace: Trace) -> Why:
         lost,
         trace.row.usage,
         sum((branch.usage for branch in lost), NOTHING),
+        failure_of(trace),
     )
+
+
+def failure_of(trace: Trace) -> Failure | None:
+    fault = trace.state.fault
+    if fault is None:
+        return None
+    site = fault.site or Site()
+    node = trace.ends[0]
+    return Failure(stated(fault) or "", site.agent, node.branch, node.id, site.traceback)
 
 
 def _path(trace: Trace) -> list[Step]:
@@ -350,14 +380,24 @@ def _records(trace: Trace, nodes: Iterable[Node]) -> Iterator[Entry]:
         yield from trace.notes.get(node.id, ())
 
 
+def _without_asides(piece: list[Node]) -> list[Node]:
+    """What a selector said about a branch is not what the branch said."""
+    asides: set[str] = set()
+    for node in piece:
+        if node.step.op == "aside" or (node.parents and node.parents[0].id in asides):
+            asides.add(node.id)
+    return [node for node in piece if node.id not in asides]
+
+
 def _summed(trace: Trace, piece: list[Node]) -> Discarded | None:
     items = [entry.record for entry in _records(trace, piece)]
     if not items:
         return None
-    said = next((node.step.chunks[-1] for node in reversed(piece) if node.step.chunks), None)
+    own = _without_asides(piece) or piece
+    said = next((node.step.chunks[-1] for node in reversed(own) if node.step.chunks), None)
     return Discarded(
         piece[0].branch,
-        piece[-1].id,
+        own[-1].id,
         tuple(dict.fromkeys(item.agent for item in items)),
         wording(said) if said else "",
         failure(items[-1]),

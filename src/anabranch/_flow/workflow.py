@@ -99,6 +99,7 @@ class Workflow(Generic[T_co]):
         except BaseException as error:
             if isinstance(error, Error) and error.session is None:
                 error.session = session
+            faults.mark(error, scope.path, scope.agent, session.id)
             scope.emit("agent_end", error=faults.describe(error))
             shorten(error)
             raise

@@ -218,7 +218,7 @@ def _conclude(ending: Ending, state: State, watch: Watch) -> Status:
         return "paused"
     _prepare_retry(ending, outcome, state)
     faults.scrub_messages(outcome)
-    state.fault = faults.capture(outcome)
+    state.fault = faults.capture_with_site(outcome)
     return "failed"
 
 

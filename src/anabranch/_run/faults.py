@@ -8,13 +8,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from anabranch._run.record import Fault
+from msgspec.structs import replace
+
+from anabranch._run.record import Fault, Site
 from anabranch._secrets import scrub, scrub_bytes
 from anabranch._session.values import dump
+from anabranch._tracebacks import users_part
 from anabranch.errors import Error
 
 _DEEPEST = 6
 """How far into an exception's plain data secrets are looked for."""
+_SITE = "_anabranch_site"
 
 
 def _plain(value: Any) -> bool:
@@ -56,6 +60,21 @@ def capture(error: BaseException) -> Fault:
         dump(attributes) if attributes else None,
         members,
     )
+
+
+def mark(error: BaseException, scope: str, agent: str, session: str) -> None:
+    """Notes on an exception the first workflow that it leaves."""
+    vars(error).setdefault(_SITE, (scope, agent, session))
+
+
+def capture_with_site(error: BaseException) -> Fault:
+    """The exception that ends a run, and where it arose."""
+    first = error
+    while isinstance(first, BaseExceptionGroup) and _SITE in vars(first.exceptions[0]):
+        first = first.exceptions[0]
+    scope, agent, session = vars(first).get(_SITE, ("", "", ""))
+    traceback = json.loads(dump(users_part(error)))
+    return replace(capture(error), site=Site(scope, agent, session, traceback))
 
 
 def _find(name: str) -> type[Exception] | None:

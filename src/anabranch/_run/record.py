@@ -23,6 +23,17 @@ NO_FILES = b"-"
 """The `files` of a tool call that never asked for its workspace."""
 
 
+class Site(msgspec.Struct, frozen=True, array_like=True):
+    """Where the exception that ended a run arose: in the innermost workflow that it left."""
+
+    scope: str = ""
+    agent: str = ""
+    session: str = ""
+    """The id of the Session that the workflow was given. It is no link, and may not be stored."""
+    traceback: str = ""
+    """The user's frames."""
+
+
 class Fault(msgspec.Struct, frozen=True, array_like=True):
     """An exception, as much of it as is plain data."""
 
@@ -32,6 +43,8 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
     attributes: str | None = None
     members: tuple[Fault, ...] = ()
     """What an exception group holds."""
+    site: Site | None = None
+    """Only of the exception that ended a run."""
 
 
 class Linked(msgspec.Struct, omit_defaults=True):

@@ -9,6 +9,7 @@ from typing import Any
 
 from anabranch._audit.report import Spent
 from anabranch._audit.trace import Trace
+from anabranch._audit.why import Failure, failure_of
 from anabranch._run.journal.trails import Entry
 from anabranch._run.record import State
 from anabranch._run.run import pending_of
@@ -76,6 +77,7 @@ class Head:
     run: Listed
     version: str
     error: str | None
+    failure: Failure | None
     pending: list[Waiting]
     resume: str
     """The command that makes it go on."""
@@ -138,6 +140,7 @@ def head(trace: Trace, run: StoredRun) -> Head:
         run=_listed(trace.store, [row])[0],
         version=f"{row.status} {row.updated} {len(trace.entries)} {len(summary.waiting)}",
         error=summary.error,
+        failure=failure_of(trace),
         pending=[_waiting(trace, note) for note in summary.waiting],
         resume=shlex.join(["anabranch", "resume", run.id, "--store", trace.store.url]),
     )

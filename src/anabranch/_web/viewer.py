@@ -16,7 +16,7 @@ from anabranch._audit.trace import Trace
 from anabranch._run.run import approve_exactly, load_run, outcome_of, stored_of
 from anabranch._run.stored import StoredRun
 from anabranch._session.graph import Node
-from anabranch._web import details, listing
+from anabranch._web import details, listing, search
 from anabranch._web.replies import reply
 from anabranch.errors import UsageError
 from anabranch.stores._protocol import Store
@@ -144,6 +144,10 @@ def router(store: Store) -> APIRouter:
     @routes.get("/spending", response_model=calls.Spending)
     def get_spending(trace: Opened) -> Response:
         return reply(calls.spending(trace))
+
+    @routes.get("/search", response_model=search.Hits)
+    def get_search(trace: Opened, text: Annotated[str, Query(max_length=1000)] = "") -> Response:
+        return reply(search.search(trace, text))
 
     @routes.get("/node", response_model=details.Detail)
     def get_node(trace: Opened, at: Chosen) -> Response:

@@ -75,9 +75,12 @@ async function recalled(ask) {
 }
 
 async function dropped(ask) {
-  const { omissions } = await ask("dropped");
+  const [{ omissions }, { calls }] = await Promise.all([ask("dropped"), ask("timeline")]);
+  const nodeOfCall = new Map(calls.map(({ id, node }) => [id, node]));
   const none = "This run kept nothing from its models.";
-  return omissions.length ? paged(omissions, (one) => omission(one), 30) : empty(none);
+  return omissions.length
+    ? paged(omissions, (one) => omission(one, { nodeOfCall }), 30)
+    : empty(none);
 }
 
 export const usageFigures = (usage) => [

@@ -17,10 +17,16 @@ export async function send(route, values = {}, body = undefined) {
 
 export const get = async (route, values) => (await send(route, values)).json();
 
-/** `run`, `node`, `tab` and `path`. They are all the state there is, so any view has a link. */
+/** `run`, `node`, `tab`, `view`, `path` and `find`: all the state, so that any view has a link. */
 export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
 export const link = (values) => `#${query({ run: place().run, ...values })}`;
+
+/** Selecting a node opens its own tab, unless Files is open, which also shows a node. */
+export function linkToSelect(node) {
+  const { tab, path } = place();
+  return link(tab === "files" ? { node, tab, path } : { node });
+}
 
 /** Calls `work` again and again until `signal` aborts. It gives the milliseconds to wait. */
 export async function poll(signal, work) {

@@ -1,7 +1,7 @@
 // The pieces that the panel's tabs are made of.
 
 import { link, place } from "./api.js";
-import { clip, count, empty, fill, h, icon, number, paged, short } from "./dom.js";
+import { clip, clipMiddle, count, empty, fill, h, icon, number, paged, short } from "./dom.js";
 
 const LONG = 1200;
 const HUES = {
@@ -15,7 +15,8 @@ const HUES = {
 export const BEFORE_UPGRADE = "Before the upgrade";
 
 export const section = (title, ...content) => h("section", h("h3", title), content);
-export const branch = (name, role) => h("span.chip", { class: role, title: name }, clip(name, 34));
+export const branch = (name, role) =>
+  h("span.chip", { class: role, title: name }, clipMiddle(name, 34));
 export const figures = (pairs) =>
   h(
     "dl.figures",
@@ -23,10 +24,12 @@ export const figures = (pairs) =>
   );
 export const badge = (name, hue) => h("span.badge", { class: hue }, icon(name));
 
-/** Text of any length. A long one shows its start until it is asked for. */
+/** Text of any length. A long one shows its start until it is asked or searched for. */
 export function text(content, tag = "p.text") {
   if (!content) return null;
-  if (content.length < LONG * 1.3) return h(tag, content);
+  const sought = place().find?.toLowerCase();
+  const holdsHit = sought && content.toLowerCase().includes(sought);
+  if (content.length < LONG * 1.3 || holdsHit) return h(tag, content);
   const all = () => fill(element, content);
   const label = `Show all ${number(content.length)} characters`;
   const element = h(tag, content.slice(0, LONG), "…", h("button.more", { onclick: all }, label));
@@ -58,8 +61,8 @@ export function args(json) {
   return h("dl.args", rows);
 }
 
-export const call = ({ name, arguments: json }) =>
-  h(".call", h("b", icon("tool"), name), args(json));
+export const call = ({ id, name, arguments: json }) =>
+  h(".call", h("b", icon("tool"), name, id && h("span.quiet", id)), args(json));
 
 export function turn({
   node,
@@ -149,7 +152,7 @@ function patch(content) {
     return empty(binary ? "A binary file." : "No line changed.");
   }
   const kinds = { "+": "added", "-": "deleted", "@": "hunk", "\\": "hunk" };
-  const line = (row) => h(".row", { class: kinds[row[0]] }, clip(row, 2000));
+  const line = (row) => h(".row", { class: kinds[row[0]] }, row);
   return h(".code", paged(content.slice(start, -1).split("\n"), line, 300));
 }
 
@@ -177,11 +180,11 @@ export function blame({ lines }) {
           title: clip(line.arguments ?? "", 500),
         },
         h("b", line.tool ?? line.author),
-        line.tool && !line.branch.includes(line.author) && h("span.quiet", `by ${line.author}`),
+        line.tool && h("span.quiet", `by ${line.author}`),
         (line.tool || line.branch !== "main") && branch(line.branch, line.tool && "kept"),
         h("span.quiet.id", short(line.node)),
       ),
-    h(".row", { class: line.tool && "made" }, h("span.number", at + 1), clip(line.text, 2000)),
+    h(".row", { class: line.tool && "made" }, h("span.number", at + 1), text(line.text, "span")),
   ];
   return lines.length ? h(".code.blame", paged(lines, row, 500)) : empty("The file is empty.");
 }
@@ -227,7 +230,7 @@ export function memory({ action, scope, agent, branch: on, node, role, facts }) 
 
 export function omission(
   { how, by, branch: on, node, role, chunks, summary, calls },
-  withSummary = true,
+  { withSummary = true, nodeOfCall = new Map() } = {},
 ) {
   const [what, times] = [count(chunks.length, "chunk"), count(calls.length, "call")];
   const title = {
@@ -239,10 +242,13 @@ export function omission(
   }[how];
   const open = ({ target }) =>
     target.children.length < 2 && target.append(...paged(chunks, turn, 30));
+  const lacking = (id) =>
+    h("a.chip", { href: link({ node: nodeOfCall.get(id), view: "input" }) }, `call ${id}`);
   return h(
     "section",
     heading(node, badge("summary", "summary"), title, on, role),
     withSummary && summary !== null && turn({ kind: "summary", author: by, text: summary }),
+    calls.length > 0 && h(".chips", paged(calls, lacking, 12)),
     h("details.originals", { ontoggle: open }, h("summary", "The original text")),
   );
 }

@@ -90,6 +90,12 @@ export const money = (cost) =>
 export const spent = (usage) =>
   count(tokens(usage), "token") + (usage.cost ? ` · ${money(usage.cost)}` : "");
 export const clip = (text, width) => (text.length > width ? `${text.slice(0, width - 1)}…` : text);
+/** For names, which tend to differ at their ends. */
+export function clipMiddle(text, width) {
+  if (text.length <= width) return text;
+  const head = Math.floor(width / 3);
+  return `${text.slice(0, head)}…${text.slice(head + 1 - width)}`;
+}
 export const short = (id) => id.slice(0, 11);
 
 export function duration(seconds) {

@@ -1,6 +1,6 @@
 // The graph on screen: panning, zooming and the keyboard. Only what is near the window is drawn.
 
-import { link } from "./api.js";
+import { linkToSelect } from "./api.js";
 import { fill, h, iconButton, svg, visible } from "./dom.js";
 import { fold, isLit } from "./fold.js";
 import { layout } from "./layout.js";
@@ -235,7 +235,7 @@ export class Graph {
   #go(item) {
     if (!item) return;
     this.#point(item);
-    if (item.node) location.replace(link({ node: item.node.id }));
+    if (item.node) location.replace(linkToSelect(item.node.id));
   }
 
   #listen() {
@@ -255,6 +255,8 @@ export class Graph {
       const key = target.closest(".item")?.dataset.key;
       const item = this.#items.find((one) => one.key === key);
       if (item && !item.node) this.#unfold(item);
+      // The tab may have changed since the link was drawn.
+      else if (item) target.closest(".item").setAttribute("href", linkToSelect(item.node.id));
       stage.focus({ preventScroll: true });
     });
     const wheel = (event) => {

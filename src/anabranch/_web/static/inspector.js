@@ -16,7 +16,19 @@ import {
   text,
   turn,
 } from "./blocks.js";
-import { count, duration, empty, h, icon, notice, paged, short, spent, tokens } from "./dom.js";
+import {
+  count,
+  duration,
+  empty,
+  fill,
+  h,
+  icon,
+  notice,
+  paged,
+  short,
+  spent,
+  tokens,
+} from "./dom.js";
 import { look } from "./marks.js";
 
 const ROLES = {
@@ -49,7 +61,7 @@ async function what(ask, node, detail) {
     node.op === "merge" && section("Parents", h(".chips", paged(node.from, merged, 40))),
     detail.conflicts.length > 0 && notice(`In conflict: ${detail.conflicts.join(", ")}`),
     detail.memory ? memory(detail.memory) : detail.turns.map((one) => turn({ ...one, node: null })),
-    detail.omission && omission(detail.omission, false),
+    detail.omission && omission(detail.omission, { withSummary: false }),
     changed &&
       changed.files.length > 0 &&
       section(node.op === "root" ? "Files" : "Changed files", changes(changed, node.id)),
@@ -78,11 +90,16 @@ async function input(ask, node, detail) {
       .slice(0, 10)
       .map(({ id }) => ask("request", { call: id })),
   );
-  const message = ({ role, text: said, calls, answers, files }) =>
+  const message = ({ role, text: said, calls, answers, failed, files }) =>
     h(
       "article.turn",
-      { class: { user: "person", assistant: "agent", tool: "tool" }[role] },
-      h(".by", h("b", role), answers && h("span.quiet", `for ${answers}`)),
+      { class: failed ? "bad" : { user: "person", assistant: "agent", tool: "tool" }[role] },
+      h(
+        ".by",
+        h("b", role),
+        answers && h("span.quiet", `for ${answers}`),
+        failed && h("span.chip", "failed"),
+      ),
       text(said, "pre.plain"),
       calls.map(call),
       files.map((name) => h("span.chip", icon("file"), name)),
@@ -114,6 +131,20 @@ const VIEWS = {
   input: ["Model input", input],
 };
 
+function copyLink(node) {
+  const label = h("span", { "aria-live": "polite" }, short(node.id));
+  const onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(location.href);
+      fill(label, "Copied");
+    } catch {
+      fill(label, "Copy it from the address bar"); // only a secure page has a clipboard
+    }
+  };
+  const title = "Copy a link to this view. It holds the viewer's token.";
+  return h("button.ghost.end", { onclick, title }, icon("link"), label);
+}
+
 export async function inspect(ask, node, view) {
   const detail = await ask("node", { node: node.id });
   const views = Object.keys(VIEWS).filter((name) => name !== "input" || modelCalls(detail).length);
@@ -125,19 +156,18 @@ export async function inspect(ask, node, view) {
       { href: link({ node: node.id, view: one }), "aria-current": one === view && "true" },
       VIEWS[one][0],
     );
-  const self = h(
-    "a.small.end",
-    { href: link({ node: node.id }), title: node.id },
-    icon("link"),
-    short(node.id),
-  );
   return [
     h(
       ".subject",
       badge(name, node.failed ? "bad" : hue),
       h(
         "div",
-        h(".by", h("h2", node.op === "fork" ? node.name : label), h("span.quiet", title), self),
+        h(
+          ".by",
+          h("h2", node.op === "fork" ? node.name : label),
+          h("span.quiet", title),
+          copyLink(node),
+        ),
         h(".by", branch(node.branch, node.role), h("span.quiet", ROLES[node.role])),
       ),
     ),

@@ -1,7 +1,7 @@
 // How the graph's items look.
 
 import { link } from "./api.js";
-import { ICONS, clip, count, spent, svg, visible } from "./dom.js";
+import { ICONS, clip, clipMiddle, count, spent, svg, visible } from "./dom.js";
 
 /** For each op: its icon, its colour, and what it is called. */
 const OPS = {
@@ -59,7 +59,8 @@ export function dress(item) {
     item.label = `${branches.length.toLocaleString("en")} ${outcome}`;
     if (role === "discarded") item.caption = total(members);
   } else if (!node) item.label = count(members.length, "step");
-  else if (node.op === "fork") item.label = clip(node.name.split("/").at(-1) || node.name, 24);
+  else if (node.op === "fork")
+    item.label = clipMiddle(node.name.split("/").at(-1) || node.name, 24);
   else item.label = clip(look(node).label, 14);
   item.pill = !node || node.op === "fork";
   item.width = item.pill

@@ -2,15 +2,18 @@
 
 import { ANSWERS } from "./answers.js";
 import { get, link, place, poll, send } from "./api.js";
-import { text } from "./blocks.js";
+import { branch, text } from "./blocks.js";
 import { duration, empty, fill, h, icon, money, notice, number, status, tokens } from "./dom.js";
 import { connect } from "./fold.js";
 import { Graph } from "./graph.js";
 import { inspect } from "./inspector.js";
 import { Waiting } from "./pending.js";
+import { results, reveal, searchBox } from "./search.js";
 import { Timeline } from "./timeline.js";
 
 const PENDING_SHOWN = 20;
+/** The search has no tab of its own: its box is over the graph. */
+const PANELS = { ...ANSWERS, search: ["Search", results] };
 
 function heading({ run }, nodes) {
   const download = (format, name, ending) => {
@@ -43,6 +46,16 @@ function heading({ run }, nodes) {
   ];
 }
 
+function failureCard({ error, agent, branch: on, node, traceback }) {
+  const where = h("b", agent ? `It failed in ${agent}` : "It failed here");
+  return h(
+    "article.error.failure",
+    h("a.by", { href: link({ node }) }, icon("failure"), where, branch(on)),
+    text(error),
+    text(traceback, "pre"),
+  );
+}
+
 /** Fills `bar` and `main`, and gives what to call when the address changes. */
 export function runPage(run, bar, main, signal) {
   const [graph, timeline] = [new Graph(), new Timeline(signal)];
@@ -50,9 +63,21 @@ export function runPage(run, bar, main, signal) {
     h("nav.tabs", { "aria-label": "Questions" }),
     h(".body", { tabindex: "0" }),
   ];
+  graph.element.append(searchBox());
+  const news = h("div", { role: "status" });
   const [trouble, state, waiting] = [h("div"), h("div"), new Waiting(run, refresh)];
   // The cards come first, so that no notice can push another button under the pointer.
-  const panel = h("aside", h(".alerts", waiting.element, trouble, state), tabs, body);
+  const panel = h("aside", h(".alerts", waiting.element, trouble, state), tabs, body, news);
+  // What somebody has typed in or opened is not drawn afresh until they ask.
+  let isInUse = false;
+  body.addEventListener("input", () => (isInUse = true));
+  body.addEventListener(
+    "click",
+    ({ target }) => {
+      isInUse ||= Boolean(target.closest("summary, button, input"));
+    },
+    { capture: true },
+  );
   const close = ({ key, target }) =>
     key === "Escape" && !target.matches("input, textarea") && (location.hash = link({}));
   fill(
@@ -70,10 +95,18 @@ export function runPage(run, bar, main, signal) {
     return answers.get(route);
   }
 
-  async function showPanel(node) {
+  function offerNews() {
+    const onclick = () => (body.focus(), moved());
+    if (!news.firstChild)
+      fill(news, h("button.more", { onclick }, "The run has moved on. Refresh"));
+  }
+
+  /** `isUnasked` if it is the run that changed, and not the address. */
+  async function showPanel(node, isUnasked) {
     const here = place();
-    const tab = Object.hasOwn(ANSWERS, here.tab) ? here.tab : here.node ? "node" : "why";
+    const tab = Object.hasOwn(PANELS, here.tab) ? here.tab : here.node ? "node" : "why";
     view = here.view ?? view; // stepping through the graph keeps to the same view
+    if (tab === "node" && view !== "step") history.replaceState(null, "", link({ ...here, view }));
     const [mine, focused] = [++turns, document.activeElement?.closest("nav a")?.textContent];
     const titles = [
       ["node", "Node"],
@@ -91,16 +124,22 @@ export function runPage(run, bar, main, signal) {
     );
     const missing = async () => empty("This run has no such node.");
     const content = await (
-      tab !== "node" ? ANSWERS[tab][1](ask) : node ? inspect(ask, node, view) : missing()
+      tab !== "node" ? PANELS[tab][1](ask) : node ? inspect(ask, node, view) : missing()
     ).catch(notice);
     if (mine !== turns) return;
+    if (isUnasked && isInUse) return offerNews();
+    const hadFocus = body.contains(document.activeElement);
+    isInUse = false;
+    fill(news);
     const scrolled = shown === location.hash ? body.scrollTop : 0;
     fill(body, content).scrollTop = scrolled;
+    if (tab === "node" && here.find && !scrolled) reveal(body, here.find);
     shown = location.hash;
-    [...panel.querySelectorAll("nav a")].find((a) => a.textContent === focused)?.focus();
+    const sameTab = [...panel.querySelectorAll("nav a")].find((a) => a.textContent === focused);
+    (sameTab ?? (hadFocus ? body : null))?.focus({ preventScroll: true });
   }
 
-  function moved(panelToo = true) {
+  function moved({ panelToo = true, isUnasked = false } = {}) {
     if (!byId) return;
     const { node: id = "" } = place();
     const node =
@@ -108,15 +147,15 @@ export function runPage(run, bar, main, signal) {
       (id.length > 5 ? [...byId.values()].find((one) => one.id.startsWith(id)) : null);
     graph.select(node);
     timeline.select(node?.id);
-    if (panelToo) showPanel(node);
+    if (panelToo) showPanel(node, isUnasked);
   }
 
-  function showState({ run: { status: now }, error, pending, resume }) {
+  function showState({ run: { status: now }, error, failure, pending, resume }) {
     const stopped = ["paused", "failed", "interrupted"].includes(now) && !pending.length;
     const left = pending.length - PENDING_SHOWN;
     fill(
       state,
-      error && text(error, "p.error"),
+      failure ? failureCard(failure) : text(error, "p.error"),
       stopped && h("p.resume", "To go on: ", h("code", resume)),
       left > 0 && h("p.resume", `${number(left)} more wait behind these.`),
     );
@@ -131,20 +170,15 @@ export function runPage(run, bar, main, signal) {
     const flags = new Map(
       head.pending.slice(0, PENDING_SHOWN).map(({ node }) => [node, "waiting"]),
     );
-    const failed = head.run.status === "failed" && lineage.nodes.findLast((node) => node.failed);
-    if (failed) flags.set(failed.id, "failed");
+    if (head.failure) flags.set(head.failure.node, "failed");
     if (lineage.result) flags.set(lineage.result, "result");
     fill(bar, heading(head, lineage.nodes));
     showState(head);
     graph.show(lineage.nodes, flags);
     // A node never changes, so what is being read of one is left alone until the run ends.
     const { node, tab } = place();
-    moved(
-      first ||
-        head.run.status !== "running" ||
-        !node ||
-        (tab && !body.contains(document.activeElement)),
-    );
+    const panelToo = first || head.run.status !== "running" || !node || Boolean(tab);
+    moved({ panelToo, isUnasked: shown === location.hash });
     timeline.show((await ask("timeline")).calls, byId);
   }
 

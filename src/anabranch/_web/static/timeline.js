@@ -1,8 +1,8 @@
 // What ran when: a row for each branch. It is a canvas, since there may be 100,000 calls.
 
-import { link } from "./api.js";
+import { linkToSelect } from "./api.js";
 import { BEFORE_UPGRADE } from "./blocks.js";
-import { clip, duration, fill, h, spent, tokens, visible } from "./dom.js";
+import { clipMiddle, duration, fill, h, spent, tokens, visible } from "./dom.js";
 
 const [LABELS, AXIS, RIGHT, TALLEST] = [150, 20, 20, 20];
 const HUES = { model: "agent", tool: "tool", memory: "memory" };
@@ -43,7 +43,7 @@ export class Timeline {
       onmousemove: (event) => this.#hover(this.#find(event)),
       onclick: (event) => {
         const node = this.#find(event)?.node;
-        if (node) location.hash = link({ node });
+        if (node) location.hash = linkToSelect(node);
       },
     });
     this.keys = h("span.keys");
@@ -123,14 +123,18 @@ export class Timeline {
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = `11px ${style.fontFamily}`;
     pen.textBaseline = "middle";
+    const written = new Map(); // by height, how far the labels there reach
     const rule = (at, label, colour, textColour, y) => {
       const x = Math.round(LABELS + at * scale.second);
       pen.fillStyle = colour;
       pen.fillRect(x, 4, 1, height - 10);
       pen.fillStyle = textColour;
-      if (x + pen.measureText(label).width < width - 8) pen.fillText(label, x + 5, y);
+      const end = x + pen.measureText(label).width + 8;
+      if (x < (written.get(y) ?? 0) || end > width) return;
+      pen.fillText(label, x + 5, y);
+      written.set(y, end);
     };
-    const least = 90 / scale.second;
+    const least = Math.max(0.001, 90 / scale.second);
     const decade = 10 ** Math.floor(Math.log10(least));
     const step =
       [10, 15, 30, 60, 120, 300, 600, 1800, 3600].find((s) => least > 5 && s >= least) ??
@@ -144,7 +148,12 @@ export class Timeline {
     const every = Math.ceil(11.5 / scale.row);
     for (const [branch, row] of this.#rows) {
       if (row % every === 0)
-        pen.fillText(visible(clip(branch, 22)), 16, AXIS + (row + 0.5) * scale.row, LABELS - 24);
+        pen.fillText(
+          visible(clipMiddle(branch, 22)),
+          16,
+          AXIS + (row + 0.5) * scale.row,
+          LABELS - 24,
+        );
     }
     for (const call of this.#calls) {
       const box = this.#box(call, scale);
