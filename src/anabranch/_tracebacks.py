@@ -8,6 +8,7 @@ import traceback
 from asyncio import CancelledError
 from types import TracebackType
 
+from anabranch._secrets import scrub
 from anabranch._text import shortened
 from anabranch.errors import Error
 
@@ -82,7 +83,7 @@ def _users_lines(error: BaseException) -> list[str]:
     for at in own[-_MOST_FRAMES:]:
         lines.append(f'File "{_from_here(at.filename)}", line {at.lineno}, in {at.name}')
         if at.line:
-            lines.append(f"  {shortened(at.line, 200)}")
+            lines.append(f"  {shortened(scrub(at.line), 200)}")
     return lines
 
 
