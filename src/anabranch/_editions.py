@@ -26,6 +26,10 @@ class Edition:
     """Whether lines align and conflicts are laid out as by `git merge`, or `git merge-file`."""
     merges_follow_renames: bool = True
     """Whether a merge takes changes to where another branch moved the file or its folder."""
+    hides_bound_arguments: bool = True
+    """Whether what a `partial` binds is kept out of a tool's schema and its recorded code."""
+    whole_docstrings: bool = True
+    """Whether a model reads all of a tool's docstring, or only as far as the arguments."""
 
 
 NEWEST = Edition()
@@ -36,6 +40,8 @@ _EDITIONS = {
         merges_by_histogram=False,
         merges_follow_renames=False,
         wrappers_may_use_files=False,
+        hides_bound_arguments=False,
+        whole_docstrings=False,
     ),
     NEWEST.number: NEWEST,
 }

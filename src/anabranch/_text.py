@@ -13,6 +13,11 @@ from collections.abc import Container, Sequence
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def folded(name: str) -> str:
+    """One spelling for `toolCalls`, `tool_calls` and `Tool-Calls`."""
+    return "".join(filter(str.isalnum, name)).lower()
+
+
 def printable(text: str) -> str:
     """The text with control characters spelled out. Tabs and line breaks stay."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))

@@ -1,8 +1,10 @@
 import asyncio
+import copy
 import gc
 import json
 import logging
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -13,11 +15,13 @@ from pathlib import Path
 
 import pytest
 from support import free_port, mcp_servers
+from support.core import using
 from support.mcp_servers import installed, raw
 from support.provider import Provider, Raw
 
 import anabranch as ab
 from anabranch._flow.tools.toolset import LEGAL_NAME
+from anabranch.models import ToolCall
 from anabranch.stores import care
 from anabranch.testing import ScriptedModel, call
 from anabranch.tools.mcp import MCP
@@ -365,3 +369,17 @@ except ab.MissingExtra as error:
     print(error)
 """
     assert "anabranch[mcp]" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_a_connected_server_copies_and_pickles():
+    with MCP(raw()) as mcp:
+        worker = ab.Agent("Work.", ScriptedModel(using(ToolCall("env", "null"))), tools=mcp)
+        first = results(worker(TASK))
+        assert "PATH" in json.loads(first[0])
+        with pickle.loads(pickle.dumps(mcp)) as other:
+            assert use(other, call("env")) == first
+        twin, its_server = copy.deepcopy((worker, mcp))
+        with its_server:
+            assert results(twin(TASK)) == first
+    with MCP(raw(), env={"A": ab.Secret("a-long-secret")}) as mcp:
+        assert repr(copy.deepcopy(mcp)) == repr(mcp)

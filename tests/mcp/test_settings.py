@@ -91,3 +91,41 @@ def test_a_damaged_file_is_read_or_refused(file):
         except ab.UsageError:
             outcomes.add(None)
     assert outcomes == {MCP, None}
+
+
+@pytest.mark.parametrize(
+    "off", [{"Disabled": True}, {"ENABLED": False}, {"isActive": False}, {"is_disabled": True}]
+)
+def test_a_server_is_off_in_any_spelling(file, off):
+    servers = {"a": {"Command": "a"}, "b": {"command": "b", **off}, "c": {"command": "c"}}
+    file.write_text(json.dumps({"mcp_servers": servers, "disabledMcpServers": ["c"]}))
+    assert repr(MCP.from_file(file)) == "<MCP a>"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"disabled_tools": ["die"], "tools": ["*"]},
+        {"excludeTools": ["x"], "DisabledTools": ["d*"]},
+        {"enabled_tools": ["env"]},
+    ],
+)
+def test_a_tool_is_off_in_any_spelling(file, keys):
+    file.write_text(json.dumps({"servers": {"a": {"command": COMMAND, "args": ARGS, **keys}}}))
+    model = ScriptedModel("Done.")
+    with MCP.from_file(file) as mcp:
+        ab.Agent("Work.", model, tools=mcp)(ab.Session("Go."))
+    assert {"a_env", "a_die"} & {spec.name for spec in model.requests[0].tools} == {"a_env"}
+
+
+@pytest.mark.parametrize("key", ["disbled", "toolFilter", "exclude", "enabledTool"])
+def test_a_restriction_that_is_not_understood_is_named(file, key):
+    file.write_text(json.dumps({"servers": {"a": {"command": "a", key: True}}}))
+    with pytest.raises(ab.UsageError, match=key):
+        MCP.from_file(file)
+
+
+def test_another_unknown_key_is_named_in_a_warning(file, caplog):
+    file.write_text(json.dumps({"servers": {"a": {"command": "a", "off": True}}}))
+    MCP.from_file(file)
+    assert "'off' is ignored" in caplog.text

@@ -126,3 +126,43 @@ def test_damaged_messages_are_read_or_refused_clearly():
             read += 1
             assert_valid(request_for(session))
     assert 100 < read < 1400
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"parts": [{"type": "step-start"}, {"type": "text", "text": "Hello."}]},
+        {"parts": [{"text": "Hm.", "thought": True}, {"text": "Hello."}]},
+        {"content": "", "parts": ["Hello."]},
+        {"Content": "Hello.", "id": "m1"},
+    ],
+)
+def test_an_answer_in_another_spelling(turn):
+    assert ab.Session.from_messages([{"role": "assistant", **turn}]).text == "Hello."
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}},
+        {"toolCallId": "1", "toolName": "f", "args": {"a": 1}},
+    ],
+)
+def test_calls_in_another_spelling(made):
+    clean = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    camel = [{"role": "assistant", "toolCalls": [made]}, {"role": "tool", "toolCallId": "1"}]
+    snake = [{"role": "assistant", "tool_calls": [clean]}, {"role": "tool", "tool_call_id": "1"}]
+    assert ab.Session.from_messages(camel).id == ab.Session.from_messages(snake).id
+
+
+@pytest.mark.parametrize(
+    ("turn", "key"),
+    [
+        ({"text": "Hello."}, "text"),
+        ({"content": "Hello.", "toolInvocations": [{"toolName": "f"}]}, "toolInvocations"),
+        ({"parts": [{"functionCall": {"name": "f"}}]}, "parts.*functionCall"),
+    ],
+)
+def test_content_under_an_unknown_key_is_named(turn, key):
+    with pytest.raises(ab.UsageError, match=f"Message 0.*{key}"):
+        ab.Session.from_messages([{"role": "assistant", **turn}])

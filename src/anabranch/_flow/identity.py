@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -35,6 +36,26 @@ def is_wrapped(function: Callable[..., Any]) -> bool:
     )
 
 
+def bound_keywords(function: Any) -> dict[str, Any]:
+    """What partials have bound by name, also below a decorator."""
+    bound: dict[str, Any] = {}
+    while function is not None:
+        if isinstance(function, partial):
+            bound = function.keywords | bound
+            function = function.func
+        else:
+            function = getattr(function, "__wrapped__", None)
+    return bound
+
+
+def holder_of(function: Any) -> Any:
+    """What the function's name stands for in its module: itself, or what a decorator made of it."""
+    found: Any = sys.modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "<").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
 def source_text(function: Callable[..., Any]) -> str | None:
     try:
         return textwrap.dedent(inspect.getsource(underlying(function)))
@@ -42,10 +63,12 @@ def source_text(function: Callable[..., Any]) -> str | None:
         return None
 
 
-def code_identity(function: Callable[..., Any], source: str | None) -> str:
-    """The text that stands for a function's behaviour."""
+def code_identity(function: Callable[..., Any], source: str | None, *, hide: bool = False) -> str:
+    """The text that stands for a function's behaviour. `hide` makes a digest of what is bound."""
     inner = underlying(function)
     bound = plain([function.args, function.keywords]) if isinstance(function, partial) else ""
+    if bound and hide:
+        bound = f"# bound: {_objects.digest(ascii(bound).encode())}"
     if (getattr(inner, "__module__", None) or "").startswith("anabranch."):
         # Ours change only with their `version`, so that an upgrade does not break old runs.
         return f"{bound}"

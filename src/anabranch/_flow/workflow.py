@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
+from importlib import import_module
+from operator import attrgetter
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -14,6 +16,7 @@ from typing import (
     Generic,
     Literal,
     ParamSpec,
+    SupportsIndex,
     TypeAlias,
     TypeVar,
     cast,
@@ -21,6 +24,7 @@ from typing import (
 )
 
 from anabranch._bridge import check_may_block, wait
+from anabranch._flow import identity
 from anabranch._flow.control.branches import Errors, Failure, fan_out
 from anabranch._flow.naming import Member, move_in, name_of, positions_below, sketcher
 from anabranch._flow.tools.delegate import WorkflowTool
@@ -255,6 +259,14 @@ class _Function(Workflow[T]):
         self._function_name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
         self.description = self.__doc__ = inspect.getdoc(inner) or ""
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Pickle finds a function by its name, which after `@ab.workflow` is the workflow's."""
+        holder = identity.holder_of(self.forward)
+        if not (isinstance(holder, _Function) and holder.forward is self.forward):
+            return super().__reduce_ex__(protocol)
+        state = {key: value for key, value in vars(self).items() if key != "forward"}
+        return _function_named, (self.forward.__module__, self.forward.__qualname__), state
+
     def _flow_title(self) -> str:
         return self.name or self._function_name
 
@@ -263,6 +275,11 @@ class _Function(Workflow[T]):
 
     def _flow_summary(self) -> str:
         return f"{self._function_name}("
+
+
+def _function_named(module: str, name: str) -> Workflow[Any]:
+    """Pickles name this function, so it stays."""
+    return _Function(attrgetter(name)(import_module(module)).forward)
 
 
 def workflow(

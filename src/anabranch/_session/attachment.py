@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from anabranch._files.text import decode
 from anabranch._objects import Blob, canonical
 from anabranch.errors import NotFound, UsageError
 
@@ -77,6 +78,20 @@ def file_of(blob: Blob, media_type: str, name: str) -> File:
 def file_key(file: File) -> tuple[str, str, str]:
     """What tells one attachment from another. Request digests cover it."""
     return blob_of(file).id, file.media_type, file.name
+
+
+def is_marked_as_text(file: File) -> bool:
+    """Whether a byte order mark shows it to be text, where its name gave no type."""
+    if file.media_type != "application/octet-stream":
+        return False
+    text = decode(file.data)
+    return text is not None and bool(text.mark)
+
+
+def text_of(file: File) -> str:
+    """A text file's content, in UTF-8 or in the encoding that its byte order mark declares."""
+    text = decode(file.data)
+    return text.content if text and text.encoding else file.data.decode(errors="replace")
 
 
 def _guess(name: str, data: bytes) -> str:

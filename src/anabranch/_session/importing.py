@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,10 +18,20 @@ from anabranch._objects import canonical
 from anabranch._session.attachment import MAX_BYTES, File
 from anabranch._session.chunk import PLAIN, ChunkData, Detail, Kind
 from anabranch._session.message import ToolCall
+from anabranch._text import folded
 from anabranch.errors import UsageError
 
 _TEXT = ("text", "input_text", "output_text", "refusal")
-_REASONING = ("thinking", "redacted_thinking")
+_REASONING = ("thinking", "redacted_thinking", "reasoning", "step-start")
+_OTHER_PARTS = ("image_url", "file", "image", "document", "tool_use", "tool_result")
+_KEYS = {
+    folded(key): key
+    for key in (
+        *("role", "name", "content", "parts", "refusal"),
+        *("tool_calls", "tool_call_id", "function_call"),
+    )
+}
+_NOT_CONTENT = re.compile("reason|think|usage|meta|created|time|model|status|^type$|id$")
 
 
 def read_messages(messages: Iterable[Mapping[str, object]]) -> list[ChunkData]:
@@ -32,7 +43,7 @@ def read_messages(messages: Iterable[Mapping[str, object]]) -> list[ChunkData]:
     importer = _Importer()
     for number, message in enumerate(messages):
         try:
-            importer.read(_mapping(message))
+            importer.read(_respelt(_mapping(message)))
         except KeyError as error:
             raise UsageError(f"Message {number} cannot be read: {error} is missing.") from None
         except (TypeError, ValueError, RecursionError) as error:
@@ -47,6 +58,49 @@ def _mapping(value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"expected an object, found {type(value).__name__}.")
     return value
+
+
+def _respelt(message: Mapping[str, Any]) -> dict[str, Any]:
+    """The message with the keys that we read in one spelling, and its `parts` as its content."""
+    found: dict[str, Any] = {}
+    for key, value in message.items():
+        name = _KEYS.get(folded(str(key)), key)
+        if found.get(name) and value and found[name] != value:
+            raise ValueError(f"{name!r} is given twice, with different values. Remove one.")
+        found[name] = found.get(name) or value
+    if parts := found.pop("parts", None):
+        # Some clients keep the text in both, and everything else in the parts alone.
+        parts = list(_parts(parts))
+        if not found.get("content") or any(part.get("type") != "text" for part in parts):
+            found["content"] = [_typed(part) for part in parts if not part.get("thought")]
+    _check_nothing_is_lost(found)
+    return found
+
+
+def _typed(part: Mapping[str, Any]) -> Mapping[str, Any]:
+    if part.get("type") in (*_TEXT, *_REASONING, *_OTHER_PARTS):
+        return part
+    if "type" not in part and "text" in part:
+        return {"type": "text", "text": part["text"]}
+    kind = part.get("type") or next(iter(part), "")
+    raise ValueError(f"'parts' holds {kind!r:.40}, which is not supported. Convert it to text.")
+
+
+def _check_nothing_is_lost(message: Mapping[str, Any]) -> None:
+    is_empty = not any(map(message.get, ("content", "refusal", "tool_calls", "function_call")))
+    for key, value in message.items():
+        name = folded(str(key))
+        if name in _KEYS or not value or _NOT_CONTENT.search(name):
+            continue
+        holds_calls = isinstance(value, list | Mapping) and re.search("call|invocation|use$", name)
+        if holds_calls or (is_empty and isinstance(value, str | list | Mapping)):
+            raise ValueError(
+                f"{key!r:.40} is not understood. Put text in 'content' and calls in 'tool_calls'."
+            )
+
+
+def _first(given: Mapping[str, Any], *keys: str) -> Any:
+    return next((given[key] for key in keys if key in given), None)
 
 
 def _string(value: Any) -> str:
@@ -160,8 +214,10 @@ class _Importer:
         if legacy := message.get("function_call"):
             listed = [{"function": legacy}]
         for call in map(_mapping, listed):
-            function = _mapping(call["function"])
-            calls.append((call.get("id"), _call(function["name"], function.get("arguments"))))
+            function = _mapping(call.get("function", call))
+            name = function.get("toolName") or function["name"]
+            arguments = _first(function, "arguments", "args", "input", "parameters")
+            calls.append((_first(call, "id", "toolCallId"), _call(name, arguments)))
         text, files = _content(part for part in parts if part["type"] != "tool_use")
         detail = Detail(calls=tuple(call for _, call in calls), imported=True)
         kind: Kind = "tool_call" if calls else "answer"

@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import json
 import math
-import reprlib
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
@@ -23,6 +23,7 @@ import msgspec
 
 from anabranch._objects import canonical
 from anabranch._secrets import scrub
+from anabranch._session.foreign import NoContent, as_input, content_of, is_missing, is_numpy_scalar
 from anabranch.errors import UsageError
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class Codec:
         except TypeError:  # an annotation with unhashable metadata
             return Codec(annotation)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codec.of, (self.annotation,)
+
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
         from pydantic import PydanticUserError, TypeAdapter
@@ -86,6 +90,20 @@ class Codec:
             return same(self.load(text), value)
         except (UsageError, RecursionError):
             return False
+
+    def recorded(self, text: str, value: object) -> str | None:
+        """JSON that gives the value back, if there is any. `text` is how it writes itself."""
+        if self.holds(text, value):
+            return text
+        # Aliases, serialisers and computed fields make a model write what its class cannot read.
+        for write in (as_input, self._for_a_round_trip):
+            with suppress(UsageError, ValueError, RecursionError):
+                if self.holds(text := dump(write(value)), value):
+                    return text
+        return None
+
+    def _for_a_round_trip(self, value: object) -> object:
+        return self.adapter.dump_python(value, by_alias=True, round_trip=True, warnings=False)
 
 
 def _spell(annotation: Any) -> str:
@@ -140,35 +158,52 @@ def _cached(annotation: Any, spelling: str) -> Codec:
 
 
 def dump(value: object) -> str:
-    """Any value as JSON, scrubbed of secrets. What has no JSON form becomes its `str`."""
+    """Any value as JSON, scrubbed of secrets. Raises `Invalid` if a part would be lost."""
     if isinstance(value, str):
         return msgspec.json.encode(scrub(canonical(str.__str__(value)))).decode()
     if type(value) in _SCALARS:
         return msgspec.json.encode(value).decode()
     from pydantic_core import to_json, to_jsonable_python
 
-    try:
-        return scrub(to_json(value, by_alias=True, fallback=str).decode())
-    except ValueError:  # lone surrogates, bytes that are not UTF-8, or a cycle
+    refusals: list[NoContent] = []
+
+    def content(part: object) -> object:
         try:
-            plain = to_jsonable_python(value, by_alias=True, fallback=str, bytes_mode="base64")
-        except ValueError:
-            plain = _printed(value)
-        return scrub(canonical(json.dumps(plain, ensure_ascii=False)))
+            return content_of(part)
+        except NoContent as refusal:  # Pydantic would put an error of its own in its place
+            refusals.append(refusal)
+            return ""
+
+    def plain(part: object) -> object:
+        if is_missing(part):
+            return None
+        return to_jsonable_python(part, by_alias=True, fallback=content, bytes_mode="base64")
+
+    try:
+        text = to_json(value, by_alias=True, fallback=content).decode()
+    except (TypeError, ValueError):  # lone surrogates, bytes that are not UTF-8, NaT, or a cycle
+        text = _written_with_care(value, plain)
+    if refusals:
+        raise Invalid(str(refusals[0]))
+    return scrub(text)
 
 
-def _printed(value: object) -> str:
-    """Text for a value that has no JSON form at all."""
-    from pprint import pformat
-
-    try:  # `repr` takes quadratic time in the depth
-        return pformat(value, depth=50, width=1 << 30, sort_dicts=False)
-    except RecursionError:
-        return reprlib.repr(value)
+def _written_with_care(value: object, plain: Callable[[object], object]) -> str:
+    with suppress(TypeError, ValueError):
+        value = plain(value)
+    try:
+        return canonical(json.dumps(value, ensure_ascii=False, default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Invalid(
+            f"That is not a valid {type(value).__qualname__} to record, since it does not come "
+            f"back from JSON: {error}"
+        ) from None
 
 
 def same(loaded: Any, value: Any) -> bool:
     """Equality that also tells a tuple from a list and an enum from its value."""
+    if is_numpy_scalar(value):
+        value = content_of(value)
     if type(loaded) is not type(value):
         return type(loaded) is float and type(value) is int and loaded == value
     if isinstance(value, str):

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from anabranch._session.attachment import File
+from anabranch._session.attachment import File, is_marked_as_text, text_of
 from anabranch._session.message import Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
@@ -131,6 +131,8 @@ def data_url(file: File) -> str:
 def kind_of(file: File) -> Literal["image", "pdf", "text", "other"]:
     if _TEXTUAL.fullmatch(file.media_type) or file.media_type == "image/svg+xml":
         return "text"
+    if is_marked_as_text(file):
+        return "text"
     if file.media_type == "application/pdf":
         return "pdf"
     return "image" if file.media_type.startswith("image/") else "other"
@@ -139,7 +141,7 @@ def kind_of(file: File) -> Literal["image", "pdf", "text", "other"]:
 def as_text(file: File) -> str:
     """A text file's content, or word that a file which the protocol cannot carry was there."""
     if kind_of(file) == "text":
-        return f"Attached file {file.name!r}:\n{file.data.decode(errors='replace')}"
+        return f"Attached file {file.name!r}:\n{text_of(file)}"
     return f"(Attached file {file.name!r} is of type {file.media_type}, which cannot be shown.)"
 
 

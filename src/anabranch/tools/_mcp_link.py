@@ -32,6 +32,13 @@ class Link:
         self.server = server
         self._connection: Connection | None = None
 
+    def __reduce__(self) -> tuple[type[Link], tuple[Server]]:
+        """A copy makes a connection of its own, when it first needs one."""
+        return Link, (self.server,)
+
+    def __deepcopy__(self, memo: object) -> Link:
+        return Link(self.server)  # which never changes, and whose Secrets cannot be copied
+
     async def listing(self) -> str:
         """The server's name and tools, as JSON."""
         return await _there(self._listing())

@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import TypeAlias, TypeGuard
 
@@ -96,7 +97,7 @@ class Server:
     def offers(self, tool: str) -> bool:
         """Whether its settings let agents have this tool."""
         is_included = self.included is None or tool in self.included
-        return is_included and tool not in self.excluded
+        return is_included and not any(fnmatchcase(tool, name) for name in self.excluded)
 
     def resolved(self) -> Server:
         """With plain text in place of every secret and variable."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from anabranch._flow.tools.action import Action, Attempt
+from anabranch._flow.tools.signature import arguments_json
 from anabranch._objects import canonical
 from anabranch._plugins import extra
 from anabranch._run.record import fingerprint
@@ -79,7 +80,7 @@ class RemoteTool(Action):
 
     def parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
         try:
-            args = msgspec.json.decode(given.strip() or "{}") if isinstance(given, str) else given
+            args = msgspec.json.decode(arguments_json(given)) if isinstance(given, str) else given
         except (msgspec.DecodeError, RecursionError) as error:
             raise Invalid(f"Invalid arguments: {error}") from None
         if not isinstance(args, Mapping):

@@ -109,6 +109,9 @@ class MCP(Toolset):
         self._listed: tuple[list[str], Blob] = [], Blob(b'{"servers":[]}')
         self._built: tuple[str, list[Responder]] = "", []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_built": ("", [])}
+
     def __repr__(self) -> str:
         return f"<MCP {', '.join(link.server.label for link in self._links)}>"
 

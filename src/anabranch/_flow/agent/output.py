@@ -60,9 +60,32 @@ class Output:
     def extract(self, text: str) -> str:
         """The JSON of the value that this reply gives. Bare text counts as a string."""
         source, value = find_json(text) or (None, text.strip())
+        is_whole_object = source == text and isinstance(value, dict)
         if self._wrapped and isinstance(value, dict) and value.keys() == {"value"}:
-            return _as_json(value["value"])
-        return source or _as_json(value)
+            value = value["value"]
+            source = None
+        found = source or _as_json(value)
+        if self._takes_text and not is_whole_object and not self._is_an_answer(found, value):
+            return _as_json(text.strip())
+        return found
+
+    @cached_property
+    def _takes_text(self) -> bool:
+        options = self._plain_schema.get("anyOf", [self._plain_schema])
+        return any(one.get("type") == "string" and "enum" not in one for one in options)
+
+    def _is_an_answer(self, found: str, value: object) -> bool:
+        """Whether JSON in a reply is meant as the answer, and is not just quoted by its prose."""
+        records = self._plain_schema.get("$defs", {}).values()
+        fields = {name for record in records for name in record.get("properties", ())}
+        # A record whose fields all have defaults would take any object at all.
+        if fields and value and isinstance(value, dict) and fields.isdisjoint(value):
+            return False
+        try:
+            self.codec.load(found)
+        except Exception as error:  # a validator's bug is raised once the reply is on record
+            return not isinstance(error, Invalid)
+        return True
 
     def load(self, text: str) -> Any:
         """The value, from what `extract` gave. Raises `Invalid` with words for the model."""

@@ -88,8 +88,8 @@ class _JournalledFunction:
         async def live(effect: Effect) -> Outcome:
             scope.loosen()
             value = await call_in_scope(scope, self._function, *args, **kwargs)
-            text = dump(value)
-            if not codec.holds(text, value):
+            text = codec.recorded(dump(value), value)
+            if text is None:
                 raise unrecordable(self.name, codec)
             return Outcome(value=text)
 

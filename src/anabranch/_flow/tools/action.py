@@ -115,6 +115,10 @@ class Attempt:
         return watched
 
 
+def code_of(source: str, version: str | int | None) -> Blob:
+    return Blob(msgspec.json.encode({"source": source, "version": version}))
+
+
 class Action:
     """`source` and `version` change when its behaviour does."""
 
@@ -136,11 +140,20 @@ class Action:
                 f"A tool's timeout is a number of seconds above zero, not {timeout!r}."
             )
         self.name = name
-        self.code = Blob(msgspec.json.encode({"source": source, "version": version}))
+        self._code = code_of(source, version)
         self.timeout = timeout
         self._repeatable = repeatable
         self._approve = approve
         defined_names.add(name)
+
+    @property
+    def code(self) -> Blob:
+        return self._code
+
+    @property
+    def bound(self) -> Mapping[str, Any]:
+        """Arguments that are fixed beforehand. An approval predicate may ask for them too."""
+        return {}
 
     @property
     def spec(self) -> ToolSpec:
@@ -174,9 +187,9 @@ class Action:
         """Does the work, inside `attempt.timed()`."""
         raise NotImplementedError
 
-    def holds(self, text: str, value: object) -> bool:
-        """Whether this JSON gives the value back."""
-        return True
+    def recorded(self, text: str, value: object) -> str | None:
+        """JSON that gives the value back, if there is any. `text` is the first to try."""
+        return text
 
     def check_result(self, text: str) -> None:
         """Raises `Invalid` unless this JSON could be its result."""
@@ -191,6 +204,7 @@ class Action:
     def needs_approval(self, args: dict[str, Any]) -> bool:
         if not callable(self._approve):
             return bool(self._approve)
+        args = {**self.bound, **args}
         wanted = inspect.signature(self._approve).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
             return bool(self._approve(**args))

@@ -269,9 +269,12 @@ class Invocation:
         result = ToolResult.of(value)
         # Only a step hands its value to code. It raises once the result is safely on record.
         is_for_code = self._use.index is None and not result.files
-        if is_for_code and not self._action.holds(result.json, value):
+        if not is_for_code:
+            return result
+        recorded = None if result.failed else self._action.recorded(result.json, value)
+        if recorded is None:
             self._meta["lossy"] = True
-        return result
+        return result if recorded in (None, result.json) else result._replace(value=recorded)
 
     def _raised(self, error: BaseException) -> ToolResult:
         faults.scrub_messages(error)

@@ -7,6 +7,8 @@ import logging
 import traceback
 from typing import NamedTuple
 
+from anabranch._files.text import decode
+from anabranch._objects import canonical
 from anabranch._secrets import scrub, scrub_bytes
 from anabranch._session.attachment import File
 from anabranch._session.values import dump
@@ -35,9 +37,18 @@ class ToolResult(NamedTuple):
 
     @classmethod
     def of(cls, value: object) -> ToolResult:
-        """From what a tool returned."""
+        """From what a tool returned. A value that cannot arrive whole makes it a failure."""
+        try:
+            return cls._of(value)
+        except Exception as error:  # writing it runs its own code, such as a `__str__`
+            text = f"The call was made, but its result cannot be given. {error}"
+            logging.getLogger("anabranch.tools").warning("%s", printable(scrub(text)))
+            return cls.failure(canonical(text))
+
+    @classmethod
+    def _of(cls, value: object) -> ToolResult:
         if isinstance(value, File):
-            data = scrub_bytes(value.data)
+            data = _scrubbed(value.data)
             file = File(data, media_type=value.media_type, name=scrub(value.name))
             return cls(f"{file.name} is attached.", files=(file,))
         if type(value) is str:
@@ -64,6 +75,13 @@ class ToolResult(NamedTuple):
     def with_note(self, note: str) -> ToolResult:
         """The same output, with something that the model must know about the call."""
         return self._replace(text=f"({note})\n{self.text}", value=self.json)
+
+
+def _scrubbed(data: bytes) -> bytes:
+    text = decode(data)
+    if text is not None and text.mark:  # in UTF-16 a secret has other bytes
+        return text.encode(scrub(text.content))
+    return scrub_bytes(data)
 
 
 def log_exception(tool: str, error: BaseException) -> None:

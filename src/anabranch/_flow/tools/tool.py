@@ -8,7 +8,17 @@ import json
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial, update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypedDict, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    SupportsIndex,
+    TypedDict,
+    Unpack,
+    overload,
+)
 
 from typing_extensions import TypeVar
 
@@ -16,10 +26,12 @@ from anabranch import _editions
 from anabranch._bridge import check_may_block, running_loop, wait
 from anabranch._flow import identity
 from anabranch._flow.control.step import unrecordable
-from anabranch._flow.tools.action import Action, Attempt
+from anabranch._flow.tools.action import Action, Attempt, code_of
 from anabranch._flow.tools.invocation import ActionResponder, Invocation, call_sketch
+from anabranch._flow.tools.lazy import Consumer
 from anabranch._flow.tools.signature import Signature, attributes_read
 from anabranch._flow.tools.toolset import LEGAL_NAME, Responder, Toolset, ToolUse
+from anabranch._objects import Blob
 from anabranch._run.calls import call_in_scope, operation
 from anabranch._run.scope import Scope
 from anabranch._secrets import scrub, scrub_json
@@ -39,6 +51,7 @@ V = TypeVar("V")
 D_co = TypeVar("D_co", covariant=True, default=object)
 
 _WITHOUT_FILES = frozenset({"deps", "run_id", "idempotency_key", "progress", "get", "set"})
+_GUARDS = ("approve", "repeatable", "timeout")
 
 
 class ToolContext(Generic[D_co]):
@@ -106,28 +119,54 @@ class FunctionAction(Action):
     """The action of a Python function."""
 
     def __init__(self, name: str, function: Callable[..., Any], options: ToolOptions) -> None:
-        self.function = function
+        self._given = function
+        self.function = function = _without_tool(function)
         self.options = options
+        self._signatures: dict[int, Signature] = {}
+        self._specs: dict[int, ToolSpec] = {}
         # Read now: by the time of the first call, the file may have been edited.
         self._source = identity.source_text(function)
         super().__init__(
             name,
-            source=identity.code_identity(function, self._source),
+            source=identity.code_identity(function, self._source, hide=True),
             version=options.get("version"),
             repeatable=options.get("repeatable", False),
             approve=options.get("approve", False),
             timeout=options.get("timeout"),
         )
+        self._code_in_full = self._code
+        if isinstance(self._given, partial):
+            in_full = identity.code_identity(self._given, identity.source_text(self._given))
+            self._code_in_full = code_of(in_full, options.get("version"))
 
-    @cached_property
+    def __getstate__(self) -> dict[str, Any]:
+        """A signature holds classes that were made for it, which no pickle could name."""
+        return {**vars(self), "_signatures": {}}
+
+    @property
+    def code(self) -> Blob:
+        return self._code if _editions.in_force.get().hides_bound_arguments else self._code_in_full
+
+    @property
+    def bound(self) -> Mapping[str, Any]:
+        return identity.bound_keywords(self.function)
+
+    @property
     def signature(self) -> Signature:
-        return Signature(self.function, self.name, ToolContext)
+        edition = _editions.in_force.get()
+        if edition.number not in self._signatures:
+            function = self.function if edition.hides_bound_arguments else self._given
+            self._signatures[edition.number] = Signature(function, self.name, ToolContext, edition)
+        return self._signatures[edition.number]
 
-    @cached_property
+    @property
     def spec(self) -> ToolSpec:
-        description = self.options.get("description", self.signature.description)
-        # A default value may be a key.
-        return ToolSpec(self.name, scrub(description), scrub_json(self.signature.schema()))
+        number = _editions.in_force.get().number
+        if number not in self._specs:
+            description = self.options.get("description", self.signature.description)
+            schema = scrub_json(self.signature.schema())  # a default value may be a key
+            self._specs[number] = ToolSpec(self.name, scrub(description), schema)
+        return self._specs[number]
 
     # What a call did use is recorded. These say beforehand what it cannot use.
 
@@ -169,8 +208,8 @@ class FunctionAction(Action):
     def parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
         return self.signature.parse(given)
 
-    def holds(self, text: str, value: object) -> bool:
-        return self.signature.returns.holds(text, value)
+    def recorded(self, text: str, value: object) -> str | None:
+        return self.signature.returns.recorded(text, value)
 
     def check_result(self, text: str) -> None:
         self.signature.returns.load(text)
@@ -179,12 +218,21 @@ class FunctionAction(Action):
         scope = attempt.scope
         if self.signature.context:
             args = {**args, self.signature.context: ToolContext(attempt)}
-        if inspect.iscoroutinefunction(self.function):
+        call = partial(self.function, **args)
+        consumer = Consumer(lambda: attempt.ran_out_of_time)
+        if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
             async with attempt.timed():
-                return await call_in_scope(scope, self.function, **args)
+                return await call_in_scope(scope, consumer.acall, call)
         # Only a tool at the top takes a place, or those that it calls could wait for it for ever.
         async with nullcontext() if attempt.is_nested else scope.context.threads, attempt.timed():
-            return await call_in_scope(scope, attempt.on_a_thread(partial(self.function, **args)))
+            return await call_in_scope(scope, attempt.on_a_thread(partial(consumer.call, call)))
+
+
+def _without_tool(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A partial of a tool, as a partial of that tool's function."""
+    if isinstance(function, partial) and isinstance(function.func, Tool):
+        return partial(action_of(function.func).function, *function.args, **function.keywords)
+    return function
 
 
 class Tool(Toolset, Generic[P, R, V]):
@@ -196,6 +244,9 @@ class Tool(Toolset, Generic[P, R, V]):
         if isinstance(function, type) or not callable(function):
             raise UsageError(f"A tool is a function, not {function!r:.80}.")
         inner = function.func if isinstance(function, partial) else function
+        if isinstance(inner, Tool):  # binding an argument must not take away a tool's guards
+            guards: Any = {k: v for k, v in action_of(inner).options.items() if k in _GUARDS}
+            options = guards | options
         name = options.get("name") or getattr(inner, "__name__", type(inner).__name__)
         if not LEGAL_NAME.fullmatch(name):
             raise UsageError(
@@ -219,6 +270,19 @@ class Tool(Toolset, Generic[P, R, V]):
         if all(base.__qualname__ != defined_in for base in kind.__mro__):
             return self
         return Tool(function.__get__(instance), **self._action.options)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Pickle finds a function by its name, which after `@ab.tool` is the tool's."""
+        function = self._action.function
+        inner = function.func if isinstance(function, partial) else function
+        holder = identity.holder_of(inner)
+        if holder is self:
+            return inner.__qualname__
+        if not (isinstance(holder, Tool) and action_of(holder).function is inner):
+            return super().__reduce_ex__(protocol)
+        if isinstance(function, partial):
+            holder = partial(holder, *function.args, **function.keywords)
+        return partial(tool, **self._action.options), (holder,)
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
@@ -265,6 +329,8 @@ async def _call_as_a_step(
     node = node_of(result)
     chunk = node.step.chunks[0]
     codec = action.signature.returns
+    if chunk.detail.failed and node.meta.get("lossy"):  # it did its work, so it is not to blame
+        raise UsageError(f"{action.name}: {chunk.text}", session=result)
     if chunk.detail.failed:
         failure = ToolError(f"{action.name} failed: {chunk.text}", session=result)
         scope.blame(failure, invocation.effect.culprit)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from anabranch._session.attachment import is_marked_as_text, text_of
 from anabranch._session.message import Message, ToolCall
 from anabranch.errors import ModelError
 from anabranch.models._local import _choice
@@ -64,12 +65,13 @@ def _turn(message: Message) -> tuple[str, str]:
         return "user", _result(message.text)
     parts = [message.text, *(_call(call.name, call.arguments) for call in message.calls)]
     for file in message.files:
-        if not file.media_type.startswith("text/") and file.media_type != "application/json":
+        is_text = file.media_type.startswith("text/") or file.media_type == "application/json"
+        if not (is_text or is_marked_as_text(file)):
             raise ModelError(
                 f"The embedded model reads only text, and {file.name} is {file.media_type}. "
                 "Use a model that accepts it."
             )
-        parts.append(f"{file.name}:\n{file.data.decode(errors='replace')}")
+        parts.append(f"{file.name}:\n{text_of(file)}")
     return message.role, "\n".join(filter(None, parts))
 
 
