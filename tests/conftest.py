@@ -25,4 +25,5 @@ def default_store(tmp_path_factory, monkeypatch):
     """Each test has a default store of its own."""
     path = tmp_path_factory.mktemp("default") / "store"
     monkeypatch.setenv("ANABRANCH_STORE", str(path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(path.with_name("state")))
     return path

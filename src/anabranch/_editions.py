@@ -30,6 +30,10 @@ class Edition:
     """Whether what a `partial` binds is kept out of a tool's schema and its recorded code."""
     whole_docstrings: bool = True
     """Whether a model reads all of a tool's docstring, or only as far as the arguments."""
+    imports_ask_git: bool = True
+    """Whether an import has all that git tracks, and heeds ignore files that only git can find."""
+    patches_name_blobs: bool = True
+    """Whether a diff, which a workflow may show to a model, has an `index` line for each file."""
 
 
 NEWEST = Edition()
@@ -42,6 +46,8 @@ _EDITIONS = {
         wrappers_may_use_files=False,
         hides_bound_arguments=False,
         whole_docstrings=False,
+        imports_ask_git=False,
+        patches_name_blobs=False,
     ),
     NEWEST.number: NEWEST,
 }

@@ -111,6 +111,12 @@ def scrub_bytes(data: bytes) -> bytes:
     return data
 
 
+def find_secrets(data: bytes) -> list[tuple[int, int]]:
+    """Where each value that `scrub_bytes` would remove starts and ends."""
+    present = [re.escape(value) for value in map(os.fsencode, _hidden) if value in data]
+    return [found.span() for found in re.finditer(b"|".join(present), data)] if present else []
+
+
 def scrub_json(value: Any) -> Any:
     if not _hidden:
         return value

@@ -21,9 +21,11 @@ def test_a_diff_reads_as_gits_does():
     old = ab.Session(files={"a.py": "".join(f"{n}\n" for n in range(9))})
     new = old.write("a.py", old.files["a.py"].replace(b"4", b"four")).write("b", "new")
     assert new.files.diff(old.files) == (
-        "diff --git a/a.py b/a.py\n--- a/a.py\n+++ b/a.py\n"
+        "diff --git a/a.py b/a.py\nindex 1000f9005782..0d4f9e6c9c37 100644\n"
+        "--- a/a.py\n+++ b/a.py\n"
         "@@ -2,7 +2,7 @@\n 1\n 2\n 3\n-4\n+four\n 5\n 6\n 7\n"
-        "diff --git a/b b/b\nnew file mode 100644\n--- /dev/null\n+++ b/b\n"
+        "diff --git a/b b/b\nnew file mode 100644\nindex 000000000000..3e5126c4e761\n"
+        "--- /dev/null\n+++ b/b\n"
         "@@ -0,0 +1 @@\n+new\n\\ No newline at end of file\n"
     )
     assert old.files.diff(old.files) == ""

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
 import sys
 import venv
 
+import msgspec
 import pytest
 from support.confinement import require
+from support.folders import contents
 
 import anabranch as ab
 from anabranch.tools import shell
@@ -43,8 +46,10 @@ def site(project):
 def test_without_an_environment_python_is_the_running_one(sandbox, project):
     session = ab.Session("Go.", files=project, sandbox=sandbox)
     shutil.rmtree(project)
-    look = "python -c 'import sys, msgspec; print(sys.prefix)'"
-    assert out(session, look) == f"{sys.prefix}\n"
+    look = "python -c 'import sys, msgspec; print(sys.version, msgspec.__file__)'"
+    assert out(session, look) == f"{sys.version} {msgspec.__file__}\n"
+    prefix = out(session, "python -c 'import sys; print(sys.prefix)'")
+    assert (prefix == f"{sys.prefix}\n") == (sandbox != "local:unconfined")
 
 
 def test_the_virtual_environment_is_used_and_not_tracked(sandbox, project):
@@ -76,6 +81,39 @@ def test_imports_find_the_code_of_the_branch(sandbox, project, installer):
     session = ab.Session("Go.", files=project, sandbox=sandbox)
     branch = session.write(f"{source}/__init__.py", "print('the branch')")
     assert out(branch, "cd ~; python -c 'import app'") == "the branch\n"
+
+
+BACKEND = """
+import os, zipfile
+
+def build_editable(folder, config_settings=None, metadata_directory=None):
+    name, info = "app-1-py3-none-any.whl", "app-1.dist-info"
+    with zipfile.ZipFile(f"{folder}/{name}", "w") as wheel:
+        wheel.writestr("app.pth", os.getcwd())
+        wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\\nName: app\\nVersion: 1\\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
+        wheel.writestr(f"{info}/entry_points.txt", "[console_scripts]\\napp = app:main\\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return name
+"""
+
+
+def test_an_unconfined_install_leaves_the_users_environment_alone(tmp_path):
+    project = tmp_path / "my project"
+    venv.create(project / ".venv", symlinks=True, with_pip=True)
+    build = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    code = "def main(): print('the folder')"
+    write(project, {"pyproject.toml": build, "backend.py": BACKEND, "app.py": code})
+    install = "pip install -q --no-index --no-build-isolation --disable-pip-version-check -e ."
+    subprocess.run(f".venv/bin/{install}", shell=True, cwd=project, check=True)
+    before = contents(project)
+
+    session = ab.Session("Go.", files=project, sandbox="local:unconfined")
+    session = session.write("app.py", code.replace("folder", "branch"))
+    done = shell.call(session, command=f"app && {install} && . .venv/bin/activate && {install}")
+    assert (done.output.exit_code, done.output.stdout) == (0, "the branch\n"), done.output
+    assert out(done, "cd ~; env -u PYTHONPATH app") == "the branch\n"
+    assert contents(project) == before
 
 
 def test_damaged_install_records_are_passed_over(project):

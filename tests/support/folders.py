@@ -75,3 +75,14 @@ def git(folder, *args, input=None):
     done = subprocess.run(["git", *args], cwd=folder, input=input, capture_output=True, env=env)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def repository(folder, files):
+    """A git repository with one commit, which has these files."""
+    make(folder, files)
+    git(folder, "init", "-q", "-b", "main")
+    git(folder, "config", "user.name", "A User")
+    git(folder, "config", "user.email", "user@example.com")
+    git(folder, "add", "-f", ".")
+    git(folder, "commit", "-qm", "Start")
+    return folder

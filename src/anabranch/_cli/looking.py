@@ -1,4 +1,4 @@
-"""Commands that look at runs and take their files: runs, show, diff and export."""
+"""Commands that look at runs and take their files: runs, show, diff, export and commit."""
 
 from __future__ import annotations
 
@@ -31,6 +31,18 @@ def register(commands: Commands) -> None:
     commands.add("diff", diff, "print what a run changed in its files, as a patch")
     exported = commands.add("export", export, "write a run's files to a folder")
     exported.add_argument("folder", metavar="FOLDER")
+    exported.add_argument(
+        "--conflicts",
+        choices=("refuse", "markers"),
+        default="refuse",
+        help="markers: write what merges, and mark the rest (default: write nothing)",
+    )
+    committed = commands.add("commit", commit, "commit a run's files on a new git branch")
+    committed.add_argument("--branch", required=True, metavar="NAME", help="the branch to create")
+    committed.add_argument("-m", "--message", help="default: the start of the task")
+    committed.add_argument(
+        "--repository", metavar="FOLDER", help="default: the folder that was imported, else ."
+    )
 
 
 def _names_session(args: Args) -> bool:
@@ -160,10 +172,25 @@ def _show_patch(patch: str) -> None:
         print(f"\x1b[{colour}m{printable(line)}\x1b[0m" if colour else printable(line))
 
 
+def commit(args: Args) -> None:
+    session = subject(args)
+    message = args.message
+    if message is None:
+        task = next((chunk.text for chunk in session.chunks if chunk.kind == "message"), "")
+        message = one_line(task, 72) or f"Apply the work of {args.id}"
+    repository = args.repository or node_of(session).folder or "."
+    id = session.commit(repository, branch=args.branch, message=message)
+    if args.json:
+        say_json({"commit": id, "branch": args.branch})
+    else:
+        say(id)
+    note(f"Committed on the branch {args.branch} in {repository}.")
+
+
 def export(args: Args) -> None:
     if not args.folder:
         raise UsageError("FOLDER is empty. Name a folder; the current one is `.`.")
-    paths = subject(args).files.export(args.folder)
+    paths = subject(args).files.export(args.folder, conflicts=args.conflicts)
     if args.json:
         say_json(paths)
     else:

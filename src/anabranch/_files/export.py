@@ -1,8 +1,8 @@
 """Writing a tree's changes to the user's folder.
 
 The folder is not ours: the user may have edited it since the import, and it may hold an earlier
-export of the same work. So each path is merged three ways, and the versions that the work went
-through tell our earlier writing from the user's.
+export of the same work. So each path is merged three ways, from what the folder was last given.
+The ledger says what that was, and so tells our earlier writing from the user's.
 
 An export must not stop half done. So every path is checked before any is touched, and all contents
 are written beside their places before any is moved there. No link in the folder is followed.
@@ -10,124 +10,197 @@ are written beside their places before any is moved there. No link in the folder
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Literal, Protocol
 
+from anabranch._files import ledger
 from anabranch._files.entry import Entry, Side
 from anabranch._files.folder import folder_path, read_entry
+from anabranch._files.limits import parents
 from anabranch._files.merge import merge_entry
+from anabranch._files.spelling import Spelling, fold
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._files.walk import walk
 from anabranch.errors import ConflictError, UsageError
 
-History = Callable[[], Iterable[tuple[str, Entry | None]]]
-"""Gives the versions that files had on the way from the base to the tree, newest first."""
+_log = logging.getLogger("anabranch.files")
+_ASIDE = "~session"
+"""Ends the name of the work's version, where the folder's must stay and markers cannot be used."""
 
 
-class _WouldDestroy(Exception):
-    """The folder holds something that the export would have to destroy."""
+class History(Protocol):
+    """Where a tree came from."""
+
+    @property
+    def id(self) -> str:
+        """That of the Session."""
+
+    def exported(self, notes: list[tuple[str, str]]) -> Tree | None:
+        """What a folder has of this work, given the ids of the Sessions and trees that it got."""
 
 
-def export(tree: Tree, base: Tree, history: History, folder: str | os.PathLike[str]) -> list[str]:
+def export(
+    tree: Tree,
+    base: Tree,
+    history: History | None,
+    folder: str | os.PathLike[str],
+    conflicts: Literal["refuse", "markers"],
+) -> list[str]:
     """Gives the paths that it wrote or deleted."""
     root = folder_path(folder)
-    if tree.conflicts:
+    if conflicts not in ("refuse", "markers"):
+        raise UsageError(f'conflicts is "refuse" or "markers", not {conflicts!r}.')
+    if tree.conflicts and conflicts == "refuse":
         raise ConflictError(
-            f"Nothing was exported: a merge left conflicts in {_listed(map(repr, tree.conflicts))}."
-            " Resolve them first, by writing those files or with the resolve_conflict tool."
+            f"Nothing was exported: a merge left conflicts in {listed(map(repr, tree.conflicts))}."
+            " Resolve them first, by writing those files or with the resolve_conflict tool, or "
+            'export with conflicts="markers".'
         )
     if os.path.exists(root) and not os.path.isdir(root):
         raise UsageError(f"Cannot export to {os.fspath(folder)!r}: it is not a folder.")
     try:
+        given = None
         if not os.path.exists(root) or next(walk(root), None) is None:
             base = EMPTY
-        plan = _plan(tree, base, history, root)
-        _carry_out(plan, root)
+        elif history is not None:
+            given = history.exported(ledger.read(root, "export"))
+        plan = _Plan(root, tree, base, base if given is None else given)
+        if plan.clashes and conflicts == "refuse":
+            raise plan.refusal()
+        plan.move_aside()
+        _carry_out(plan.edits, root)
     except OSError as error:
         raise UsageError(
             f"Cannot export to {error.filename or root!r}: {error.strerror}. "
             "Put that right and export again."
         ) from None
-    return sorted(plan)
+    if history is not None and (plan.edits or plan.clashes):
+        ledger.note(root, "export", history.id, tree.id)
+    unsettled = dict.fromkeys(tree.conflicts, "left by a merge") | plan.clashes
+    if unsettled:
+        _log.warning("Conflicts to resolve in %r: %s.", root, _explained(unsettled))
+    if plan.undone:
+        undone = listed(map(repr, plan.undone))
+        _log.warning("Not exported again, since %r has undone it: %s.", root, undone)
+    return sorted(plan.edits)
 
 
-def _plan(tree: Tree, base: Tree, history: History, root: str) -> dict[str, Entry | None]:
-    """What to write at each path, or None to delete it. Raises if anything would be lost."""
-    changed = {path for path, _, _ in tree.changes(base)}
-    earlier: dict[str, dict[Entry | None, None]] = {}
-    for path, entry in history():
-        earlier.setdefault(path, {})[entry] = None
+class _Plan:
+    """What an export would do. Making it changes nothing."""
 
-    plan: dict[str, Entry | None] = {}
-    clashes: dict[str, str] = {}
-    for path in changed | earlier.keys():
-        found = _on_disk(root, path)
-        try:
-            wanted = _reconcile(base.get(path), earlier.get(path, {}), tree.get(path), found)
-        except _WouldDestroy as clash:
-            clashes[path] = str(clash)
-        else:
-            if wanted != found:
-                plan[path] = wanted
-    for path, entry in plan.items():
-        if entry and (obstacle := next(_obstacles(root, path, plan), None)):
-            clashes[path] = f"{obstacle!r} is in the way"
-    if clashes:
-        listed = _listed(f"{path!r} ({why})" for path, why in sorted(clashes.items()))
-        raise ConflictError(
-            f"Nothing was exported, because {root!r} has changes that would be lost: {listed}. "
-            "Undo them, export to a new folder, or apply the diff by hand."
+    def __init__(self, root: str, tree: Tree, base: Tree, given: Tree) -> None:
+        self._root = root
+        self._tree = tree
+        self._base = base
+        self._given = given
+        self._spelling = Spelling(root)
+        self.edits: dict[str, Entry | None] = {}
+        """What to write at each path, or None to delete it."""
+        self.clashes: dict[str, str] = {}
+        """The paths at which the folder has something else, and why."""
+        self.undone: list[str] = []
+        """Exported earlier, and put back by the user since."""
+        self._displaced: dict[str, str] = {}
+        """Files that cannot have their place, each with the part of its path that is taken."""
+
+        earlier = {path: old for path, old, _ in given.changes(base)}
+        # With nothing of the earlier exports left, as after `git stash`, this is a first one.
+        is_afresh = all(self._found(path) == old for path, old in earlier.items())
+        start = base if is_afresh else given
+        for path, old, new in tree.changes(start):
+            self._merge(path, old and old.plain, new and new.plain)
+        if not is_afresh:
+            untouched = (path for path in earlier if tree.get(path) == given.get(path))
+            self.undone = sorted(p for p in untouched if self._found(p) == earlier[p])
+        for path, entry in list(self.edits.items()):
+            if entry and (obstacle := next(self._obstacles(path), None)):
+                self.clashes[path] = f"{obstacle!r} is in the way"
+                self._displaced[path] = obstacle if path.startswith(f"{obstacle}/") else path
+                del self.edits[path]
+
+    def _merge(self, path: str, old: Entry | None, new: Entry | None) -> None:
+        found = self._found(path)
+        merged = combine(old, new, found)
+        if merged and merged.conflict:
+            how = "deleted" if found is None else "created" if old is None else "edited"
+            self.clashes[path] = f"{how} there meanwhile"
+            if merged.conflict.kind == "binary":
+                self._displaced[path] = path
+                return
+            merged = merged.plain
+        if merged != found:
+            self.edits[path] = merged
+
+    def refusal(self) -> ConflictError:
+        return ConflictError(
+            f"Nothing was exported, because {self._root!r} has changes that would be lost: "
+            f"{_explained(self.clashes)}. Undo them, export to a new folder, or export with "
+            'conflicts="markers".'
         )
-    return plan
+
+    def move_aside(self) -> None:
+        """Gives each displaced file a place beside its own."""
+        for path, taken in self._displaced.items():
+            entry = self._tree.get(path)
+            assert entry is not None
+            aside = taken + _ASIDE + path.removeprefix(taken)
+            if self._found(aside) != entry.plain:
+                if self._tree.get(aside) or next(self._obstacles(aside), None):
+                    raise ConflictError(
+                        f"Nothing was exported: {path!r} clashes with the folder, and {aside!r}, "
+                        "where it would go instead, is taken. Move that away."
+                    )
+                self.edits[aside] = entry.plain
+            self.clashes[path] += f"; the Session's is {aside!r}"
+
+    def _found(self, path: str) -> Entry | None:
+        """The file or link at a path that is reached through real folders only."""
+        real = f"{self._root}/{path}"
+        is_reached = all(stat.S_ISDIR(_mode(f"{self._root}/{p}")) for p in parents(path))
+        if not (is_reached and _is_file_or_link(_mode(real))):
+            return None
+        # Where case is folded, `Button.tsx` also opens `button.tsx`, which is another of our files.
+        spelled = self._spelling.of(path)
+        trees = (self._tree, self._given, self._base)
+        if spelled != path and any(tree.get(spelled) for tree in trees):
+            return None
+        return read_entry(real, os.lstat(real))
+
+    def _will_be_deleted(self, path: str) -> bool:
+        spelled = self._spelling.of(path)
+        return spelled in self.edits and self.edits[spelled] is None
+
+    def _obstacles(self, path: str) -> Iterator[str]:
+        """What stands where this file or its folders must go, and is not to be deleted."""
+        root = self._root
+        for parent in parents(path):
+            mode = _mode(f"{root}/{parent}")
+            if not stat.S_ISDIR(mode):
+                if mode and not self._will_be_deleted(parent):
+                    yield parent
+                return
+        if path in self.edits and self._found(path):
+            return
+        stack = [path]
+        while stack:
+            inner = stack.pop()
+            mode = _mode(f"{root}/{inner}")
+            if stat.S_ISDIR(mode):
+                stack += (f"{inner}/{name}" for name in os.listdir(f"{root}/{inner}"))
+            elif mode and not self._will_be_deleted(inner):
+                yield self._spelling.of(inner)
 
 
-def _reconcile(
-    old: Entry | None, earlier: Iterable[Entry | None], new: Entry | None, found: Entry | None
-) -> Entry | None:
-    """What a path should hold, given that it was `old`, is `new` here and `found` there."""
-    if found in (old, new):
-        return new
-    # The folder may hold an earlier export of this work, perhaps with the user's edits on top.
-    # Absence is no sign of one: a file that the user deleted stays deleted unless we changed it.
-    if found and found in earlier:
-        return new
-    if found is None and new != old and None in earlier:
-        return new
-    start = _exported_before(old, earlier, found) or old
-    merged = _combine(start, new, found)
-    if merged and merged.conflict:
-        if new == old:
-            return found
-        if found is None:
-            raise _WouldDestroy("deleted there meanwhile")
-        how = "created" if start is None else "edited"
-        raise _WouldDestroy(f"{how} there meanwhile")
-    return merged
-
-
-def _exported_before(
-    old: Entry | None, earlier: Iterable[Entry | None], found: Entry | None
-) -> Entry | None:
-    """The latest of our versions whose changes the folder's file has already."""
-    if found is None:
-        return None
-    for version in earlier:
-        if version and _combine(old, version, found) == found:
-            return version
-    return None
-
-
-def _combine(old: Entry | None, ours: Entry | None, theirs: Entry | None) -> Entry | None:
-    sides = [Side("", entry) for entry in (ours, theirs) if entry != old]
+def combine(old: Entry | None, ours: Entry | None, theirs: Entry | None) -> Entry | None:
+    """The work's change to a file, together with the user's."""
+    both = Side("session", ours), Side("folder", theirs)
+    sides = [side for side in both if side.entry != old]
     return merge_entry(old, sides) if sides else old
-
-
-def _parents(path: str) -> Iterator[str]:
-    """Outermost first."""
-    return (path[:at] for at, character in enumerate(path) if character == "/")
 
 
 def _mode(path: str) -> int:
@@ -142,49 +215,22 @@ def _is_file_or_link(mode: int) -> bool:
     return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
 
 
-def _on_disk(root: str, path: str) -> Entry | None:
-    """The file or link at a path that is reached through real folders only."""
-    real = f"{root}/{path}"
-    is_reached = all(stat.S_ISDIR(_mode(f"{root}/{parent}")) for parent in _parents(path))
-    if is_reached and _is_file_or_link(_mode(real)):
-        return read_entry(real, os.lstat(real))
-    return None
-
-
-def _obstacles(root: str, path: str, plan: dict[str, Entry | None]) -> Iterator[str]:
-    """What stands where this file or its folders must go, and is not to be deleted."""
-    for parent in _parents(path):
-        mode = _mode(f"{root}/{parent}")
-        if not stat.S_ISDIR(mode):
-            will_be_deleted = parent in plan and plan[parent] is None
-            if mode and not will_be_deleted:
-                yield parent
-            return
-    stack = [path]
-    while stack:
-        inner = stack.pop()
-        mode = _mode(f"{root}/{inner}")
-        is_planned = inner in plan and _is_file_or_link(mode)
-        if stat.S_ISDIR(mode):
-            stack += (f"{inner}/{name}" for name in os.listdir(f"{root}/{inner}"))
-        elif mode and not is_planned:
-            yield inner
-
-
 def _carry_out(plan: dict[str, Entry | None], root: str) -> None:
     os.makedirs(root, exist_ok=True)
+    spelling = Spelling(root)
     staged: dict[str, str] = {}
     try:
         # Contents first, beside their places: a full disk or a locked folder then changes nothing.
         for path, entry in plan.items():
             if entry:
-                near = _nearest_folder(root, path)
+                near = _nearest_folder(root, path, spelling)
                 staged[path] = os.path.join(root, near, f".anabranch-{secrets.token_hex(8)}")
                 _create(staged[path], entry, _mode(f"{root}/{path}"))
+        _check_names_differ(staged)
         for path in plan.keys() - staged.keys():
             os.unlink(f"{root}/{path}")
             with suppress(OSError):
-                for parent in reversed(list(_parents(path))):
+                for parent in reversed(list(parents(path))):
                     os.rmdir(f"{root}/{parent}")
         for path in sorted(staged):
             _place(staged[path], root, path)
@@ -195,11 +241,25 @@ def _carry_out(plan: dict[str, Entry | None], root: str) -> None:
                 os.unlink(leftover)
 
 
-def _nearest_folder(root: str, path: str) -> str:
-    """The innermost of a path's folders that exists."""
+def _check_names_differ(staged: dict[str, str]) -> None:
+    """Refuses to write one new file over another. A staged file shows whether case is folded."""
+    folders = {fold(parent): parent for path in staged for parent in parents(path)}
+    files: dict[str, str] = {}
+    for path, real in staged.items():
+        twin = folders.get(fold(path)) or files.setdefault(fold(path), path)
+        folder, name = os.path.split(real)
+        if twin != path and _mode(os.path.join(folder, name.upper())):
+            raise ConflictError(
+                f"Nothing was exported: {twin!r} and {path!r} are one name on this file system. "
+                "Rename one of them with session.move."
+            )
+
+
+def _nearest_folder(root: str, path: str, spelling: Spelling) -> str:
+    """The innermost of a path's folders that exists. One in another case may be about to go."""
     near = ""
-    for parent in _parents(path):
-        if not stat.S_ISDIR(_mode(f"{root}/{parent}")):
+    for parent in parents(path):
+        if not stat.S_ISDIR(_mode(f"{root}/{parent}")) or spelling.of(parent) != parent:
             break
         near = parent
     return near
@@ -232,7 +292,7 @@ def _permissions(replaced_mode: int, runs: bool) -> int:
 
 
 def _place(staged: str, root: str, path: str) -> None:
-    for parent in _parents(path):
+    for parent in parents(path):
         # Looked at again: where case is folded, a link that was just made may have this name.
         if not stat.S_ISDIR(_mode(f"{root}/{parent}")):
             os.mkdir(f"{root}/{parent}")
@@ -243,7 +303,11 @@ def _place(staged: str, root: str, path: str) -> None:
     os.replace(staged, real)
 
 
-def _listed(items: Iterable[str]) -> str:
+def _explained(reasons: dict[str, str]) -> str:
+    return listed(f"{path!r} ({why})" for path, why in sorted(reasons.items()))
+
+
+def listed(items: Iterable[str]) -> str:
     every = list(items)
     more = f" and {len(every) - 10} more" if len(every) > 10 else ""
     return ", ".join(every[:10]) + more

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 
 from anabranch.errors import UsageError
 
@@ -26,6 +27,11 @@ def raw(name: str) -> bytes:
 
 def unraw(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders that a path is in, outermost first."""
+    return (path[:at] for at, character in enumerate(path) if character == "/")
 
 
 def is_git(name: str) -> bool:

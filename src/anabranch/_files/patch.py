@@ -8,13 +8,15 @@ from base64 import b85encode
 from collections.abc import Iterator
 from hashlib import sha1
 
+from anabranch._editions import in_force
 from anabranch._files.entry import Entry, is_binary
+from anabranch._files.git import MODES
 from anabranch._files.limits import raw
 from anabranch._files.lines import Hunk, diff, split
 from anabranch._files.tree import Tree
 
-_MODES = {"file": "100644", "exec": "100755", "link": "120000"}
 _CONTEXT = 3
+_ID_DIGITS = 12
 _LENGTHS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 
@@ -47,22 +49,25 @@ def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]
     yield f"diff --git {old_name} {new_name}\n"
     if before and after:
         if before.mode != after.mode:
-            yield f"old mode {_MODES[before.mode]}\nnew mode {_MODES[after.mode]}\n"
+            yield f"old mode {MODES[before.mode]}\nnew mode {MODES[after.mode]}\n"
     elif before:
-        yield f"deleted file mode {_MODES[before.mode]}\n"
+        yield f"deleted file mode {MODES[before.mode]}\n"
     elif after:
-        yield f"new file mode {_MODES[after.mode]}\n"
+        yield f"new file mode {MODES[after.mode]}\n"
 
     old = before.blob.read() if before else b""
     new = after.blob.read() if after else b""
     if old == new:
         return
-    same_mode = f" {_MODES[after.mode]}" if before and after and before.mode == after.mode else ""
+    same_mode = f" {MODES[after.mode]}" if before and after and before.mode == after.mode else ""
     if not (_is_text(old) and _is_text(new)):
         yield f"index {_git_id(before)}..{_git_id(after)}{same_mode}\nGIT binary patch\n"
         yield from (*_literal(new), *_literal(old))
         return
-    if after and after.mode == "link" and same_mode:
+    if in_force.get().patches_name_blobs:
+        # By these, `git apply --3way` finds the file that the patch began from.
+        yield f"index {_git_id(before)[:_ID_DIGITS]}..{_git_id(after)[:_ID_DIGITS]}{same_mode}\n"
+    elif after and after.mode == "link" and same_mode:
         yield f"index {_git_id(before)}..{_git_id(after)}{same_mode}\n"
     tab = "\t" if " " in path else ""  # git ends a name that has spaces with one
     yield f"--- {old_name}{tab}\n" if before else "--- /dev/null\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from anabranch._files.tree import EMPTY, Tree
 from anabranch.errors import NotFound, UsageError
@@ -25,7 +25,7 @@ class Files(Mapping[str, bytes]):
 
     __slots__ = ("_base", "_history", "_tree")
 
-    def __init__(self, tree: Tree, base: Tree = EMPTY, history: History = tuple) -> None:
+    def __init__(self, tree: Tree, base: Tree = EMPTY, history: History | None = None) -> None:
         self._tree = tree
         self._base = base
         self._history = history
@@ -41,10 +41,16 @@ class Files(Mapping[str, bytes]):
             )
         return patch(tree_of(old), self._tree)
 
-    def export(self, folder: str | os.PathLike[str]) -> list[str]:
+    def export(
+        self, folder: str | os.PathLike[str], *, conflicts: Literal["refuse", "markers"] = "refuse"
+    ) -> list[str]:
         """Writes to `folder` what changed since the import, and gives the paths that it touched.
 
         A missing or empty folder gets every file. Edits made in the folder meanwhile are merged.
+
+        Args:
+            folder: Where to write.
+            conflicts: `"markers"` writes what merges and marks the rest, rather than raising.
 
         Raises:
             ConflictError: The Session has conflicts, or edits in the folder clash with its
@@ -52,7 +58,7 @@ class Files(Mapping[str, bytes]):
         """
         from anabranch._files.export import export
 
-        return export(self._tree, self._base, self._history, folder)
+        return export(self._tree, self._base, self._history, folder, conflicts)
 
     def __getitem__(self, path: str | PurePath) -> bytes:
         if path in self and (entry := self._tree.get(str(path))):

@@ -1,8 +1,9 @@
 """Which files of a folder are tracked. Imports and a sandbox's snapshots share these rules.
 
 They are git's rules, applied without git: a folder need not be a repository, and a sandbox's may
-be on another machine. `pathspec` turns a pattern into a regular expression, and this module mends
-the places where that differs from git. Stores, environments and `.env` files are never tracked.
+be on another machine. Git is asked only where its ignore files are. `pathspec` turns a pattern into
+a regular expression, and this module mends the places where that differs from git. Stores,
+environments and `.env` files count as ignored.
 """
 
 from __future__ import annotations
@@ -12,14 +13,16 @@ import re
 import stat
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import PurePath
 from typing import NamedTuple, TypeAlias
 
-from anabranch._files import limits
+from anabranch._editions import in_force
+from anabranch._files import git, limits
 
 _FOLDERS = frozenset({"node_modules", "__pycache__"})
 MARKS = frozenset({"anabranch.db", "pyvenv.cfg", "conda-meta"})
 """A folder that holds one of these is a store or a virtual environment, whatever its name."""
-_SECRETS = re.compile(r"\.env(\.(?!(.*\.)?(example|sample|template|dist)$).*)?")
+_SECRETS = re.compile(r"\.env(\.(?!(.*\.)?(example|sample|template|dist)$).*)?", re.IGNORECASE)
 _STORE_FILES = re.compile(r"anabranch\.db(-wal|-shm|-journal)?")
 _CLASSES = {
     "alnum": "a-zA-Z0-9",
@@ -119,19 +122,33 @@ def walk(root: str, rules: Rules = ()) -> Iterator[tuple[str, os.stat_result]]:
                     yield path, status
 
 
-def outer_rules(root: str) -> Rules:
-    """What the git repository around a folder ignores in it, unless it ignores the folder."""
-    names: list[str] = []
-    top = os.path.realpath(root)
+def repository_top(folder: str) -> str | None:
+    """The working tree that a folder is in, if any."""
+    top = os.path.realpath(folder)
     while not os.path.lexists(f"{top}/.git"):
         top, name = os.path.split(top)
         if not name:
-            return ()
-        names.insert(0, name)
+            return None
+    return top
+
+
+exclude_files = lru_cache(maxsize=64)(git.exclude_files)
+"""Every command needs them, so git is asked again only after an import."""
+
+
+def outer_rules(root: str) -> Rules:
+    """What the git repository around a folder ignores in it, unless it ignores the folder."""
+    top = repository_top(root)
+    if top is None:
+        return ()
+    names = PurePath(os.path.realpath(root)).relative_to(top).parts
+    asks_git = in_force.get().imports_ask_git
+    excludes = exclude_files(top) if asks_git else [f"{top}/.git/info/exclude"]
     # Each file of rules, with how many folders below the top it is.
-    found = [(0, f"{top}/.git/info/exclude")]
+    found = [(0, path) for path in excludes]
     found += [(n, os.path.join(top, *names[:n], ".gitignore")) for n in range(len(names))]
-    files = [(depth, _read_rules(path)) for depth, path in reversed(found) if os.path.isfile(path)]
+    found = [(n, path) for n, path in found if os.path.isfile(path) and os.access(path, os.R_OK)]
+    files = [(depth, _read_rules(path)) for depth, path in reversed(found)]
 
     def inside(end: int) -> Rules:
         """The rules for the folder that is `end` names below the top."""

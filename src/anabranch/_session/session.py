@@ -12,13 +12,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 import msgspec
 from msgspec.structs import replace
 from typing_extensions import TypeVar
 
+from anabranch._files import paths
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._files.view import Files, tree_of
 from anabranch._objects import canonical
@@ -26,6 +26,7 @@ from anabranch._session import graph
 from anabranch._session.attachment import File
 from anabranch._session.chunk import Chunk, turn
 from anabranch._session.decoding import flatten, load_graph
+from anabranch._session.exported import NodeHistory
 from anabranch._session.graph import Node
 from anabranch._session.placement import Sandbox, as_sandbox, describe_sandbox
 from anabranch._session.process_local import Decode, Owner, ProcessLocal
@@ -33,7 +34,6 @@ from anabranch._session.state import clashes_in, noted, value_in, with_value
 from anabranch._session.step import Step
 from anabranch._session.usage import Usage
 from anabranch._session.values import Codec
-from anabranch._session.versions import versions
 from anabranch.errors import UsageError
 
 if TYPE_CHECKING:
@@ -109,6 +109,25 @@ class Session(Generic[T_co]):
     def get(self, type: type[U]) -> U | None:
         """A copy of the state of this type, or None if none was set."""
         return value_in(self._node.state, type)
+
+    def delete(self, path: str) -> Session[T_co]:
+        """Removes a file, or a folder with all that is in it."""
+        return apply(self, Step("write", tree=paths.delete(self._node.tree, path)))
+
+    def move(self, old: str, new: str) -> Session[T_co]:
+        """Renames a file or a folder. Nothing may be at `new` yet."""
+        return apply(self, Step("write", tree=paths.move(self._node.tree, old, new)))
+
+    def commit(self, repository: str | os.PathLike[str], *, branch: str, message: str) -> str:
+        """Commits the work on a new git branch, on top of the commit that was imported.
+
+        Returns the commit's id. The working tree, the index and `HEAD` stay as they are.
+        """
+        from anabranch._files.commit import commit
+
+        node = self._node
+        base = EMPTY if node.root.base is None else node.root.base
+        return commit(node.tree, base, node.folder, repository, branch, message)
 
     def to(self, sandbox: str | Sandbox) -> Session[T_co]:
         """Changes where commands run."""
@@ -203,7 +222,7 @@ class Session(Generic[T_co]):
         """The workspace: a read-only mapping of path to bytes, with `diff` and `export`."""
         node = self._node
         base = EMPTY if node.root.base is None else node.root.base
-        return Files(node.tree, base, partial(versions, node))
+        return Files(node.tree, base, NodeHistory(node))
 
     @property
     def conflicts(self) -> tuple[str, ...]:

@@ -12,17 +12,18 @@ import math
 from dataclasses import dataclass, field
 
 from anabranch import _bridge
-from anabranch._files import limits
+from anabranch._files import walk
 from anabranch._files.entry import Entry
 from anabranch._files.tree import Tree
-from anabranch._objects import Blob, canonical
-from anabranch._secrets import Secret, scrub, scrub_bytes
+from anabranch._objects import canonical
+from anabranch._secrets import Secret, scrub
 from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, ToolError
 from anabranch.sandboxes._options import Limits, check_variable, parse, repeatable
 from anabranch.sandboxes._output import Capture, CommandResult
 from anabranch.sandboxes._pool import BoxSlot, Loan, pool_for
 from anabranch.sandboxes._protocol import Chain, Command, Lost
+from anabranch.sandboxes._scrubbing import Scrubber
 
 MAX_COMMAND_BYTES = 100_000
 _TIMED_OUT = 124
@@ -42,6 +43,8 @@ class CommandExecution:
     origin: str | None
     confinement: str = ""
     edits: dict[str, Entry | None] = field(default_factory=dict)
+    scrubbed: list[str] = field(default_factory=list)
+    """Notes on the files in which a secret was replaced."""
 
     @classmethod
     def of(
@@ -81,6 +84,7 @@ class CommandExecution:
 
     def _run_in(self, slot: BoxSlot, loan: Loan, tree: Tree, chain: Chain) -> CommandResult:
         notes: list[str] = []
+        rules = walk.outer_rules(self.origin) if self.origin else ()
         starts = 0
         for attempt in range(1, _ATTEMPTS + 1):
             out = Capture(self.max_output)
@@ -96,7 +100,7 @@ class CommandExecution:
                     self.confinement = slot.backend.confinement(self.sandbox)
                     starts += 1
                     code = mirror.box.execute(self._command(out, err, loan))
-                changed, refused = mirror.snapshot()
+                changed, refused = mirror.snapshot(rules)
                 break
             except Lost as error:
                 slot.close()
@@ -112,7 +116,9 @@ class CommandExecution:
                     notes.append("The sandbox was replaced: installs and ignored files are gone.")
             except SandboxError as error:
                 raise SandboxError(f"{scrub(str(error))} {err.text()[-300:]}".strip()) from None
-        self.edits = _scrubbed(changed, tree)
+        scrubber = Scrubber(tree)
+        self.edits = scrubber.edits(changed)
+        self.scrubbed = scrubber.notes
         stderr = _with_notes(err.text(), [*notes, *refused[:5]])
         if code is None:
             return CommandResult(_TIMED_OUT, out.text(), stderr, timed_out=True)
@@ -139,17 +145,3 @@ def _with_notes(stderr: str, notes: list[str]) -> str:
             stderr += "\n"
         stderr += f"[{canonical(scrub(note))}]\n"
     return stderr
-
-
-def _scrubbed(edits: dict[str, Entry | None], tree: Tree) -> dict[str, Entry | None]:
-    """The edits with no secret in a file's content, or in a new file's name."""
-    clean: dict[str, Entry | None] = {}
-    for path, entry in edits.items():
-        if entry is not None:
-            data = entry.blob.read()
-            if (hidden := scrub_bytes(data)) != data:
-                entry = Entry(Blob(hidden), entry.mode)
-            if tree.get(path) is None:
-                path = limits.unraw(scrub_bytes(limits.raw(path)))
-        clean[path] = entry
-    return clean

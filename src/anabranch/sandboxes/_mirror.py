@@ -9,13 +9,14 @@ Whatever else is in the workspace is scratch. It is listed, so that it can leave
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from stat import S_IFLNK, S_IFREG, S_ISDIR, S_ISLNK, S_ISREG, S_IXUSR
 
 from anabranch._files import limits, walk
 from anabranch._files.entry import Entry, Mode
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._objects import Blob
+from anabranch.sandboxes._moves import find_moved
 from anabranch.sandboxes._protocol import Box, Chain, File, Stat
 
 _MODES: dict[Mode, int] = {"file": S_IFREG | 0o644, "exec": S_IFREG | 0o755, "link": S_IFLNK}
@@ -66,13 +67,20 @@ class Mirror:
         self._tree = tree
         self._stale = set()
 
-    def snapshot(self) -> tuple[dict[str, Entry | None], list[str]]:
-        """What the last command changed, and why any file that it wrote could not be kept."""
+    def snapshot(self, rules: walk.Rules = ()) -> tuple[dict[str, Entry | None], list[str]]:
+        """What the last command changed, and why any file that it wrote could not be kept.
+
+        `rules` are those of the repository around the workspace.
+        """
         before = self._known
-        self._known = {}
-        self._untracked = []
         notes: list[str] = []
-        changed = dict(self._scan(before, notes))
+        changed = dict(self._scan(before, rules, set(), notes))
+        if self._untracked and (deleted := self._missing(before, changed)):
+            moved, left = find_moved(self.box, self._tree, deleted, self._untracked)
+            if moved:
+                notes.clear()
+                changed = dict(self._scan(before, rules, moved, notes))
+            notes += left
         self._refuse_excess(changed, notes)
         edits: dict[str, Entry | None] = {}
         for (path, state), data in zip(changed.items(), self.box.get([*changed]), strict=True):
@@ -82,19 +90,37 @@ class Mirror:
             old = self._tree.get(path)
             if old is None or old.plain != entry:
                 edits[path] = entry
-        for folder, files in before.items():
-            now = self._known.get(folder, {})
-            if now is not files:
-                edits |= {_join(folder, name): None for name in files.keys() - now.keys()}
+        edits |= dict.fromkeys(self._missing(before, changed))
         self._touched.update(changed)
         self._tree = self._tree.update(edits)
         return edits, notes
 
+    def _missing(
+        self, before: Mapping[str, dict[str, Stat]], changed: Mapping[str, Stat]
+    ) -> dict[str, Stat]:
+        """The tracked files that the scan did not find, as they last were."""
+        missing: dict[str, Stat] = {}
+        for folder, files in before.items():
+            now = self._known.get(folder, {})
+            if now is not files:
+                missing |= {_join(folder, name): files[name] for name in files.keys() - now.keys()}
+        return {path: state for path, state in missing.items() if path not in changed}
+
     def _scan(
-        self, before: Mapping[str, dict[str, Stat]], notes: list[str]
+        self,
+        before: Mapping[str, dict[str, Stat]],
+        outer: walk.Rules,
+        moved: Set[str],
+        notes: list[str],
     ) -> Iterator[tuple[str, Stat]]:
-        """Yields the new and changed files to track, and notes the rest."""
-        stack: list[tuple[str, walk.Rules | None]] = [("", ())]
+        """Yields the new and changed files to track, and notes the rest.
+
+        Those in `moved` are tracked whatever the rules say.
+        """
+        self._known = {}
+        self._untracked = []
+        on_the_way = {folder for path in moved for folder in limits.parents(path)}
+        stack: list[tuple[str, walk.Rules | None]] = [("", outer)]
         while stack:
             # Rules are None in an ignored folder, which is entered only for its tracked files.
             folder, rules = stack.pop()
@@ -119,9 +145,10 @@ class Mirror:
                 if not ignored and not _fits(path + slash):
                     notes.append(f"{path[:100]}... was not kept: its path is too long or deep.")
                     ignored = True
-                if slash and (not ignored or self._tree.folder(path)):
+                is_tracked = not ignored or name in known or path in moved
+                if slash and (not ignored or self._tree.folder(path) or path in on_the_way):
                     stack.append((path, None if ignored else rules))
-                elif (S_ISREG(mode) or S_ISLNK(mode)) and (not ignored or name in known):
+                elif (S_ISREG(mode) or S_ISLNK(mode)) and is_tracked:
                     yield path, state
                 else:
                     self._untracked.append(path)

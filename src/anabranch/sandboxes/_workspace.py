@@ -10,7 +10,7 @@ commands: each command leaves a token in its Session, and only the first to take
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from anabranch import _bridge
 from anabranch._files import limits
@@ -18,12 +18,13 @@ from anabranch._files.entry import Entry
 from anabranch._files.tree import Tree
 from anabranch._files.view import Files
 from anabranch._net.gate import Gate
-from anabranch._secrets import scrub, scrub_bytes
+from anabranch._secrets import scrub
 from anabranch._session.placement import Sandbox
 from anabranch.errors import ToolError, UsageError
 from anabranch.sandboxes._execute import CommandExecution
 from anabranch.sandboxes._output import CommandResult
 from anabranch.sandboxes._protocol import ROOT, Chain
+from anabranch.sandboxes._scrubbing import Scrubber
 
 _MAX_LINKS = 40
 
@@ -46,6 +47,8 @@ class WorkspaceState:
     """The token for the ignored files that the latest command left."""
     confinement: str = ""
     """How the latest command was confined."""
+    notes: list[str] = field(default_factory=list)
+    """How files differ from what the tool wrote. The call's result says so."""
 
     def take_chain(self) -> Chain:
         """The chain for the next command: the latest one's, unless another branch has taken it."""
@@ -136,14 +139,14 @@ class Workspace:
         found = self._state.resolve(path)
         if self._state.tree.folder(found) is not None:
             raise ToolError(f"{found or '.'!r} is a folder. Name a file in it.")
-        if isinstance(data, str):
-            data = scrub(data)
-        elif isinstance(data, bytes | bytearray):
-            data = scrub_bytes(bytes(data))
+        tree = self._state.tree
+        scrubber = Scrubber(tree)
         try:
-            self._state.tree = self._state.tree.write(scrub(found), data)
+            written = {found: tree.write(found, data).get(found)}
+            self._state.tree = tree.update(scrubber.edits(written))
         except UsageError as error:
-            raise ToolError(str(error)) from None
+            raise ToolError(scrub(str(error))) from None
+        self._state.notes += scrubber.notes
 
     def delete(self, path: str | os.PathLike[str]) -> None:
         """Removes a file. For a link, the link itself goes."""
@@ -172,6 +175,7 @@ class Workspace:
                 return await execution.run(state.tree, state.take_chain())
             finally:
                 state.tree = state.tree.update(execution.edits)
+                state.notes += execution.scrubbed
                 state.confinement = execution.confinement or state.confinement
 
     def __repr__(self) -> str:

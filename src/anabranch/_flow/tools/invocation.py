@@ -304,6 +304,8 @@ class Invocation:
         if state is not None and state.confinement:
             self._meta["confinement"] = state.confinement
         self._meta |= noted(node_of(self._session).state, self.attempt.state)
+        if state is not None and state.notes:
+            result = result.with_note(" ".join(state.notes))
         chunk = result_chunk(self._use, result)
         return Outcome(Step("tool", (chunk,), tree, receipt(), meta=self._meta or None))
 

@@ -40,6 +40,7 @@ from anabranch.sandboxes._local.mechanisms import (
     Places,
     Unconfined,
 )
+from anabranch.sandboxes._local.overlay import make_overlay
 
 MAX_STASHES = 256
 
@@ -110,11 +111,15 @@ class _Stash:
         self.parked: list[str] = []
         """Paths in the workspace. Each is here under its position in this list."""
         self.prepared = False
+        self.overlay: str | None = None
+        """The virtual environment that stands in for the user's, if commands are unconfined."""
         self.ours: dict[str, set[str]] = {}
         """Names that we made in the workspace, by folder. They are never tracked."""
         weakref.finalize(self, _trash.put, self.folder)
 
     def is_empty(self) -> bool:
+        if self.overlay:
+            return False
         with suppress(OSError):
             return not (self.parked or os.listdir(self.places.tmp) or os.listdir(self.places.home))
         return False
@@ -201,7 +206,7 @@ class LocalBox:
                     self._claim(os.path.relpath(path, ROOT))
         memory = self._backend.options.memory_mb * 1024
         limits = f'{{ ulimit -c 0; ulimit -d {memory}; }} 2>/dev/null; {_SHELL} -c "$1"; exit $?'
-        env = _variables(project, view, confined=mechanism in _CONFINING) | dict(command.env)
+        env = _variables(project, view, stash.overlay) | dict(command.env)
         argv = ["/bin/sh", "-c", limits, "sh", command.text]
         _await_tick(stash.folder)
         code = mechanism.run(Launch(argv, env, stash.places, readable), command)
@@ -236,7 +241,13 @@ class LocalBox:
     def _link(self, project: Environment, view: Places) -> None:
         """Makes the links through which commands find the project's environment."""
         links = self._stash.places.links
-        for path, target in project.links.items():
+        targets = project.links
+        if self._backend.mechanism not in _CONFINING:
+            overlay = self._stash.overlay = f"{self._stash.folder}/venv"
+            disk.remove(overlay)
+            make_overlay(overlay, project.venv)
+            targets = targets | {path: overlay for path in targets if targets[path] == project.venv}
+        for path, target in targets.items():
             if target != f"{view.workspace}/{path}" and self._claim(path):
                 os.symlink(target, f"{self._root}/{path}")
         for name, program in project.programs.items():
@@ -321,9 +332,12 @@ def _checked(read_only: Sequence[str], view: Places) -> Sequence[str]:
     return read_only
 
 
-def _variables(project: Environment, view: Places, *, confined: bool) -> dict[str, str]:
+def _variables(project: Environment, view: Places, overlay: str | None) -> dict[str, str]:
     path = [view.links] if project.programs else []
-    path += [*project.path, SYSTEM_PATH if confined else os.environ.get("PATH", SYSTEM_PATH)]
+    if overlay:
+        path = [f"{overlay}/bin", *path, *project.path, os.environ.get("PATH", SYSTEM_PATH)]
+    else:
+        path += [*project.path, SYSTEM_PATH]
     imports = [os.path.normpath(f"{view.workspace}/{folder}") for folder in project.imports]
     variables = {
         "PATH": ":".join([*path, f"{view.workspace}/node_modules/.bin", f"{view.home}/.local/bin"]),
@@ -334,6 +348,6 @@ def _variables(project: Environment, view: Places, *, confined: bool) -> dict[st
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONUNBUFFERED": "1",  # Or a command that times out shows nothing.
         "PYTHONPATH": ":".join([view.links, *imports] if project.packages else imports),
-        "VIRTUAL_ENV": project.venv or "",
+        "VIRTUAL_ENV": overlay or project.venv or "",
     }
     return {name: value for name, value in variables.items() if value}
