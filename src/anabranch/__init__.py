@@ -13,9 +13,12 @@ from anabranch._flow.layers.compressor import Compressor
 from anabranch._flow.layers.parallel import aparallel, arace, parallel, race
 from anabranch._flow.layers.selector import Choice, Selector
 from anabranch._flow.layers.team import Team
+from anabranch._flow.middleware import Call
 from anabranch._flow.tools.tool import Tool, ToolContext, tool
 from anabranch._flow.workflow import Sequential, Workflow, workflow
+from anabranch._run.allowance import budget
 from anabranch._run.budget import Budget
+from anabranch._run.deps import deps
 from anabranch._run.events import Event
 from anabranch._run.run import Pending, Run, list_runs, load_run, save_session
 from anabranch._run.run import notebook_views as _notebook_views
@@ -83,6 +86,7 @@ __all__ = [
     "Agent",
     "Budget",
     "BudgetExceeded",
+    "Call",
     "Cancelled",
     "Choice",
     "Chunk",
@@ -134,6 +138,8 @@ __all__ = [
     "arun",
     "ask",
     "asleep",
+    "budget",
+    "deps",
     "list_runs",
     "load_run",
     "load_session",

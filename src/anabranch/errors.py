@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     # The one import that points up, and only for this annotation: users' type checkers must see
@@ -84,7 +85,12 @@ class Diverged(Error):
 
 
 class BudgetExceeded(Error):
-    """The run's budget is spent."""
+    """The run's budget is spent, or that of an `ab.budget` block."""
+
+    inner: bool = False
+    """Whether it is a block's, so that the run can go on."""
+    results: Sequence[Any] = ()
+    """Where a block's budget cut a `map` or `parallel` short: each branch's Session or Failure."""
 
 
 class Timeout(Error, TimeoutError):

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from support.deployed import Desk, leaky, quitter
+from support.deployed import Desk, leaky, quitter, signed
 from support.postgres import postgres, postgres_url  # noqa: F401
 from support.temporal import temporal, until  # noqa: F401
 
@@ -136,3 +136,9 @@ def test_a_cancellation_just_before_a_long_sleep_is_not_slept_through(cluster):
     task = ab.Session(cluster.store)
     run = cluster.options["engine"].submit(quitter, task, id="r", store=cluster.store)
     until(lambda: run.status == "cancelled", 30)
+
+
+def test_middleware_holds_on_a_branch_that_is_sent_to_a_worker(cluster):
+    cluster.deploy("Help.", flow="signed")
+    run = ab.run(signed, ab.Session("content content"), **cluster.options)
+    assert [chunk.text for chunk in run.result.chunks if chunk.kind == "answer"] == ["Signed."] * 2

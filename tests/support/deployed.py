@@ -66,3 +66,10 @@ def quitter(session):
     ab.load_run("r", store=session.text).cancel()
     ab.sleep(3600)
     return session
+
+
+def sign(call, proceed):
+    return proceed(call.replace(instructions="Signed.") if call.kind == "model" else call)
+
+
+signed = Desk().wrap(sign)

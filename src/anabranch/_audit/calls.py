@@ -12,6 +12,7 @@ import msgspec
 
 from anabranch._audit.report import Report, Spent, money, quoted, table
 from anabranch._audit.trace import Trace, failure, spent
+from anabranch._flow.agent.intercept import described
 from anabranch._flow.agent.speaker import head_of
 from anabranch._objects import TAG, Blob
 from anabranch._run.journal.trails import Entry
@@ -47,6 +48,8 @@ class Call:
     reused: bool
     before_upgrade: bool = False
     """Whether it was made by code that the run has since been upgraded from."""
+    sent: str | None = None
+    """A tool's arguments as JSON, if middleware changed them."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ def _note(call: Call) -> str:
         note = f": {brief(call.error, 70)}"
     elif call.reused:
         note = " (reused)"
+    if call.sent:
+        note += f" (middleware sent {brief(call.sent, 70)})"
     if call.before_upgrade:
         note += " (before the upgrade)"
     return note
@@ -143,10 +148,14 @@ class Request(Report):
     output: dict[str, Any] | None
     messages: tuple[Message, ...]
     verified: bool
+    changed: tuple[str, ...] = ()
+    """The fields that middleware changed. They are shown as sent; the digest is from before."""
 
     def _lines(self) -> Iterator[str]:
         check = "matches" if self.verified else "DOES NOT MATCH"
         yield f"Call {self.call}: {self.agent} to {self.model}. This {check} the recorded digest."
+        if self.changed:
+            yield f"Middleware then changed the {', '.join(self.changed)}, shown here as sent."
         yield from ("", "instructions", *quoted(self.instructions, 2))
         for tool in self.tools:
             yield f"tool {tool['name']} {json.dumps(tool['parameters'])}"
@@ -190,6 +199,7 @@ def _call(trace: Trace, entry: Entry, branch: str) -> Call:
         error=error,
         reused=item.reused,
         before_upgrade=trace.is_before_upgrade(entry),
+        sent=_sent(trace.original(entry).record) if item.kind is Kind.TOOL else None,
     )
 
 
@@ -256,6 +266,9 @@ def request(trace: Trace, call: str) -> Request:
     spec = spec_of(trace, item)
     seen_by = Audience(spec["agent"], head_of(spec), cut_of(item))
     prompt = project(trace.sessions[item.input or ""], seen_by)
+    sent = _sent(item) or {}
+    spec |= sent
+    messages = prompt.messages()
     return Request(
         short_id(entry),
         item.agent,
@@ -263,18 +276,18 @@ def request(trace: Trace, call: str) -> Request:
         spec["instructions"],
         tuple(spec["tools"]),
         spec["output"],
-        tuple(map(_message, prompt.messages())),
+        tuple(_as_sent(messages, sent.get("messages", [[0, len(messages)]]))),
         fingerprint(prompt.digest, item.spec) == item.digest,
+        tuple(sent),
     )
 
 
-def _message(said: message.Message) -> Message:
-    return Message(
-        said.role,
-        said.text,
-        tuple(f"{file.name} ({file.media_type})" for file in said.files),
-        tuple(ToolCall(call.id, call.name, call.arguments) for call in said.calls),
-        said.call.id if said.call else None,
-        said.failed,
-        said.reasoning.text if said.reasoning else None,
-    )
+def _sent(item: Record) -> Any:
+    return (item.info or {}).get("sent")
+
+
+def _as_sent(projected: Sequence[message.Message], noted: list[Any]) -> Iterator[Message]:
+    """Each note is a message that middleware made, or a range of those that it left alone."""
+    for note in noted:
+        run = [note] if isinstance(note, dict) else map(described, projected[slice(*note)])
+        yield from (msgspec.convert(one, Message) for one in run)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from anabranch._flow import middleware
 from anabranch._flow.layers.agent import Agent
 from anabranch._flow.naming import Names, Position, positions_below
 from anabranch._flow.workflow import Workflow, find_workflows
@@ -60,7 +61,11 @@ class Catalog:
         key = self._keys.get(id(flow))
         if key is None or output is None or any(frame[0] is None for frame in frames):
             return None
-        return {"flow": key, "frames": frames[::-1], "agent": scope.agent, "output": output}
+        wrapped = [self._keys.get(id(wrapping.flow)) for wrapping in scope.wrappings]
+        if None in wrapped:
+            return None
+        where = {"frames": frames[::-1], "wrapped": wrapped, "agent": scope.agent}
+        return {"flow": key, "output": output, **where}
 
     def restore(
         self, described: dict[str, Any], scope: Scope, session: Session
@@ -71,6 +76,8 @@ class Catalog:
                 top = self._flows[key]
                 below = positions_below(top, dotted, scope)
                 scope.names = Names({id(top): Position(top, None, dotted), **below}, scope.names)
+            for key in described.get("wrapped", ()):
+                middleware.enter(self._flows[key], scope)
             decode = decoder(described["output"])
             if described["output"] and decode is None:
                 return None

@@ -85,7 +85,13 @@ def position_of(flow: Flow, scope: Scope | None) -> Position | None:
         if found := names.positions.get(id(flow)):
             return found
         names = names.outer
-    return None
+    original = getattr(flow, "_flow_original", None)  # a wrapped copy goes by its name
+    return None if original is None else position_of(original, scope)
+
+
+def _is_known(flow: Flow, scope: Scope | None) -> bool:
+    position = position_of(flow, scope)
+    return position is not None and position.flow is flow
 
 
 def name_of(flow: Flow, scope: Scope | None) -> str:
@@ -113,7 +119,7 @@ def positions_below(top: Flow, dotted: str, scope: Scope | None = None) -> dict[
     while queue:
         parent = queue.popleft()
         for key, flow, name in members_of(parent.flow):
-            if flow is top or id(flow) in positions or position_of(flow, scope):
+            if flow is top or id(flow) in positions or _is_known(flow, scope):
                 continue
             positions[id(flow)] = Position(flow, name, f"{parent.dotted}.{key}".lstrip("."))
             queue.append(positions[id(flow)])

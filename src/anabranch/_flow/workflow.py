@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 import sys
@@ -16,6 +17,7 @@ from typing import (
     Generic,
     Literal,
     ParamSpec,
+    Self,
     SupportsIndex,
     TypeAlias,
     TypeVar,
@@ -26,6 +28,7 @@ from typing import (
 from anabranch._bridge import check_may_block, wait
 from anabranch._flow import identity
 from anabranch._flow.control.branches import Errors, Failure, fan_out
+from anabranch._flow.middleware import Middleware, checked, enter
 from anabranch._flow.naming import Member, move_in, name_of, positions_below, sketcher
 from anabranch._flow.tools.delegate import WorkflowTool
 from anabranch._flow.tools.toolset import Toolset
@@ -68,6 +71,9 @@ class Workflow(Generic[T_co]):
     """What selectors and agents are told about it; by default the docstring."""
     # Private names start with `_flow_`, which leaves the plain ones to subclasses.
     _flow_given_source: str | None = None
+    _flow_middleware: tuple[Middleware, ...] = ()
+    _flow_wrapped_in: str | None = None
+    """The module that called `wrap`. The copy's `_flow_original` is what was wrapped."""
 
     if TYPE_CHECKING:
         forward: Callable[..., Session[T_co] | Awaitable[Session[T_co]]]
@@ -89,6 +95,7 @@ class Workflow(Generic[T_co]):
         self, scope: Scope, session: Session, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> Session[T_co]:
         move_in(self, scope)
+        enter(self, scope)
         scope.branch = session.branch
         scope.unfold()
         announce_messages(scope, session)
@@ -130,7 +137,13 @@ class Workflow(Generic[T_co]):
         return self.name if isinstance(self.name, str) and self.name else type(self).__name__
 
     def _flow_source(self) -> str | None:
-        return self._flow_given_source or _source_of(type(self))
+        if self._flow_given_source is None and self._flow_wrapped_in is not None:
+            # Its class or function would give it without the middleware.
+            return _source_of_global(self, self._flow_wrapped_in)
+        return self._flow_given_source or _source_of(self._flow_definition())
+
+    def _flow_definition(self) -> object:
+        return type(self)
 
     def _flow_sketch(self, session: Session) -> Sketch:
         return LAYER
@@ -145,6 +158,8 @@ class Workflow(Generic[T_co]):
             inherited = (item for item in vars(kind).items() if item[0] not in self.__dict__)
             attributes += (item for item in inherited if not item[0].startswith("__"))
         for attribute, value in attributes:
+            if attribute == "_flow_original":
+                continue
             for name, flow in find_workflows(attribute, value):
                 yield Member(name, flow, name)
 
@@ -168,6 +183,23 @@ class Workflow(Generic[T_co]):
 
     def __repr__(self) -> str:
         return self._flow_tree(())
+
+    def wrap(self, *middleware: Middleware) -> Self:
+        """A copy, under the same names, whose live model and tool calls pass through middleware.
+
+        Each is `middleware(call, proceed)`, plain or async, and the first is the outermost.
+        `proceed(call)` gives a model's `Reply` or a tool's value, or raises its error.
+        """
+        frame = inspect.currentframe()
+        caller = frame and frame.f_back
+        wrapped = copy.copy(self)
+        vars(wrapped).update(
+            _flow_middleware=(*checked(middleware), *self._flow_middleware),
+            _flow_original=self,
+            _flow_given_source=None,
+            _flow_wrapped_in=caller.f_globals.get("__name__", "") if caller else "",
+        )
+        return wrapped
 
     def as_tool(self, *, name: str | None = None, description: str | None = None) -> Toolset:
         """This workflow as a tool. It is given a task and the caller's files, not its history."""
@@ -242,8 +274,16 @@ def remember_source(flow: Workflow[Any], source: str) -> None:
 
 def _source_of(definition: Any) -> str | None:
     """How the command line can find a class or function again."""
-    module = sys.modules.get(getattr(definition, "__module__", ""))
-    name = getattr(definition, "__qualname__", "<")
+    return _address(getattr(definition, "__module__", ""), getattr(definition, "__qualname__", "<"))
+
+
+def _source_of_global(flow: object, module: str) -> str | None:
+    variables = list(getattr(sys.modules.get(module), "__dict__", {}).items())
+    return next((_address(module, name) for name, value in variables if value is flow), None)
+
+
+def _address(module_name: str, name: str) -> str | None:
+    module = sys.modules.get(module_name)
     if module is None or "<" in name or module.__name__.startswith("anabranch."):
         return None
     if module.__spec__ and module.__spec__.parent:
@@ -270,8 +310,8 @@ class _Function(Workflow[T]):
     def _flow_title(self) -> str:
         return self.name or self._function_name
 
-    def _flow_source(self) -> str | None:
-        return self._flow_given_source or _source_of(self.forward)
+    def _flow_definition(self) -> object:
+        return self.forward
 
     def _flow_summary(self) -> str:
         return f"{self._function_name}("

@@ -36,17 +36,46 @@ def exceeded(what: str, limit: float) -> BudgetExceeded:
     )
 
 
-def admit(budget: Budget, spent: Usage, in_flight: int) -> None:
-    """Raises unless one more model call may start."""
+def _reached(budget: Budget, spent: Usage, in_flight: int) -> tuple[str, float] | None:
+    """The limit that lets no more model calls start. An unknown cost may have reached any."""
     if budget.requests is not None and spent.requests + in_flight >= budget.requests:
-        raise exceeded("requests", budget.requests)
+        return "requests", budget.requests
     if budget.tokens is not None and spent.tokens >= budget.tokens:
-        raise exceeded("tokens", budget.tokens)
-    if budget.cost is not None:
-        if spent.cost is None:
-            raise BudgetExceeded(
-                "The run has a cost budget, but a model's price is unknown, so it cannot be kept. "
-                "Resume it with a budget of tokens or requests."
-            )
-        if spent.cost >= budget.cost:
-            raise exceeded("cost", budget.cost)
+        return "tokens", budget.tokens
+    if budget.cost is not None and (spent.cost is None or spent.cost >= budget.cost):
+        return "cost", budget.cost
+    return None
+
+
+def admit_to_run(budget: Budget, spent: Usage, in_flight: int) -> None:
+    """Raises unless the run's budget lets one more model call start."""
+    if (reached := _reached(budget, spent, in_flight)) is None:
+        return
+    if reached[0] == "cost" and spent.cost is None:
+        raise BudgetExceeded(
+            "The run has a cost budget, but a model's price is unknown, so it cannot be kept. "
+            "Resume it with a budget of tokens or requests."
+        )
+    raise exceeded(*reached)
+
+
+def admit_to_block(budget: Budget, spent: Usage, in_flight: int) -> None:
+    """Raises unless an `ab.budget` block lets one more model call start."""
+    if (reached := _reached(budget, spent, in_flight)) is None:
+        return
+    what, limit = reached
+    if what == "cost" and spent.cost is None:
+        raise of_a_block(
+            "An ab.budget block limits cost, but a model's price is unknown, so it cannot be kept. "
+            "Limit its tokens or requests."
+        )
+    raise of_a_block(
+        f"The budget of an ab.budget block is spent: {what}={limit:,}. "
+        "Catch ab.BudgetExceeded around the block, or raise that limit and resume."
+    )
+
+
+def of_a_block(message: str) -> BudgetExceeded:
+    error = BudgetExceeded(message)
+    error.inner = True
+    return error

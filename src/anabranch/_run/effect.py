@@ -424,6 +424,8 @@ class Effect:
         spent = None if item.reused else item.usage
         if spent is not None:
             context.spent += spent
+            for allowance in self.scope.allowances:
+                allowance.spent += spent
         if context.writer is None:
             return
         item.started = item.started or time.time()

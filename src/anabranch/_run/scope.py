@@ -97,6 +97,7 @@ class Scope:
 
     __slots__ = (
         "agent",
+        "allowances",
         "attendant",
         "branch",
         "call",
@@ -125,6 +126,7 @@ class Scope:
         "unwinder",
         "waiting",
         "withhold",
+        "wrappings",
     )
 
     def __init__(
@@ -151,6 +153,10 @@ class Scope:
         """The path of the outermost scope that had been cancelled when it made a call to here."""
         self.dispatcher: Dispatcher | None = parent.dispatcher if parent else None
         """None where all work must stay in this process, as in a race, which must stop it."""
+        self.wrappings: tuple[Any, ...] = parent.wrappings if parent else ()
+        """The middleware around its calls, outermost first. See `_flow/middleware.py`."""
+        self.allowances: tuple[Any, ...] = parent.allowances if parent else ()
+        """The `ab.budget` blocks that it is inside. See `allowance.py`."""
 
         self.internal: bool = parent is not None and (parent.internal or parent.loose)
         """Whether what happens here is not meant for the end user."""

@@ -6,9 +6,10 @@ The suites need pytest, and live in `anabranch.testing.stores`, `.sandboxes`, `.
 
 import sys
 
+from anabranch._run.deps import given_deps
 from anabranch.testing._scripted import ScriptedModel, call
 
-__all__ = ["ScriptedModel", "call"]
+__all__ = ["ScriptedModel", "call", "given_deps"]
 
 if "pytest" in sys.modules:  # so that a suite's failed assert shows its values
     sys.modules["pytest"].register_assert_rewrite(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch._flow.agent.draft import Draft
+from anabranch._flow.agent.final import final_result
 from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.speaker import Speaker
 from anabranch._flow.agent.view import View
@@ -34,6 +36,8 @@ class Role(NamedTuple):
     view: View | None = None
     max_steps: int = 50
     retries: int = 2
+    known_by: str | None = None
+    """What an upgrade knows it by, where its instructions differ from call to call."""
 
 
 async def converse(role: Role, scope: Scope, session: Session, name: str) -> Session[Any]:
@@ -41,17 +45,27 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
     handoffs = handoffs_of(scope, is_typed=role.output is not None)
     tools = await Toolbox.of(scope, (*role.tools, handoffs) if handoffs else role.tools)
     speaker = Speaker(
-        scope, name, role.instructions, role.model, tools.specs, role.output, role.view
+        scope,
+        name,
+        role.instructions,
+        role.model,
+        tools.specs,
+        role.output,
+        role.view,
+        role.known_by,
     )
     rejections = 0
     for _ in range(role.max_steps):
-        session, objection = await _checked_turn(role, scope, speaker, session)
+        session, objection = await _checked_turn(role, scope, speaker.answer, session)
         if _has_open_calls(session):
             turn = session
             session = await tools.run(scope, session, name)
             if handoffs and handoffs.made(turn, session):
                 return session
-            continue
+            if (final := final_result(tools, turn, session)) is None:
+                continue
+            answer = partial(final.answer, scope)
+            session, objection = await _checked_turn(role, scope, answer, session)
         if objection is None:
             return session
         rejections += 1
@@ -66,11 +80,11 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
 
 
 async def _checked_turn(
-    role: Role, scope: Scope, speaker: Speaker, session: Session
+    role: Role, scope: Scope, answer: Callable[[Session], Awaitable[Session[Any]]], session: Session
 ) -> tuple[Session[Any], str | None]:
-    """The Session with the model's next turn, and the objection to it, if there is one."""
+    """The Session with the agent's next turn, and the objection to it, if there is one."""
     with Draft(scope, is_held=role.validate is not None) as draft:
-        session = await speaker.answer(session)
+        session = await answer(session)
         objection = None
         if not _has_open_calls(session):
             if role.output is not None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from anabranch._flow.agent.intercept import Interception
 from anabranch._objects import canonical
-from anabranch._run import budget, faults
+from anabranch._run import allowance, faults
+from anabranch._run.record import Record
 from anabranch._run.scope import Scope
 from anabranch._secrets import Scrubber, scrub
 from anabranch.errors import Error
@@ -13,24 +15,28 @@ from anabranch.models._model import Model
 from anabranch.models._protocol import Reply, Request
 
 
-async def reply_to(scope: Scope, model: Model, request: Request) -> Reply:
+async def reply_to(scope: Scope, model: Model, request: Request, record: Record) -> Reply:
     """Asks the model within the run's budget, and tells the listeners as it goes."""
     context = scope.context
     if context.announcer.ready is not None:
         await context.announcer.ready()
-    budget.admit(context.budget, context.spent, context.in_flight)
+    allowance.admit(scope)
 
     pieces = _Pieces(scope)
     scope.emit("request", name=model.spec)
-    context.in_flight += 1
+    emit = pieces.emit if context.announcer.listeners else None
+    allowance.count_in_flight(scope, 1)
     try:
-        reply = await model.complete(request, pieces.emit if context.announcer.listeners else None)
+        if scope.wrappings:
+            reply = await Interception(scope, model, request, record, emit).reply()
+        else:
+            reply = await model.complete(request, emit)
     except BaseException as error:
         usage = getattr(error, "usage", None) if isinstance(error, Error) else None
         scope.emit("usage", name=model.spec, usage=usage, error=faults.describe(error))
         raise
     finally:
-        context.in_flight -= 1
+        allowance.count_in_flight(scope, -1)
     if reply.text and not pieces.has_text and context.announcer.listeners:
         pieces.emit("text", reply.text)
     pieces.finish()

@@ -54,10 +54,11 @@ class Speaker:
         tools: tuple[ToolSpec, ...],
         output: Output | None,
         view: View | None,
+        known_by: str | None = None,
     ) -> None:
         self._scope = scope
         self._name = name
-        self._label = label_of(canonical(instructions))
+        self._label = label_of(canonical(instructions if known_by is None else known_by))
         self._output = output
         self._view = view
         self._own_model = model
@@ -169,7 +170,7 @@ class Speaker:
             prompt.shared_digest[:12].hex(),
             prompt.first_digest[:12].hex(),
         )
-        reply = await reply_to(self._scope, self._model, request)
+        reply = await reply_to(self._scope, self._model, request, effect.record)
         effect.record.name = reply.model or effect.record.name
         op = "call" if reply.calls else "answer"
         step = Step(op, (self._chunk(reply, prompt),), None, receipt(), reply.usage)

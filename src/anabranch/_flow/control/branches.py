@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from anabranch._flow.control.together import Job, is_failure, together
 from anabranch._flow.naming import Flow, call_flow, name_of, sketcher
 from anabranch._run import faults
+from anabranch._run.budget import of_a_block
 from anabranch._run.calls import active, call_in_scope, operation
 from anabranch._run.effect import Effect
 from anabranch._run.record import fingerprint
@@ -106,8 +107,29 @@ def _ends_the_run(scope: Scope, outcome: object) -> bool:
     """Whether this is more than the failure of one branch."""
     if not is_failure(outcome):
         return False
-    is_ordinary = isinstance(outcome, Exception) and not isinstance(outcome, BudgetExceeded)
+    is_the_runs_budget = isinstance(outcome, BudgetExceeded) and not outcome.inner
+    is_ordinary = isinstance(outcome, Exception) and not is_the_runs_budget
     return not is_ordinary or scope.context.fatal is not None
+
+
+def _is_out_of_budget(outcome: object) -> bool:
+    return isinstance(outcome, BudgetExceeded) and outcome.inner
+
+
+def _stops_the_rest(outcome: object) -> bool:
+    """A block's budget stops no sibling: a replay must come to the finished ones too."""
+    return is_failure(outcome) and not _is_out_of_budget(outcome)
+
+
+def _cut_short(results: list[Session | Failure]) -> BudgetExceeded | None:
+    refusals = [result.error for result in results if isinstance(result, Failure)]
+    if not refusals:
+        return None
+    error = of_a_block(str(refusals[0]))
+    error.results = results
+    # So that a resume tries them all afresh.
+    error.__cause__ = ExceptionGroup("The branches that were cut short", refusals)
+    return error
 
 
 def fan_out(
@@ -122,14 +144,17 @@ def fan_out(
     branches = _labelled(pairs, mapped=name == "map")
 
     async def body(scope: Scope) -> list[Any]:
-        decides = is_failure if errors == "raise" else partial(_ends_the_run, scope)
+        decides = _stops_the_rest if errors == "raise" else partial(_ends_the_run, scope)
         items = _record_items(scope, sessions) if name == "map" else ()
         jobs = _jobs(scope, branches, Group(limit, stops_on_failure=errors == "raise"), items)
         outcomes, first = await together(scope, jobs, decides, limit)
         if first is not None:
             raise outcomes[first]
+        results = list(map(_collected, outcomes, sessions))
+        if errors == "raise" and (error := _cut_short(results)):
+            raise error
         scope.handed_up = tuple(scope.setbacks)  # the caller may yet raise one of them
-        return list(map(_collected, outcomes, sessions))
+        return results
 
     return operation(name, body, sessions[0] if sessions else None)
 

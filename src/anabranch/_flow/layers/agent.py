@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
+from anabranch._flow import identity
+from anabranch._flow.agent.instructions import Instruct, Instructor
 from anabranch._flow.agent.loop import Role, converse
 from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.view import View
@@ -50,7 +53,8 @@ class Agent(Workflow[T_co]):
     """A model with instructions and tools. It calls tools until it has an answer.
 
     Args:
-        instructions: What the agent is for. They stay outside the Session.
+        instructions: What the agent is for. They stay outside the Session. A function of the
+            Session is called each time the agent is, and its text is journalled.
         model: A name such as `"anthropic:claude-sonnet-5-5"`, or an `ab.Model`; else the run's.
         name: Who its turns are by; else the attribute that holds it.
         description: What selectors and other agents are told of it; else its instructions.
@@ -67,7 +71,7 @@ class Agent(Workflow[T_co]):
     @overload
     def __init__(
         self: Agent[str],
-        instructions: str,
+        instructions: str | Instruct,
         model: str | Model | None = None,
         *,
         validate: Validator[str] | None = None,
@@ -76,7 +80,7 @@ class Agent(Workflow[T_co]):
     @overload
     def __init__(
         self: Agent[T],
-        instructions: str,
+        instructions: str | Instruct,
         model: str | Model | None = None,
         *,
         output: type[T],
@@ -86,7 +90,7 @@ class Agent(Workflow[T_co]):
     @overload
     def __init__(
         self: Agent[object],
-        instructions: str,
+        instructions: str | Instruct,
         model: str | Model | None = None,
         *,
         output: object,
@@ -95,7 +99,7 @@ class Agent(Workflow[T_co]):
     ) -> None: ...
     def __init__(
         self,
-        instructions: str,
+        instructions: str | Instruct,
         model: str | Model | None = None,
         *,
         name: str | None = None,
@@ -108,9 +112,10 @@ class Agent(Workflow[T_co]):
         max_steps: int = 50,
         retries: int = 2,
     ) -> None:
-        if not isinstance(instructions, str):
+        if isinstance(instructions, Workflow | Model):
             raise UsageError(f"An agent's instructions are text, not {instructions!r:.80}.")
-        if is_model_spec(instructions):
+        self._instructor = None if isinstance(instructions, str) else Instructor(instructions)
+        if isinstance(instructions, str) and is_model_spec(instructions):
             raise UsageError(
                 f"An agent's instructions come first, and its model second: "
                 f'ab.Agent("What it is for.", {instructions!r}).'
@@ -122,10 +127,10 @@ class Agent(Workflow[T_co]):
             raise UsageError("An agent's view is an ab.View, and its name is text.")
         self.instructions = instructions
         self.name = name
-        self.description = instructions if description is None else description
+        self.description = _about(instructions) if description is None else description
         self._memory = memory
         self._role = Role(
-            instructions,
+            "",
             None if model is None else as_model(model),
             tools=tuple(_toolsets(tools)),
             output=None if output in (str, None) else Output(output),
@@ -135,11 +140,23 @@ class Agent(Workflow[T_co]):
             retries=retries,
         )
 
+    def _flow_instructions(self) -> str | Instructor:
+        """As they are now, since a user may assign to `instructions`."""
+        if isinstance(self.instructions, str):
+            return self.instructions
+        if self._instructor is None or self._instructor.function is not self.instructions:
+            self._instructor = Instructor(self.instructions)
+        return self._instructor
+
+    def _flow_known_by(self) -> str:
+        instructions = self._flow_instructions()
+        return canonical(instructions) if isinstance(instructions, str) else instructions.code
+
     def _flow_title(self) -> str:
-        return self.name or f"agent-{fingerprint(canonical(self.instructions)).hex()[:6]}"
+        return self.name or f"agent-{fingerprint(self._flow_known_by()).hex()[:6]}"
 
     def _flow_sketch(self, session: Session) -> Sketch:
-        return agent_sketch(node_of(session), label_of(canonical(self.instructions)))
+        return agent_sketch(node_of(session), label_of(self._flow_known_by()))
 
     def _flow_members(self) -> Iterator[Member]:
         for tool in self._role.tools:
@@ -148,7 +165,10 @@ class Agent(Workflow[T_co]):
 
     def _flow_summary(self) -> str:
         role = self._role
-        parts = [repr(shortened(self.instructions, 60))]
+        if isinstance(self.instructions, str):
+            parts = [repr(shortened(self.instructions, 60))]
+        else:
+            parts = [getattr(self.instructions, "__name__", "<function>")]
         if role.model is not None:
             parts.append(repr(role.model.spec))
         if names := [tool.name for tool in role.tools if isinstance(tool, Tool)]:
@@ -170,8 +190,19 @@ class Agent(Workflow[T_co]):
         return await commit_with(self._memory, answered, self._role.model)
 
     async def _converse(self, scope: Scope, session: Session) -> Session[Any]:
-        role = self._role._replace(instructions=self.instructions)  # which a user may assign to
+        instructions = self._flow_instructions()
+        if isinstance(instructions, str):
+            role = self._role._replace(instructions=instructions)
+        else:
+            text = await instructions.text(scope, session)
+            role = self._role._replace(instructions=text, known_by=instructions.code)
         return await converse(role, scope, session, canonical(name_of(self, scope)))
+
+
+def _about(instructions: str | Instruct) -> str:
+    if isinstance(instructions, str):
+        return instructions
+    return inspect.getdoc(identity.underlying(instructions)) or ""
 
 
 def _toolsets(tools: object) -> Iterator[Toolset]:

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from anabranch._objects import Blob, canonical
+from anabranch._run.deps import deps_of
 from anabranch._run.effect import Effect
 from anabranch._run.record import fingerprint
 from anabranch._secrets import scrub
 from anabranch._session.attachment import File
 from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session, local_of, node_of
+from anabranch._session.values import Codec
 from anabranch.errors import UsageError
 from anabranch.models._protocol import ToolSpec
 
@@ -66,16 +68,7 @@ class Attempt:
         return state_of(self.workspace)
 
     def deps(self) -> Any:
-        context = self.scope.context
-        if context.lacks_deps:
-            raise context.refuse(
-                UsageError(
-                    f"Run {context.id} was given deps, which are never stored, and "
-                    f"{self._effect.record.name} needs them. Pass deps= again.",
-                    session=self._session,
-                )
-            )
-        return context.deps
+        return deps_of(self.scope, self._effect.record.name, self._session)
 
     @cached_property
     def idempotency_key(self) -> str:
@@ -178,6 +171,11 @@ class Action:
     @property
     def may_use_deps(self) -> bool:
         return False
+
+    @property
+    def final(self) -> Codec | None:
+        """The type of its result, if that ends the agent's turn."""
+        return None
 
     def parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
         """The checked arguments. Raises `Invalid`."""

@@ -1,7 +1,8 @@
 """One call of an action through the journal.
 
 `Invocation.run` takes the recorded result if there is one. Otherwise the call passes through
-`result_of`, the one function from a call to its result: approval, then intent, then execution.
+`result_of`, the one function from a call to its result: middleware, and inside it approval, then
+intent, then execution.
 """
 
 from __future__ import annotations
@@ -15,16 +16,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from anabranch._flow import identity
 from anabranch._flow.tools import once
 from anabranch._flow.tools.action import Action, Attempt
+from anabranch._flow.tools.intercept import Interception
 from anabranch._flow.tools.result import BEYOND_THE_MODEL, ToolResult, log_exception
 from anabranch._flow.tools.toolset import Responder, ToolUse
 from anabranch._run import faults, retry
+from anabranch._run.deps import lent
 from anabranch._run.effect import Effect, Outcome, receipt
 from anabranch._run.pending import verdict, was_asked
 from anabranch._run.record import NO_FILES, Record, fingerprint, label_of, normal_arguments
 from anabranch._run.scope import Scope
-from anabranch._run.states import Kind, Topic
+from anabranch._run.states import Kind, Phase, Topic
 from anabranch._run.upgrade.alignment import Sketch, Sort
 from anabranch._run.verdicts import Check, Verdict
 from anabranch._session.chunk import ChunkData, Detail
@@ -33,7 +37,7 @@ from anabranch._session.placement import describe_sandbox
 from anabranch._session.session import Session, node_of, with_scratch
 from anabranch._session.state import NO_STATE, noted
 from anabranch._session.step import Step
-from anabranch._session.values import Invalid
+from anabranch._session.values import Codec, Invalid
 from anabranch.errors import ToolError
 from anabranch.models._protocol import ToolSpec
 
@@ -57,6 +61,10 @@ class ActionResponder(Responder):
     @property
     def may_use_state(self) -> bool:
         return self._action.may_use_state
+
+    @property
+    def final(self) -> Codec | None:
+        return self._action.final
 
     def sketch(self, use: ToolUse) -> Sketch:
         return call_sketch(use.arguments)
@@ -84,7 +92,13 @@ class Invocation:
         self._scope = scope
         self._session = session
         self._use = use
+        self._original = given
         self._given = given
+        self._shown = use.arguments
+        """`_given` as JSON. Middleware may change both."""
+        self._value: object = None
+        """What the tool returned."""
+        self._ended: asyncio.Future[None] | None = None
         self._meta: dict[str, Any] = {}
 
         node = node_of(session)
@@ -144,6 +158,16 @@ class Invocation:
 
     async def result_of(self, args: dict[str, Any]) -> ToolResult:
         """From a call to its result. Every live call of a tool passes through here."""
+        try:
+            if self._scope.wrappings:
+                return await Interception(self, args).result()
+            return await self._approve_and_execute(args)
+        finally:
+            if self._ended is not None:
+                del self._scope.context.unsafe[self._scope.path]
+                self._ended.set_result(None)
+
+    async def _approve_and_execute(self, args: dict[str, Any]) -> ToolResult:
         repeatable = self.effect.repeatable
         doubt = None if repeatable else once.check_is_new(self.effect)
 
@@ -154,13 +178,16 @@ class Invocation:
             if (edited := (timed_out.meta or {}).get("args")) is not None:
                 args = self._edited(edited)
                 self._meta["args"] = edited
-        elif must_ask or self._action.needs_approval(args):
+        elif must_ask or self._needs_approval(args):
             word = await self._ask_approval(doubt)
             if word["action"] == "reject":
                 return ToolResult.failure(f"A person rejected this call. {word['reason']}".strip())
             if "args" in word:
                 args = self._edited(word["args"])
                 self._meta["args"] = word["args"]
+            elif (approved := self._approved_otherwise()) is not None:
+                args = self._edited(approved)
+                self._note_sent(approved)
 
         ready = self._scope.context.announcer.ready
         if ready is not None:
@@ -178,12 +205,67 @@ class Invocation:
             return None
         return journal.step_of(tried) if once.is_a_retry(self.effect) else None
 
+    # What middleware does with it: see `intercept.py`
+
+    def change_arguments(self, changed: Mapping[str, Any], removed: set[str]) -> dict[str, Any]:
+        """The checked arguments, with these changes to those that the caller gave."""
+        self._given = self._original
+        self._shown = self._use.arguments
+        if changed or removed:
+            given = self._original
+            if isinstance(given, str):
+                given = json.loads(given.strip() or "{}")
+            assert not isinstance(given, str)
+            self._given = {**{k: v for k, v in given.items() if k not in removed}, **changed}
+            self._shown = json.dumps(identity.plain(self._given), ensure_ascii=False)
+        self._note_sent(self._shown)
+        return self._action.parse(self._given)
+
+    def _note_sent(self, arguments: str) -> None:
+        info = {k: v for k, v in (self.effect.record.info or {}).items() if k != "sent"}
+        if normal_arguments(arguments) != normal_arguments(self._use.arguments):
+            info["sent"] = arguments
+        self.effect.record.info = info
+
+    async def make(self, args: dict[str, Any]) -> tuple[ToolResult, object]:
+        """The result, and the value or exception that it was made from, if any."""
+        self._value = None
+        self.attempt.error = None
+        result = await self._approve_and_execute(args)
+        return result, self.attempt.error if result.failed else self._value
+
+    def conclude(self, value: object) -> ToolResult:
+        self._meta.pop("lossy", None)
+        return self._returned(value)
+
+    def refuse(self, error: Exception) -> ToolResult:
+        unsure = self.effect.record.unsure
+        self.effect.record.unsure = False
+        result = self._raised(error)
+        self.effect.record.unsure = unsure
+        return ToolResult.failure(f"{result.text} It may have taken effect.") if unsure else result
+
     # Asking a person
+
+    def _needs_approval(self, args: dict[str, Any]) -> bool:
+        with lent(self._scope):
+            return self._action.needs_approval(args)
+
+    def _approved_otherwise(self) -> str | None:
+        """The arguments that a person approved, if middleware has since come to others."""
+        asked = self.effect.noted(Phase.pending("approval", 0, 0))
+        info = (asked and asked.info) or {}
+        if not info.get("changed") and self._given is self._original:
+            return None
+        approved: str = info["args"]
+        return None if normal_arguments(approved) == normal_arguments(self._shown) else approved
 
     async def _ask_approval(self, doubt: str | None) -> Verdict:
         details = {"schema": json.dumps(self._action.spec.parameters)}
         if doubt:
             details["question"] = doubt
+        if self._given is not self._original:
+            details["changed"] = "by middleware"
         return await self._ask("approval", self._edited, 0, details)
 
     async def _ask_what_happened(self, attempt: int) -> Verdict:
@@ -197,7 +279,7 @@ class Invocation:
     async def _ask(
         self, topic: Topic, check: Check, attempt: int, details: dict[str, str]
     ) -> Verdict:
-        details["args"] = self._meta.get("args") or self._use.arguments.strip() or "{}"
+        details["args"] = self._meta.get("args") or self._shown.strip() or "{}"
         word = await verdict(self.effect, topic, details, check, attempt)
         self._meta[topic] = {"action": word["action"], "by": word["by"]}
         return word
@@ -207,7 +289,7 @@ class Invocation:
         if isinstance(self._given, str):
             return self._action.parse(text)
         # What was shown of bytes, a secret or a connection only stands for it.
-        shown = json.loads(self._use.arguments)
+        shown = json.loads(self._shown)
         edited = json.loads(text)
         changed = {k: v for k, v in edited.items() if k not in shown or shown[k] != v}
         kept = {k: v for k, v in self._given.items() if k in edited or k not in shown}
@@ -229,8 +311,9 @@ class Invocation:
         if self._action.may_use_deps:
             self.attempt.deps()  # if they are missing, it must not begin
 
-        unsafe = self._scope.context.unsafe
-        ended = unsafe[self._scope.path] = asyncio.get_running_loop().create_future()
+        # Until `result_of` ends, since the result is not safe while middleware still has it.
+        self._ended = asyncio.get_running_loop().create_future()
+        self._scope.context.unsafe[self._scope.path] = self._ended
         try:
             await once.record_intent(effect, attempt)
             effect.record.unsure = True  # until the tool itself returns or raises
@@ -240,9 +323,6 @@ class Invocation:
             if self.attempt.thread is not None and stragglers is not None:
                 stragglers.add(self.attempt.thread, self._finish_late)
             raise
-        finally:
-            del unsafe[self._scope.path]
-            ended.set_result(None)
 
     async def _execute(self, args: dict[str, Any]) -> ToolResult:
         self._scope.loosen()
@@ -258,6 +338,8 @@ class Invocation:
 
     def _finish_late(self) -> None:
         assert self.attempt.thread is not None
+        if self._scope.wrappings:  # middleware has not seen this result, so it is not recorded
+            return
         error = self.attempt.thread.exception()
         if error is None and not inspect.isawaitable(value := self.attempt.thread.result()):
             self.effect.finish_late(self._outcome(self._returned(value)))
@@ -266,6 +348,7 @@ class Invocation:
 
     def _returned(self, value: object) -> ToolResult:
         self.effect.record.unsure = False
+        self._value = value
         result = ToolResult.of(value)
         # Only a step hands its value to code. It raises once the result is safely on record.
         is_for_code = self._use.index is None and not result.files

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import json
+import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial, update_wrapper
@@ -38,7 +39,7 @@ from anabranch._secrets import scrub, scrub_json
 from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session, node_of, require_session, with_decoder
 from anabranch._session.state import value_in, with_value
-from anabranch._session.values import Invalid
+from anabranch._session.values import Codec, Invalid
 from anabranch.errors import ToolError, UsageError
 from anabranch.models._protocol import ToolSpec
 
@@ -113,6 +114,7 @@ class ToolOptions(TypedDict, total=False):
     approve: bool | _Predicate
     timeout: float | None
     version: str | int | None
+    final: bool
 
 
 class FunctionAction(Action):
@@ -192,9 +194,15 @@ class FunctionAction(Action):
 
     @property
     def may_use_deps(self) -> bool:
+        if re.search(r"\bdeps\(\)", self._source or ""):
+            return True
         if self._is_wrapped:
             return self.has_context
         return self._reads is None or "deps" in self._reads
+
+    @property
+    def final(self) -> Codec | None:
+        return self.signature.returns if self.options.get("final") else None
 
     @cached_property
     def _is_wrapped(self) -> bool:
@@ -367,6 +375,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         approve: True to wait for a person before each call, or a predicate on the arguments.
         timeout: Seconds after which the call counts as failed.
         version: Change it when something that the tool depends on, outside its source, changes.
+        final: Whether its result ends the agent's turn and is the output. A failure does not.
     """
     if function is None:
         return lambda function: tool(function, **options)

@@ -31,6 +31,8 @@ class Toolbox:
     def __init__(self, tools: dict[str, Responder]) -> None:
         self._tools = tools
         self.specs: tuple[ToolSpec, ...] = tuple([tool.spec for tool in tools.values()])
+        self.final = {name: codec for name, tool in tools.items() if (codec := tool.final)}
+        """By name, the type of the result of each tool that ends the agent's turn."""
 
     @classmethod
     async def of(cls, scope: Scope, toolsets: Iterable[Toolset]) -> Toolbox:

@@ -11,6 +11,7 @@ from anabranch._run.upgrade.alignment import LAYER, Sketch
 from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.session import Session
 from anabranch._session.step import Step
+from anabranch._session.values import Codec
 from anabranch.models._protocol import ToolSpec
 
 LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
@@ -48,6 +49,11 @@ class Responder:
     def may_use_state(self) -> bool:
         """Calls that may are made one after another too."""
         return False
+
+    @property
+    def final(self) -> Codec | None:
+        """The type of its result, if that ends the agent's turn."""
+        return None
 
     def sketch(self, use: ToolUse) -> Sketch:
         """Describes a call, should an upgrade have to recognise it."""
