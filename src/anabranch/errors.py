@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     # The one import that points up, and only for this annotation: users' type checkers must see
@@ -89,7 +89,7 @@ class BudgetExceeded(Error):
 
     inner: bool = False
     """Whether it is a block's, so that the run can go on."""
-    results: Sequence[Any] = ()
+    results: Sequence[object] = ()
     """Where a block's budget cut a `map` or `parallel` short: each branch's Session or Failure."""
 
 

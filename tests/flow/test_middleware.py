@@ -258,7 +258,7 @@ def test_deps_are_read_only_where_the_result_is_journalled():
 
     @ab.tool
     def both(ctx: ab.ToolContext[str]) -> str:
-        return ctx.deps + ab.deps()
+        return ctx.deps + ab.deps(str)
 
     flow = ab.workflow(lambda session: both.call(session.say(name())))
     run = ab.run(flow, ab.Session(), deps="Ada")

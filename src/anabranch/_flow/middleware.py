@@ -44,7 +44,7 @@ class Call:
     request: Request | None = None
     """What a model is to be sent."""
     model: Model | None = None
-    args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    args: dict[str, object] = dataclasses.field(default_factory=dict)
     """A tool's checked arguments."""
 
     def replace(self, **changes: Any) -> Call:

@@ -9,18 +9,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from anabranch._run.context import Context
 from anabranch._run.scope import Scope, current
 from anabranch._session.session import Session
 from anabranch.errors import UsageError
 
+T = TypeVar("T")
+
 _lender: ContextVar[Scope | None] = ContextVar("anabranch_lender", default=None)
 
 
-def deps() -> Any:
-    """What the run was given as `deps`.
+@overload
+def deps() -> object: ...
+@overload
+def deps(type: type[T], /) -> T: ...
+def deps(type: object = None, /) -> object:
+    """What the run was given as `deps`. `type` tells a type checker what that is.
 
     It is for tools, steps, instructions, approval predicates and middleware. It raises in
     `forward`, which a replay runs without them.
