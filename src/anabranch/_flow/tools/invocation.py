@@ -185,6 +185,7 @@ class Invocation:
             if "args" in word:
                 args = self._edited(word["args"])
                 self._meta["args"] = word["args"]
+                self._note_sent(self._use.arguments)  # the person's are what is sent
             elif (approved := self._approved_otherwise()) is not None:
                 args = self._edited(approved)
                 self._note_sent(approved)
@@ -239,6 +240,7 @@ class Invocation:
         return self._returned(value)
 
     def refuse(self, error: Exception) -> ToolResult:
+        self.attempt.attached = ()
         unsure = self.effect.record.unsure
         self.effect.record.unsure = False
         result = self._raised(error)
