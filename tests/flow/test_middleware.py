@@ -57,6 +57,8 @@ def test_a_changed_request_is_sent_and_audited_and_a_replay_calls_nothing(middle
     assert [m.text for m in sent.messages] == [m.text for m in model.requests[0].messages]
     assert (sent.instructions, sent.verified) == ("Not ####.", True)
     assert sent.changed == ("instructions", "messages")
+    rerun = ab.run(agent.wrap(log), reuse=run.id)
+    assert audit.request(rerun, rerun.result.id).messages == sent.messages
     for flow in (agent, agent.wrap(log)):
         assert ab.replay(flow, run.id).result == run.result
     assert seen == [("model", "desk", "scripted")]
@@ -197,6 +199,25 @@ def test_a_failure_of_middleware_after_the_tool_does_not_repeat_it():
         ab.run(flow.wrap(broken), ab.Session(), id="r")
     assert [item.kind for item in ab.run(flow, id="r").pending] == ["unknown"]
     assert paid == [1]
+
+
+def test_a_time_out_of_its_own_leaves_the_outcome_to_a_person():
+    began = asyncio.Event()
+
+    @ab.tool
+    async def slow() -> None:
+        began.set()
+        await asyncio.Future()
+
+    async def impatient(call, proceed):
+        task = asyncio.ensure_future(proceed(call))
+        await began.wait()
+        return await asyncio.wait_for(task, 0)
+
+    flow = ab.workflow(lambda session: slow.call(session))
+    with pytest.raises(ab.ToolError, match="may have taken effect"):
+        ab.run(flow.wrap(impatient), ab.Session(), id="r")
+    assert [item.kind for item in ab.run(flow, id="r").pending] == ["unknown"]
 
 
 def test_map_text_reaches_into_typed_arguments():

@@ -307,6 +307,8 @@ class Effect:
         item = self.record
         item.reused = True
         item.info = {**(item.info or {}), "from": taken.name}
+        if found.info and "sent" in found.info:  # what middleware made of the request
+            item.info["sent"] = found.info["sent"]
         item.files = found.files
         item.once = taken.trail.once
         item.unsure = found.unsure
