@@ -55,7 +55,9 @@ def check_types(api, body):
     if api == "gemini":
         from google.genai import types as genai
 
-        assert body.keys() <= {"contents", "systemInstruction", "tools", "generationConfig"}
+        known = {"contents", "systemInstruction", "tools", "toolConfig", "generationConfig"}
+        assert body.keys() <= known
+        genai.ToolConfig.model_validate(body.get("toolConfig", {}))
         for content in [*body["contents"], body.get("systemInstruction", {})]:
             genai.Content.model_validate(content)
         for tool in body.get("tools", ()):

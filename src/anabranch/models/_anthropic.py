@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +11,12 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._profiles import Profile
 from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
-_BEFORE_ADAPTIVE = re.compile(r"claude-(3|\w+-4(-[015])?(-\d{8}|-latest)?$)")
+_LEAST_BUDGET = 1024
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _STOPS = ("end_turn", "tool_use", "stop_sequence", "pause_turn")
 _STREAMED = {"text": "text", "thinking": "reasoning"}
@@ -24,26 +24,35 @@ _COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_toke
 
 
 class Messages(_wire.Dialect):
-    def __init__(self, endpoint: Endpoint, settings: Mapping[str, Any]) -> None:
-        super().__init__(endpoint, settings)
+    def __init__(
+        self, endpoint: Endpoint, settings: Mapping[str, Any], profile: Profile | None = None
+    ) -> None:
+        super().__init__(endpoint, settings, profile)
         if "stop" in self.extra:
             stop = self.extra.pop("stop")
             self.extra["stop_sequences"] = [stop] if isinstance(stop, str) else stop
         self.warm_tokens = 1024 if "claude" in self.name else 0
         # The user's own mark sets the lifetime of all of ours: they may not differ freely.
         self._mark = self.extra.pop("cache_control", {"type": "ephemeral"})
-        self._thinking: Json = self.extra.pop("thinking", None) or self._thinking_for(self.effort)
+        given = self.take_own_reasoning()
+        if "budget_tokens" in given:
+            given.setdefault("type", "enabled")
+        self._thinking: Json = (
+            self.extra.pop("thinking", None) or given or self._thinking_for(self.effort)
+        )
 
     def _thinking_for(self, effort: str | None) -> Json:
         if effort is None:
             return {}
         if effort == "none":
-            return {"type": "disabled"}
-        if not _BEFORE_ADAPTIVE.search(self.name):
+            return {"type": self.profile.thinking_off}
+        if not self.profile.budgeted:
             return {"type": "adaptive", "display": "summarized"}
         budget = _BUDGETS.get(effort, 24576)
         if self.max_tokens:
-            budget = max(1024, min(budget, self.max_tokens * 3 // 4))
+            if self.max_tokens <= _LEAST_BUDGET:
+                return {}  # the limit must be above the budget
+            budget = max(_LEAST_BUDGET, min(budget, self.max_tokens * 3 // 4))
         return {"type": "enabled", "budget_tokens": budget}
 
     def body(self, request: Request, stream: bool) -> bytes:
@@ -96,7 +105,10 @@ class Messages(_wire.Dialect):
     def fields(self, request: Request, stream: bool) -> Json:
         most = 16384 if not self.name.startswith("claude-3") or "3-7" in self.name else 4096
         budget = count(self._thinking, "budget_tokens")
-        most = self.max_tokens or max(min(most + budget, 32000), budget + 4096)
+        most = max(min(most + budget, 32000), budget + 4096)
+        if self.effort in ("xhigh", "max") and not budget:
+            most = 64_000
+        most = self.max_tokens or self.within_limit(most)
         fields: Json = {"model": self.name, "max_tokens": most, "stream": stream}
         if self._thinking:
             fields["thinking"] = self._thinking
@@ -115,7 +127,7 @@ class Messages(_wire.Dialect):
             preamble[-1]["cache_control"] = self._mark
         config: Json = {}
         if self.effort and self._thinking.get("type") == "adaptive":
-            config["effort"] = "low" if self.effort == "minimal" else self.effort
+            config["effort"] = self.effort
         if schema := request.output and _schemas.strict(request.output, unions=16, recursion=False):
             config["format"] = {"type": "json_schema", "schema": schema}
         return fields | ({"output_config": config} if config else {})
@@ -136,7 +148,11 @@ class Messages(_wire.Dialect):
             blocks += map(_block, message.files)
         blocks = blocks or [{"type": "text", "text": _wire.EMPTY}]
         if message.call:
-            result = {"tool_use_id": message.call.id, "content": blocks, "is_error": message.failed}
+            # A result that is marked as an error may hold only text.
+            is_error = message.failed and all(block["type"] == "text" for block in blocks)
+            if message.failed and not is_error:
+                blocks.insert(0, {"type": "text", "text": "The call failed."})
+            result = {"tool_use_id": message.call.id, "content": blocks, "is_error": is_error}
             return [{"type": "tool_result", **result}]
         return blocks
 
@@ -172,6 +188,7 @@ class MessagesReader(_wire.Reader):
 
     def _start(self, message: Json) -> None:
         self._earlier.append(self.counts)
+        self.note(message, model="model")
         self.counts, self._stop, self._open = dict(message.get("usage") or {}), message, {}
         for block in message.get("content") or ():
             self._add(block)
@@ -219,6 +236,7 @@ class MessagesReader(_wire.Reader):
         def total(*path: str) -> int:
             return sum(count(counts, *path) for counts in (*self._earlier, self.counts))
 
+        self.note(self.counts, service_tier="service_tier", speed="speed")
         fresh, cached, stored = map(total, _COUNTS)
         return Usage(1, fresh + cached + stored, cached, total("output_tokens"), None), {
             "cache_write_tokens": stored,

@@ -53,6 +53,9 @@ class ModelLike(Protocol):
     base_url: str | None
     settings: Mapping[str, Any]
 
+    @property
+    def api_key(self) -> str | None: ...
+
     async def complete(self, request: Request, emit: Emit | None = None) -> Reply: ...
 
 
@@ -101,7 +104,7 @@ class Caller:
 
     def _route(self) -> _Route:
         # A Model outlives a change of key or address, as in a notebook.
-        environment = _presets.environment(self._prefix)
+        environment = [*_presets.environment(self._prefix), self._model.api_key]
         if self._built is None or self._built_from != environment:
             self._built = _Route(self._model, self._factory(self._model), bool(self._fallbacks))
             self._built_from = environment
@@ -194,7 +197,8 @@ class _Route:
                 else:
                     throttle.answered()
                     break
-            tries.spent += await self._price.add(_usage_of(failure), vars(failure).get("_billed"))
+            billed, served = vars(failure).get("_billed"), vars(failure).get("_served")
+            tries.spent += await self._price.add(_usage_of(failure), billed, served)
             cause = self._cause(failure)
             if delay is None:
                 raise _finished(failure, cause + _epilogue(failure, tries.failed), tries.spent)
@@ -202,7 +206,7 @@ class _Route:
             if emit:
                 emit("retry", cause)
             await asyncio.sleep(delay)
-        usage = await self._price.add(reply.usage, reply.billed)
+        usage = await self._price.add(reply.usage, reply.billed, reply.served)
         if tries.spent.tokens:
             usage += replace(tries.spent, requests=0)
         return reply if usage is reply.usage else replace(reply, usage=usage)

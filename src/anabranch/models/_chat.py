@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from operator import attrgetter
 from typing import Any
@@ -19,6 +20,8 @@ _FILES = attrgetter("files")
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 _ACKNOWLEDGED = b'{"role":"assistant","content":"OK"}'
 _BROKEN = ("error", "abort", "network_error", "insufficient_system_resource")
+
+_log = logging.getLogger("anabranch.models")
 
 
 class Chat(_wire.Dialect):
@@ -71,13 +74,8 @@ class Chat(_wire.Dialect):
             if self.vendor != "mistral":
                 fields["stream_options"] = {"include_usage": True}
         if self.max_tokens:
-            fields["max_completion_tokens" if official else "max_tokens"] = self.max_tokens
-        if self.effort and self.vendor == "openrouter":
-            fields["reasoning"] = {"effort": self.effort}
-        elif self.effort and self.vendor == "deepseek" and self.effort == "none":
-            fields["thinking"] = {"type": "disabled"}
-        elif self.effort:
-            fields["reasoning_effort"] = self.effort
+            fields[self.profile.limit_field] = self.max_tokens
+        fields |= self._reasoning(beside_tools=bool(request.tools))
         fit = _schemas.for_gemini if self.vendor == "google" else dict
         if request.tools:
             fields["tools"] = [
@@ -86,7 +84,7 @@ class Chat(_wire.Dialect):
                     "function": {
                         "name": tool.name,
                         "description": tool.description,
-                        "parameters": fit(_schemas.for_tool(tool.parameters)),
+                        "parameters": fit(self._parameters(tool.parameters)),
                     },
                 }
                 for tool in request.tools
@@ -101,6 +99,28 @@ class Chat(_wire.Dialect):
             if self.vendor == "deepseek":
                 fields["response_format"] = {"type": "json_object"}
         return fields
+
+    def _reasoning(self, *, beside_tools: bool) -> Json:
+        level = self.effort
+        allowed = self.profile.level_beside_tools if beside_tools else "any"
+        if allowed != "any" and level != "none":
+            if level:
+                _log.warning(
+                    "%s takes no reasoning level beside tools in Chat Completions. Pass "
+                    'api="responses" if its server has that.',
+                    self.name,
+                )
+            level = "none" if allowed == "none" else None
+        if not level:
+            return {}
+        if self.vendor == "openrouter":
+            return {"reasoning": {"effort": level}}
+        if self.vendor == "deepseek" and level == "none":
+            return {"thinking": {"type": "disabled"}}
+        return {"reasoning_effort": dict(self.profile.spelling).get(level, level)}
+
+    def _parameters(self, schema: Json) -> Json:
+        return _schemas.for_tool(schema if self.profile.references else _schemas.inlined(schema))
 
     def items(self, message: Message) -> list[Json]:
         if message.call:
@@ -194,6 +214,7 @@ class ChatReader(_wire.Reader):
     def event(self, event: Json, key: str = "delta") -> None:
         # Running totals, where a server sends several.
         self.counts = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self.counts
+        self.note(event, model="model", service_tier="service_tier")
         if event.get("error"):
             raise _faults.Reported(event)
         for choice in event.get("choices") or ():

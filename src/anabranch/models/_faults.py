@@ -19,7 +19,10 @@ _OVERFLOW = re.compile(
     r"context_length_exceeded|prompt is too long|input token count|number of tokens allowed"
     r"|maximum context length|reduce the length of the messages|exceeded max context length"
     r"|prompt_too_long|exceed_context_size|exceeds? (the )?(available )?context"
-    r"|context size has been exceeded"
+    r"|context size has been exceeded|maximum prompt length|input is too long|prompt too long"
+    r"|(longer|greater) than the (model.{1,2}s )?context length|range of input length"
+    r"|exceeded model token limit|context window exceeds|maximum allowed input length"
+    r"|prompt exceeds max length"
 )
 _NO_QUOTA = re.compile(
     r"insufficient_quota|spend_limit|usage_limit_exceeded|billing_hard_limit|billing_not_active"
@@ -114,8 +117,12 @@ def classify(
         fault = overflow(said)
     elif status == 402 or _NO_QUOTA.search(clues) or day_is_spent:
         fault = ModelError(f"{summary} The quota or credit is used up. Add more, or resume later.")
-    elif status == 413 or can_never_fit:
+    elif status == 413:
+        fault = overflow(f"HTTP 413: {said}")
+    elif can_never_fit:
         fault = ModelError(f"{summary} The request is larger than the server allows. Send less.")
+    elif status == 500 and "input is not supported" in clues:
+        fault = ModelError(summary)  # llama.cpp's refusal of an image or a sound
     elif _should_retry(status, headers):
         fault = Transient(summary, retry_after=_hint(headers, clues))
     elif status == 401 or _BAD_KEY.search(clues):

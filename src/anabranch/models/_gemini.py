@@ -12,6 +12,7 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._profiles import Profile
 from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
 
@@ -28,15 +29,18 @@ _SAMPLING = {
     "frequency_penalty": "frequencyPenalty",
 }
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192}
-_LEVELS = {"none": "MINIMAL", "minimal": "MINIMAL", "low": "LOW", "medium": "MEDIUM"}
 _BLOCKED = re.compile(r"SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|MODEL_ARMOR|LANGUAGE")
 _SLIPS = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "MALFORMED_RESPONSE")
 
 
 class Gemini(_wire.Dialect):
-    def __init__(self, endpoint: Endpoint, settings: Mapping[str, Any]) -> None:
-        super().__init__(endpoint, settings)
+    def __init__(
+        self, endpoint: Endpoint, settings: Mapping[str, Any], profile: Profile | None = None
+    ) -> None:
+        super().__init__(endpoint, settings, profile)
         self._old = bool(re.search(r"gemini-[12]\.", self.name))
+        self._thinking = self.take_own_reasoning()
+        self._shows_thoughts = settings.get("reasoning") != "none"
         self._sampling = {
             theirs: self.extra.pop(ours) for ours, theirs in _SAMPLING.items() if ours in self.extra
         }
@@ -83,13 +87,17 @@ class Gemini(_wire.Dialect):
                 for tool in request.tools
             ]
             fields["tools"] = [{"functionDeclarations": declarations}]
+            if self.extra.get("tools") and not self._old:
+                fields["toolConfig"] = {"includeServerSideToolInvocations": True}
         if self.max_tokens:
             config["maxOutputTokens"] = self.max_tokens
         if self.effort:
-            thinking: Json = {"thinkingLevel": _LEVELS.get(self.effort, "HIGH")}
-            if self._old:
+            thinking: Json = {"thinkingLevel": self.effort.upper()}
+            if self.profile.budgeted:
                 thinking = {"thinkingBudget": _BUDGETS.get(self.effort, 24576)}
-            config["thinkingConfig"] = {**thinking, "includeThoughts": self.effort != "none"}
+            config["thinkingConfig"] = {**thinking, "includeThoughts": self._shows_thoughts}
+        if self._thinking:
+            config["thinkingConfig"] = config.get("thinkingConfig", {}) | self._thinking
         if request.output and not (self._old and request.tools):
             config["responseMimeType"] = "application/json"
             config["responseJsonSchema"] = _schemas.for_gemini(request.output)
@@ -116,7 +124,7 @@ class Gemini(_wire.Dialect):
         return parts or [{"text": _wire.EMPTY}]
 
     def reader(self, request: Request) -> GeminiReader:
-        return GeminiReader(self.origin)
+        return GeminiReader(self.origin, pays_by_prompt=self._old)
 
 
 def _part(file: File) -> Json:
@@ -126,8 +134,10 @@ def _part(file: File) -> Json:
 
 
 class GeminiReader(_wire.Reader):
-    def __init__(self, origin: str) -> None:
+    def __init__(self, origin: str, *, pays_by_prompt: bool) -> None:
         super().__init__(origin)
+        self._pays_by_prompt = pays_by_prompt
+        self._queries: set[str] = set()
         self._draft = _wire.Draft()
         self._thought: list[str] = []
         self._reason = self._explanation = ""
@@ -145,6 +155,8 @@ class GeminiReader(_wire.Reader):
     def event(self, event: Json) -> None:
         if count(event, "usageMetadata", "promptTokenCount"):
             self.counts = event["usageMetadata"]
+        self.note(event, model="modelVersion")
+        self.note(self.counts, service_tier="serviceTier")
         if event.get("error"):
             raise _faults.Reported(event)
         feedback = event.get("promptFeedback") or {}
@@ -154,6 +166,8 @@ class GeminiReader(_wire.Reader):
         for candidate in event.get("candidates") or ():
             if not candidate.get("index"):
                 self._reason = candidate.get("finishReason") or self._reason
+                grounding = candidate.get("groundingMetadata") or {}
+                self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
                 self._explanation = candidate.get("finishMessage") or self._explanation
                 for part in (candidate.get("content") or {}).get("parts") or ():
                     self._part(part)
@@ -182,7 +196,8 @@ class GeminiReader(_wire.Reader):
             return sum(count(self.counts, f"{name}TokenCount") for name in names)
 
         read, written = total("prompt", "toolUsePrompt"), total("candidates", "thoughts")
-        return Usage(1, read, total("cachedContent"), written, None), {}
+        searches = min(len(self._queries), 1) if self._pays_by_prompt else len(self._queries)
+        return Usage(1, read, total("cachedContent"), written, None), {"web_searches": searches}
 
     def finish(self) -> Reply:
         reason = self._reason

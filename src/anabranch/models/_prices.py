@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -20,59 +21,81 @@ _FAMILIES = {
     "anthropic": r"claude",
     "google": r"(models/)?gemini",
 }
+_USUAL_TIERS = ("default", "standard", "auto", "on_demand")
+_STAND_IN = "gpt-3.5-turbo"
+"""What some local servers call any model. OpenAI's own replies add a date to it."""
 
 
 class Price:
-    """The price of one model. The list is slow to import, so only a likely name loads it."""
+    """The prices at one endpoint. The list is slow to import, so only a likely name loads it."""
 
     def __init__(self, spec: str, endpoint: Endpoint | None) -> None:
-        prefix, _, name = spec.partition(":")
-        self._name = name.removeprefix("models/")
-        self._free = False
-        self._loaded = False
-        self._sellers: list[dict[str, str]] = []
-        if endpoint is None:
-            if name and prefix != "local":
-                self._sellers.append({"provider_id": prefix})
-        elif endpoint.vendor in ("ollama", "vllm"):
-            self._free = endpoint.loopback and not name.endswith("cloud")
-        else:
-            if endpoint.base.startswith("https:") and not endpoint.loopback:
-                self._sellers.append({"provider_api_url": endpoint.base})
-            if re.match(_FAMILIES.get(prefix, ""), name):
-                self._sellers.append({"provider_id": prefix})
+        self._prefix, _, self._name = spec.partition(":")
+        self._endpoint = endpoint
+        is_own_server = endpoint and endpoint.vendor in ("ollama", "vllm") and endpoint.loopback
+        self._free = is_own_server and not self._name.endswith("cloud")
+        self._sellers: dict[str, dict[str, str] | None] = {}
+        """By the model's name: how the list knows its seller, or None if it has no price."""
 
-    async def add(self, usage: Usage, billed: Mapping[str, int] | None) -> Usage:
+    async def add(
+        self, usage: Usage, billed: Mapping[str, int] | None, served: Mapping[str, str] | None
+    ) -> Usage:
+        """The usage with its cost: that of the model which the reply names, else the one asked."""
         if usage.cost is not None:
             return usage
         if self._free:
             return replace(usage, cost=0.0)
-        if not self._sellers or not usage.tokens:
+        if not usage.tokens:
             return usage
-        if not self._loaded:
-            await in_thread(self._load)
-        return replace(usage, cost=self._cost(self._sellers, usage, billed or {}))
+        facts = dict(served or {})
+        named = facts.pop("model", "")
+        tier = {key: value for key, value in facts.items() if value not in _USUAL_TIERS}
+        for name in (named if named != _STAND_IN else "", self._name):
+            if name and (seller := await self._seller_of(name)):
+                return replace(usage, cost=_cost(name, seller, usage, billed or {}, tier))
+        return usage
 
-    def _load(self) -> None:
-        trial = Usage(1, 1, 0, 1)
-        self._sellers = [s for s in self._sellers if self._cost([s], trial, {}) is not None]
-        self._loaded = True
+    async def _seller_of(self, name: str) -> dict[str, str] | None:
+        if name not in self._sellers:
+            likely = self._likely_sellers(name)
+            look_up = partial(_first_to_list, name, likely)
+            self._sellers[name] = await in_thread(look_up) if likely else None
+        return self._sellers[name]
 
-    def _cost(
-        self, sellers: list[dict[str, str]], usage: Usage, billed: Mapping[str, int]
-    ) -> float | None:
-        import genai_prices
+    def _likely_sellers(self, name: str) -> list[dict[str, str]]:
+        endpoint = self._endpoint
+        by_prefix = {"provider_id": self._prefix}
+        if endpoint is None:
+            return [] if self._prefix == "local" else [by_prefix]
+        if endpoint.vendor in ("ollama", "vllm"):
+            return []
+        sellers = []
+        if endpoint.base.startswith("https:") and not endpoint.loopback:
+            sellers.append({"provider_api_url": endpoint.base})
+        if re.match(_FAMILIES.get(self._prefix, ""), name):
+            sellers.append(by_prefix)
+        return sellers
 
-        if not sellers:
-            return None
-        try:
-            counts = genai_prices.Usage(
-                input_tokens=usage.input_tokens,
-                cache_read_tokens=usage.cached_tokens,
-                output_tokens=usage.output_tokens,
-                **billed,
-            )
-            price = genai_prices.calc_price(counts, self._name, **sellers[0])  # type: ignore[call-overload]
-        except (LookupError, ValueError, ArithmeticError):
-            return None  # an unknown model, or counts that contradict each other
-        return float(price.total_price)
+
+def _first_to_list(name: str, sellers: list[dict[str, str]]) -> dict[str, str] | None:
+    trial = Usage(1, 1, 0, 1)
+    return next((s for s in sellers if _cost(name, s, trial, {}, {}) is not None), None)
+
+
+def _cost(
+    name: str, seller: dict[str, str], usage: Usage, billed: Mapping[str, int], tier: dict[str, str]
+) -> float | None:
+    import genai_prices
+
+    options: dict[str, Any] = {**seller, "price_context": tier} if tier else seller
+    try:
+        counts = genai_prices.Usage(
+            input_tokens=usage.input_tokens,
+            cache_read_tokens=usage.cached_tokens,
+            output_tokens=usage.output_tokens,
+            **billed,
+        )
+        price = genai_prices.calc_price(counts, name.removeprefix("models/"), **options)
+    except (LookupError, ValueError, ArithmeticError):
+        return None  # an unknown model, or counts that contradict each other
+    return float(price.total_price)

@@ -52,6 +52,9 @@ class Reply(msgspec.Struct, frozen=True):
     billed: dict[str, int] | None = None
     """Further counts that bear on the price, by their names in genai-prices, such as
     `cache_write_tokens`."""
+    served: dict[str, str] | None = None
+    """What the reply says of how it was served, which bears on the price too: the `model`, the
+    `service_tier` and the `speed`."""
 
 
 Emit: TypeAlias = Callable[[Literal["text", "reasoning", "retry"], str], None]

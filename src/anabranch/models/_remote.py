@@ -1,29 +1,34 @@
 """The back end for every provider that is reached over HTTP.
 
 A dialect knows one protocol's JSON. This module has what they share, which is mostly distrust: a
-server may stream when it was not asked to, put an error inside a 200, or reject an output schema
-or earlier reasoning. Those two are optional, so the request is then sent again without them.
+server may stream when it was not asked to, put an error inside a 200, or refuse a part of the
+request. It is then sent again in another form: without its output schema or earlier reasoning,
+which are optional, or under a profile that `_lessons.py` suggests.
 Retries for passing faults are not made here, but in `_caller.py`.
 """
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
 from anabranch._secrets import scrub_json
 from anabranch._session.message import Message
 from anabranch.errors import ModelError
-from anabranch.models import _faults, _wire
+from anabranch.models import _faults, _lessons, _wire
 from anabranch.models._anthropic import Messages
 from anabranch.models._chat import Chat, rejected_generation
 from anabranch.models._gemini import Gemini
+from anabranch.models._profiles import Profile, profile_of
 from anabranch.models._protocol import Emit, Reply, Request, Transient
 from anabranch.models._resolving import resolve
 from anabranch.models._responses import Responses
@@ -37,6 +42,7 @@ if TYPE_CHECKING:
 IDLE_SECONDS = 600
 MAX_REPLY_BYTES = 256 * 2**20
 _MOST_PAUSES = 20
+_MOST_FORMS = 16
 _DIALECTS: dict[str, type[_wire.Dialect]] = {
     "chat": Chat,
     "responses": Responses,
@@ -51,6 +57,26 @@ _ABOUT_OUTPUT = re.compile(
 _ABOUT_REASONING = re.compile(r"signature|encrypted|thinking|reasoning", re.IGNORECASE)
 _WRONG_SHAPE = (TypeError, AttributeError, LookupError, ValueError, RecursionError)
 
+_log = logging.getLogger("anabranch.models")
+
+
+class _Form(NamedTuple):
+    """One way to send a request."""
+
+    dialect: _wire.Dialect
+    request: Request
+    changes: tuple[str, ...] = ()
+    """How its profile differs from the one that the call began with, in words."""
+
+    def fitted(self) -> Request:
+        return _lessons.fitted(self.request, self.dialect.profile)
+
+
+def _is_refusal(error: ModelError) -> bool:
+    """Whether the server objects to something in the request, which could be changed."""
+    is_plain = type(error) is ModelError
+    return error.status == 413 or (is_plain and error.status in (400, 415, 422, 500))
+
 
 class RemoteBackend:
     """Makes one try at a request, in the endpoint's protocol."""
@@ -62,7 +88,8 @@ class RemoteBackend:
 
         self._idle_seconds: float = model.settings.get("timeout", IDLE_SECONDS)
         self._client = EndpointClient(self._endpoint, self._idle_seconds)
-        self._dialect = _DIALECTS[self._endpoint.api](self._endpoint, model.settings)
+        self._settings = model.settings
+        self._dialect = self._dialect_for(profile_of(self._endpoint))
         self._stream: bool | None = model.settings.get("stream")
         self._refused_outputs: set[bytes] = set()
         self.warm_tokens = self._dialect.warm_tokens
@@ -70,19 +97,53 @@ class RemoteBackend:
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
         if self._refused_outputs and _wire.encode(request.output) in self._refused_outputs:
             request = replace(request, output=None)
-        try:
-            return await self._converse(request, emit)
-        except ModelError as error:
-            rejected = type(error) is ModelError and error.status in (400, 422)
-            plainer = self._without(str(error), request) if rejected else None
-            if plainer is None:
-                raise
-            if emit:
-                emit("retry", str(error))
-        reply = await self.complete(plainer, emit)
-        if request.output and not plainer.output:
+        form = _Form(self._dialect, request)
+        others: Iterator[_Form] = iter(())
+        complaint = ""
+        was_too_large = False
+        for tries_left in reversed(range(_MOST_FORMS)):
+            try:
+                reply = await self._converse(form.dialect, form.fitted(), emit)
+                break
+            except ModelError as error:
+                if not tries_left or not _is_refusal(error):
+                    raise
+                if str(error) != complaint:
+                    # The last change may have helped, so it is built upon first.
+                    others = chain(self._other_forms(form, error), others)
+                complaint = str(error)
+                was_too_large = was_too_large or error.status == 413
+                if (following := next(others, None)) is None:
+                    raise
+                form = following
+                if emit:
+                    emit("retry", complaint)
+        if form.changes:
+            changes = " and ".join(form.changes)
+            _log.warning("%s was sent %s. %s", self._endpoint.spec, changes, complaint)
+            if not was_too_large:  # the same files may fit into another request
+                self._dialect = form.dialect
+        if request.output and not form.request.output:
             self._refused_outputs.add(_wire.encode(request.output))
         return reply
+
+    def _other_forms(self, refused: _Form, error: ModelError) -> Iterator[_Form]:
+        """What to send in its place, the likeliest first."""
+        dialect = refused.dialect
+        request = refused.fitted()
+        sent = dialect.body(request, False)
+        too_large = error.status == 413
+        for profile, change in _lessons.guesses(
+            dialect.profile, request, dialect.effort, str(error), too_large=too_large
+        ):
+            form = _Form(self._dialect_for(profile), refused.request, (*refused.changes, change))
+            if form.dialect.body(form.fitted(), False) != sent:
+                yield form
+        if not too_large and (plainer := self._without(str(error), refused.request)):
+            yield refused._replace(request=plainer)
+
+    def _dialect_for(self, profile: Profile) -> _wire.Dialect:
+        return _DIALECTS[self._endpoint.api](self._endpoint, self._settings, profile)
 
     def _without(self, complaint: str, request: Request) -> Request | None:
         """The request without the optional part that the server complains of, if there is one."""
@@ -95,8 +156,7 @@ class RemoteBackend:
             return replace(request, messages=bare)
         return None
 
-    async def _converse(self, request: Request, emit: Emit | None) -> Reply:
-        dialect = self._dialect
+    async def _converse(self, dialect: _wire.Dialect, request: Request, emit: Emit | None) -> Reply:
         stream = self._stream
         if stream is None:
             stream = emit is not None or dialect.streams_unheard
@@ -104,7 +164,7 @@ class RemoteBackend:
         asked = request
         try:
             for _ in range(_MOST_PAUSES):
-                reply = await self._exchange(asked, stream, reader, emit)
+                reply = await self._exchange(dialect.body(asked, stream), reader, emit)
                 if not reader.paused:
                     break
                 reader.done = False
@@ -117,16 +177,14 @@ class RemoteBackend:
         except ModelError as error:
             with suppress(*_WRONG_SHAPE):
                 if (spent := reader.usage())[0].tokens:
-                    vars(error).update(usage=spent[0], _billed=spent[1])
+                    vars(error).update(usage=spent[0], _billed=spent[1], _served=reader.served)
             raise
         if self._endpoint.vendor == "ollama":
             self._warn_if_cut(request, reply)
         return reply
 
-    async def _exchange(
-        self, request: Request, stream: bool, reader: _wire.Reader, emit: Emit | None
-    ) -> Reply:
-        response = await self._client.post(self._dialect.body(request, stream))
+    async def _exchange(self, body: bytes, reader: _wire.Reader, emit: Emit | None) -> Reply:
+        response = await self._client.post(body)
         try:
             if response.status != 200:
                 raise _faults.Reported(await self._error_document(response))
@@ -269,4 +327,6 @@ def _finish(reader: _wire.Reader) -> Reply:
     reasoning = reply.reasoning
     if reasoning:
         reasoning = replace(reasoning, data=scrub_json(_wire.mended(reasoning.data)))
-    return replace(reply, reasoning=reasoning, usage=usage, billed=billed or None)
+    return replace(
+        reply, reasoning=reasoning, usage=usage, billed=billed or None, served=reader.served or None
+    )

@@ -12,6 +12,7 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._profiles import Profile
 from anabranch.models._protocol import Reply, Request
 from anabranch.models._wire import Json, count
 
@@ -21,8 +22,10 @@ _THOUGHTS = ("response.reasoning_summary_text.delta", "response.reasoning_text.d
 
 
 class Responses(_wire.Dialect):
-    def __init__(self, endpoint: Endpoint, settings: Mapping[str, Any]) -> None:
-        super().__init__(endpoint, settings)
+    def __init__(
+        self, endpoint: Endpoint, settings: Mapping[str, Any], profile: Profile | None = None
+    ) -> None:
+        super().__init__(endpoint, settings, profile)
         self._official = self.vendor in ("openai", "azure")
         # From GPT-5.6 on, a cache write is charged for. Earlier models reject the marks.
         version = re.match(r"gpt-(\d+)(?:\.(\d+))?", self.name)
@@ -50,7 +53,8 @@ class Responses(_wire.Dialect):
         if self.max_tokens:
             fields["max_output_tokens"] = self.max_tokens
         if self.effort:
-            summary = {} if self.effort == "none" else {"summary": "auto"}
+            has_summary = self.profile.summaries and self.effort != "none"
+            summary = {"summary": "auto"} if has_summary else {}
             fields["reasoning"] = {"effort": self.effort, **summary}
         if self.effort or "reasoning" in self.extra or _REASONS.match(self.name):
             fields["include"] = ["reasoning.encrypted_content"]
@@ -152,6 +156,7 @@ class ResponsesReader(_wire.Reader):
 
     def _end(self, response: Json) -> None:
         self._response, self.done = response, True
+        self.note(response, model="model", service_tier="service_tier")
         self.counts = response.get("usage") or {}
         if response.get("error") or response.get("status") == "failed":
             raise _faults.Reported(response.get("error") or "The response failed.")
@@ -162,7 +167,12 @@ class ResponsesReader(_wire.Reader):
         read, written = count(counts, "input_tokens"), count(counts, "output_tokens")
         stored = count(counts, "input_tokens_details", "cache_write_tokens")
         usage = Usage(1, read, cached, written, _wire.stated_cost(counts))
-        return usage, {"cache_write_tokens": stored}
+        items = self._response.get("output") or self._items
+        return usage, {
+            "cache_write_tokens": stored,
+            "web_searches": sum(map(_is_web_search, items)),
+            "storage_searches": sum(item["type"] == "file_search_call" for item in items),
+        }
 
     def finish(self) -> Reply:
         if self._response.get("status") == "failed":
@@ -210,6 +220,12 @@ class ResponsesReader(_wire.Reader):
             raise ModelError(
                 f"The response is {status}, not complete. Leave out the background setting."
             )
+
+
+def _is_web_search(item: Json) -> bool:
+    """To open a page, or to look in one, is not charged for."""
+    action = (item.get("action") or {}) if item["type"] == "web_search_call" else None
+    return action is not None and action.get("type", "search") == "search"
 
 
 def _can_return(reasoning: Json) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from anabranch.models._wire import Json
 _ONE = ("items", "additionalProperties", "not", "contains", "propertyNames")
 _MANY = ("anyOf", "oneOf", "allOf", "prefixItems")
 _NAMED = ("properties", "$defs", "definitions", "patternProperties")
+_NOT_AT_ROOT = ("anyOf", "oneOf", "allOf", "not", "enum", "$ref")
+_MOST_INLINED = 1000
 _STRICT_KEYS = {"type", "description", "enum", "const", "anyOf", "$ref", "$defs", "items"}
 _STRICT_KEYS |= {"properties", "required", "additionalProperties"}
 _NOT_GEMINI = {"$schema", "discriminator", "examples", "title"}
@@ -41,7 +44,74 @@ def for_tool(schema: Json) -> Json:
     def change(node: Json, depth: int) -> Json:
         return {"items": {}, **node} if node.get("type") == "array" else node
 
-    return {"type": "object", "properties": {}, **_rewrite(schema, change)}
+    return {"type": "object", "properties": {}, **_rewrite(_one_object(schema), change)}
+
+
+def _one_object(schema: Json) -> Json:
+    """The schema with no alternatives at its root, where Anthropic and OpenAI refuse them."""
+    rules = {key: schema[key] for key in _NOT_AT_ROOT if key in schema}
+    if not rules:
+        return schema
+    options, required = _fields(schema, schema, ())
+    result = {key: value for key, value in schema.items() if key not in rules}
+    result["type"] = "object"
+    result["properties"] = {
+        name: forms[0] if len(forms) == 1 else {"anyOf": forms} for name, forms in options.items()
+    }
+    result["required"] = [name for name in options if name in required]
+    if rules.keys() != {"$ref"}:
+        told = f"The arguments must also match: {json.dumps(rules, ensure_ascii=False)}"
+        result["description"] = f"{schema.get('description', '')} {told}".strip()
+    return result
+
+
+def _fields(node: Any, root: Json, path: tuple[str, ...]) -> tuple[dict[str, list[Any]], set[str]]:
+    """Each form that each property has in some alternative, and those that all of them require."""
+    if not isinstance(node, dict):
+        return {}, set()
+    options = {name: [form] for name, form in (node.get("properties") or {}).items()}
+    required = set(node["required"]) if isinstance(node.get("required"), list) else set()
+    # Every group holds, by one of its members.
+    groups = [node.get("anyOf"), node.get("oneOf"), *([part] for part in node.get("allOf") or ())]
+    if (reference := node.get("$ref")) and reference not in path:
+        groups.append([_target(reference, root)])
+        path = (*path, reference)
+    for group in filter(None, groups):
+        members = [_fields(member, root, path) for member in group]
+        required |= set.intersection(*(needed for _, needed in members))
+        for found, _ in members:
+            for name, forms in found.items():
+                known = options.setdefault(name, [])
+                known += [form for form in forms if form not in known]
+    return options, required
+
+
+def _target(reference: str, root: Json) -> Json:
+    node: Any = root
+    for key in str(reference).split("/")[1:]:
+        node = node.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else {}
+    return node if isinstance(node, dict) else {}
+
+
+def inlined(schema: Json) -> Json:
+    """The schema with its references written out. One that leads back to itself is any object."""
+    left = _MOST_INLINED
+
+    def expand(start: Json, path: tuple[str, ...]) -> Json:
+        def change(node: Json, depth: int) -> Json:
+            nonlocal left
+            for key in ("$defs", "definitions"):
+                node.pop(key, None)
+            if not (reference := node.pop("$ref", None)):
+                return node
+            left -= 1
+            if reference in path or left < 0:
+                return {"type": "object", **node}
+            return expand(_target(reference, schema), (*path, reference)) | node
+
+        return dict(_rewrite(start, change))
+
+    return expand(schema, ())
 
 
 def for_gemini(schema: Json) -> Json:

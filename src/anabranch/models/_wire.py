@@ -16,8 +16,9 @@ from anabranch._session.message import Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._profiles import Profile, profile_of
 from anabranch.models._protocol import Reply, Request
-from anabranch.models._settings import DELIVERY
+from anabranch.models._settings import DELIVERY, EFFORTS
 
 Json: TypeAlias = dict[str, Any]
 
@@ -157,17 +158,34 @@ class Dialect(ABC):
     """Whether to stream when nobody is listening."""
     warm_tokens = 0
 
-    def __init__(self, endpoint: Endpoint, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, settings: Mapping[str, Any], profile: Profile | None = None
+    ) -> None:
+        self.profile = profile = profile or profile_of(endpoint)
         self.name, self.vendor, self.origin = endpoint.name, endpoint.vendor, endpoint.origin
         self.caches: bool = settings.get("cache", True)
         self.max_tokens: int | None = settings.get("max_tokens")
-        self.extra = {key: value for key, value in settings.items() if key not in _OURS}
+        if self.max_tokens:
+            self.max_tokens = self.within_limit(self.max_tokens)
+        withheld = _OURS | profile.refused_settings
+        self.extra = {key: value for key, value in settings.items() if key not in withheld}
         self.effort: str | None = None
         if isinstance(self.extra.get("reasoning"), str):
-            self.effort = self.extra.pop("reasoning")
+            self.effort = profile.nearest(self.extra.pop("reasoning"))
         self._extra_body: Json = settings.get("extra_body", {})
         self._key = f"{self.vendor} {self.origin}"
         self._heads: dict[bytes, bytes] = {}
+
+    def within_limit(self, tokens: int) -> int:
+        return min(tokens, self.profile.most_tokens or tokens)
+
+    def take_own_reasoning(self) -> Json:
+        """The user's `reasoning` object, for a protocol that has no field of that name."""
+        given: Json = dict(self.extra.pop("reasoning", {}))
+        if given.get("effort") in EFFORTS:
+            self.effort = self.profile.nearest(given.pop("effort"))
+            given.pop("summary", None)
+        return given
 
     @abstractmethod
     def body(self, request: Request, stream: bool) -> bytes:
@@ -284,6 +302,14 @@ class Reader(ABC):
         self.paused = False
         """Whether the model wants its own reply sent back, to go on with it."""
         self.counts: Json = {}
+        self.served: dict[str, str] = {}
+        """What the reply says of the model and the tier that served it."""
+
+    def note(self, source: Json, **names: str) -> None:
+        """Keeps facts for `served`, each from the field that this protocol has it in."""
+        for ours, theirs in names.items():
+            if isinstance(value := source.get(theirs), str) and value:
+                self.served[ours] = whole_characters(value)
 
     def hear(self, kind: Literal["text", "reasoning"], piece: Any) -> str:
         if not piece:
