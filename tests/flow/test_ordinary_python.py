@@ -404,6 +404,14 @@ def test_a_pydantic_model_makes_the_round_trip(kind, given):
     assert "hidden" not in run.result.text
 
 
+def test_a_person_s_answer_makes_the_round_trip():
+    value = Aliased.model_validate(ALIASED)
+    flow = ab.workflow(lambda session: ab.ask(session, "Which?", output=list[Aliased]))
+    run = ab.run(flow, GO)
+    run.answer(run.pending[0].id, [value])
+    assert ab.run(flow, id=run.id).result.output == [value]
+
+
 class Handoff(BaseModel):
     to: str = "anyone"
 

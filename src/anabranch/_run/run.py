@@ -17,7 +17,7 @@ from anabranch._run.stored import StoredRun, StoreSpec, load_session, short_id, 
 from anabranch._run.verdicts import VERBS
 from anabranch._session.session import Session, T_co, node_of, require_session, with_decoder
 from anabranch._session.usage import Usage
-from anabranch._session.values import decoder, dump
+from anabranch._session.values import decoder, dump, dump_as_input
 from anabranch.errors import Cancelled, Error, NotFound, UsageError
 from anabranch.stores import open_store
 from anabranch.stores._protocol import Batch, Status, Store
@@ -164,7 +164,7 @@ class Run(Generic[T_co]):
         verdict = {"action": "approve"}
         if args is not None:
             asked = _changeable(self._stored, entry, args)
-            verdict["args"] = dump({**asked, **args})
+            verdict["args"] = dump_as_input({**asked, **args})
         self._stored.settle(entry, verdict, by)
 
     def reject(self, id: str, reason: str = "", *, by: str | None = None) -> None:
@@ -174,7 +174,7 @@ class Run(Generic[T_co]):
 
     def answer(self, id: str, value: object, *, by: str | None = None) -> None:
         """Answers a question, or supplies the result of a call whose outcome is unknown."""
-        verdict = {"action": "answer", "value": dump(value)}
+        verdict = {"action": "answer", "value": dump_as_input(value)}
         self._stored.settle(_find(self._stored, id, "answer"), verdict, by)
 
     def cancel(self) -> None:

@@ -188,6 +188,24 @@ def dump(value: object) -> str:
     return scrub(text)
 
 
+def dump_as_input(value: object) -> str:
+    """A person's value as JSON, with each Pydantic model in it as its own class reads it."""
+    with suppress(RecursionError):  # `dump` refuses it in words
+        value = _readable(value)
+    return dump(value)
+
+
+def _readable(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _readable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_readable(item) for item in value]
+    if not hasattr(type(value), "__pydantic_fields__"):
+        return value
+    text = dump(value)
+    return json.loads(Codec.of(type(value)).recorded(text, value) or text)
+
+
 def _written_with_care(value: object, plain: Callable[[object], object]) -> str:
     with suppress(TypeError, ValueError):
         value = plain(value)
