@@ -168,3 +168,16 @@ def test_the_missing_extra_is_named():
     script = "import sys; sys.modules.update(opentelemetry=None); import anabranch.otel"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert 'pip install "anabranch[otel]"' in done.stderr
+
+
+def test_a_checked_answer_is_in_its_span_only_if_it_passed():
+    traces = Traces()
+    otel.instrument(traces.provider, content=True)
+    model = ScriptedModel("Card 4111", "Card on file", piece=3)
+    try:
+        ab.Agent("x", model, validate=lambda text: "4111" not in text)(TASK)
+    finally:
+        otel.uninstrument()
+    rejected, passed = (span.attributes for span in traces.named("chat"))
+    assert "gen_ai.output.messages" not in rejected and rejected["gen_ai.usage.output_tokens"]
+    assert "Card on file" in passed["gen_ai.output.messages"]
