@@ -2,6 +2,7 @@ import pytest
 
 import anabranch as ab
 from anabranch import audit
+from anabranch.models import Reply
 from anabranch.testing import ScriptedModel, call
 
 GO = ab.Session("A seat, please.")
@@ -24,6 +25,15 @@ def test_whoever_held_the_conversation_last_answers_next():
     for session in (first, first.detach(), summary, loaded, GO.merge(first)):
         assert team(session.say("And?")).chunks[-1].author == "seats"
     assert team(GO.say("Another branch.")).chunks[-1].author == "triage"
+
+
+@pytest.mark.parametrize("words", ["", "One moment."])
+def test_the_receiver_is_shown_what_was_said_but_not_the_transfer(words):
+    seats = ScriptedModel("Done.")
+    triage = agent(Reply(words, (call("transfer_to_seats"),)))
+    ab.Team({"triage": triage, "seats": ab.Agent("Seats.", seats)})(GO)
+    seen = "".join(message.text for message in seats.requests[0].messages)
+    assert GO.text in seen and words in seen and "ransfer" not in seen
 
 
 def test_routes_limit_who_may_hand_to_whom():

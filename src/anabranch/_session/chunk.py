@@ -34,6 +34,8 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     reasoning: Reasoning | None = None
     prefix: str = ""
     """The digest of the request that `reasoning` answered."""
+    handoff: bool = False
+    """A turn whose only calls are a team's transfers, or the result of one."""
 
 
 PLAIN = Detail()

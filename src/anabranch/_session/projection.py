@@ -74,6 +74,10 @@ def hiding(entry: PlacedChunk, position: int, agent: str, cut: Cut) -> Hidden | 
     is_work = chunk.kind in _WORK and not is_step
     if cut.answers and is_work and not is_own(entry, agent):
         return "dropped"
+    # Shown another's transfer as the last thing said, a small model copies it and does not answer.
+    is_only_a_transfer = chunk.detail.handoff and (chunk.kind == "tool_result" or not chunk.text)
+    if is_only_a_transfer and not is_own(entry, agent):
+        return "dropped"
     is_maskable = chunk.kind == "tool_result" and len(chunk.text) >= MASKABLE
     if position < cut.masked and is_maskable:
         return "masked"

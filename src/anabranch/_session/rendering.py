@@ -96,7 +96,8 @@ def attributed(chunk: ChunkData, text: str, block: str) -> str:
     # The result of a `tool.call` step carries its call. Its author is the workflow around it,
     # which must not show: moving the step would change every later request.
     caller = {"branch": block} if kind == "tool_result" else who
-    parts = [_element("tool_call", c.arguments, tool=c.name, **caller) for c in detail.calls]
+    calls = () if detail.handoff else detail.calls
+    parts = [_element("tool_call", c.arguments, tool=c.name, **caller) for c in calls]
     if kind == "tool_result":
         failed = "true" if detail.failed else ""
         parts.append(_element(kind, text, tool=detail.tool, failed=failed, branch=block))

@@ -13,6 +13,7 @@ from anabranch._flow.agent.reply import reply_to
 from anabranch._flow.agent.view import View, choose_cut
 from anabranch._flow.tools import delegate
 from anabranch._flow.tools.builtin import EXPAND
+from anabranch._flow.tools.handoff import only_transfers
 from anabranch._objects import Blob, canonical
 from anabranch._run.effect import Effect, Outcome, receipt
 from anabranch._run.record import Record, fingerprint, label_of
@@ -200,6 +201,7 @@ class Speaker:
             value="" if value == text else value,
             reasoning=reasoning,
             prefix=prompt.prefix() if reasoning else "",
+            handoff=only_transfers(self._scope, calls),
         )
         return ChunkData("tool_call" if calls else "answer", self._name, text, detail)
 

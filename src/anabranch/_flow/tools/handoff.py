@@ -14,6 +14,7 @@ from anabranch._run.scope import Scope
 from anabranch._run.upgrade.alignment import FIXED, Sketch
 from anabranch._session import graph
 from anabranch._session.graph import Node
+from anabranch._session.message import ToolCall
 from anabranch._session.session import Session, apply, node_of
 from anabranch.models._protocol import ToolSpec
 
@@ -60,6 +61,14 @@ def handoffs_of(agent: Scope, *, is_typed: bool) -> Handoffs | None:
     return handoffs
 
 
+def only_transfers(agent: Scope, calls: Sequence[ToolCall]) -> bool:
+    """Whether a turn with these calls does nothing but hand off."""
+    handoffs: Handoffs | None = agent.handoffs
+    if handoffs is None or not calls:
+        return False
+    return all(call.name in handoffs.specs for call in calls)
+
+
 def latest_handoff(tip: Node, tools: Container[str], after: int = -1) -> str | None:
     """The last of these tools that was called in a conversation, past the generation `after`."""
     node = tip
@@ -91,6 +100,6 @@ class _Transfer(Responder):
 
     async def respond(self, scope: Scope, session: Session, use: ToolUse) -> Session:
         earlier = node_of(session).step.chunks[0].detail.calls[: use.index]
-        if any(call.name in self._offered for call in earlier):
-            return apply(session, use.result("Only a turn's first transfer is made.", failed=True))
-        return apply(session, use.result("Transferred."))
+        is_late = any(call.name in self._offered for call in earlier)
+        text = "Only a turn's first transfer is made." if is_late else "Transferred."
+        return apply(session, use.result(text, failed=is_late, handoff=True))

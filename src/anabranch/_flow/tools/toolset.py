@@ -27,9 +27,9 @@ class ToolUse(NamedTuple):
     index: int | None  # type: ignore[assignment]
     """Its place among the calls of the agent's turn. None for a step."""
 
-    def result(self, text: str, *, failed: bool = False) -> Step:
+    def result(self, text: str, *, failed: bool = False, handoff: bool = False) -> Step:
         """A result that needs no record, since it follows from the Session alone."""
-        detail = Detail(tool=self.tool, index=self.index, failed=failed)
+        detail = Detail(tool=self.tool, index=self.index, failed=failed, handoff=handoff)
         return Step("tool", (ChunkData("tool_result", self.author, text, detail),))
 
 
