@@ -125,3 +125,19 @@ def test_a_handoff_survives_a_pause_a_replay_and_a_rerun(upgrade):
 def test_mistakes_are_refused(members, routes):
     with pytest.raises(ab.UsageError):
         ab.Team(members, routes=routes)
+
+
+def test_members_may_be_wrapped_and_have_computed_instructions():
+    kinds = []
+
+    def note(call, proceed):
+        kinds.append((call.kind, call.agent))
+        return proceed(call)
+
+    triage = ab.Agent(
+        lambda session: f"Greet {ab.deps()}.", ScriptedModel(call("transfer_to_seats")), output=int
+    )
+    seats = ab.Agent(lambda session: "Seats.", ScriptedModel(offered))
+    desk = ab.Team({"triage": triage.wrap(note), "seats": seats}).wrap(note)
+    assert ab.run(desk, GO, deps="Ada").result.text == "triage"
+    assert kinds == [("model", "Team.triage")] * 2 + [("model", "Team.seats")]
