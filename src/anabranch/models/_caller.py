@@ -29,6 +29,7 @@ from anabranch._session.usage import NOTHING, Usage
 from anabranch._text import count
 from anabranch.errors import ModelError, Refused, Truncated, UsageError
 from anabranch.models import _answers, _presets
+from anabranch.models._credential import Credential
 from anabranch.models._faults import Unreachable
 from anabranch.models._prices import Price
 from anabranch.models._protocol import Backend, Emit, Reply, Request, Transient
@@ -62,7 +63,10 @@ class ModelLike(Protocol):
 class Caller:
     """The live side of a Model."""
 
-    def __init__(self, model: ModelLike, fallbacks: Sequence[ModelLike]) -> None:
+    def __init__(
+        self, model: ModelLike, fallbacks: Sequence[ModelLike], credential: Credential | None
+    ) -> None:
+        self._credential = credential
         self._model = model
         self._fallbacks = fallbacks
         self._prefix = model.spec.partition(":")[0]
@@ -75,6 +79,8 @@ class Caller:
         self._built_from: list[str | None] = []
 
     async def complete(self, request: Request, emit: Emit | None) -> Reply:
+        if self._credential and self._credential.key is None:
+            await self._credential.replace(None)
         if self._fallbacks and self._route_is_skipped():
             return await self._go_around(request, emit)
         try:
@@ -89,7 +95,21 @@ class Caller:
     async def _ask(self, request: Request, emit: Emit | None) -> Reply:
         async with self._cap:
             heard = emit and _without_blanks(emit)
-            return await _answers.answer(self._route().complete, self._model.spec, request, heard)
+            return await _answers.answer(self._send, self._model.spec, request, heard)
+
+    async def _send(self, request: Request, emit: Emit | None) -> Reply:
+        """Asks, and once more with a new key if a function gave one that has expired."""
+        if credential := self._credential:
+            key = credential.key
+            try:
+                return await self._route().complete(request, emit)
+            except ModelError as error:
+                if error.status not in (401, 403):
+                    raise
+                if emit:
+                    emit("retry", str(error))
+            await credential.replace(key)
+        return await self._route().complete(request, emit)
 
     def _route_is_skipped(self) -> bool:
         try:

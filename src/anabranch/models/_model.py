@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from anabranch.models import _presets, _settings
 
 if TYPE_CHECKING:
     from anabranch.models._caller import Caller
+    from anabranch.models._credential import Credential
     from anabranch.models._protocol import Emit, Reply, Request
 
 
@@ -27,7 +28,10 @@ class _Internals:
     """What a Model holds besides its public attributes."""
 
     def __init__(
-        self, key: str | Secret | None, fallbacks: tuple[Model, ...], identity: list[Any]
+        self,
+        key: str | Secret | Credential | None,
+        fallbacks: tuple[Model, ...],
+        identity: list[Any],
     ) -> None:
         self.key = key
         self.fallbacks = fallbacks
@@ -51,17 +55,14 @@ class Model:
         spec: str,
         *,
         base_url: str | None = None,
-        api_key: str | Secret | None = None,
+        api_key: str | Secret | Callable[[], str | Awaitable[str]] | None = None,
         **settings: Any,
     ) -> None:
         if not isinstance(spec, str) or len(spec.partition(":")[0].split()) != 1:
             raise UsageError(
                 f'A model is named as "provider:name", such as "openai:gpt-5", not as {spec!r}.'
             )
-        if not isinstance(api_key, str | Secret | None):
-            raise UsageError("A model's api_key is text or an ab.Secret.")
-        if isinstance(api_key, str):
-            hide(api_key.strip())
+        key = _as_key(api_key)
         _presets.hide_keys()
         if base_url is not None:
             check_url(base_url, "base_url")
@@ -70,13 +71,15 @@ class Model:
         self.base_url = base_url
         self.settings: Mapping[str, Any] = MappingProxyType(_settings.checked(settings))
         identity = [spec, _settings.of_answer(self.settings)]
-        self._internals = _Internals(api_key, fallbacks, identity)
+        self._internals = _Internals(key, fallbacks, identity)
 
     @property
     def api_key(self) -> str | None:
         """The key that this Model was given, if any. Environment variables are not consulted."""
         key = self._internals.key
-        return key.reveal() if isinstance(key, Secret) else key
+        if isinstance(key, Secret):
+            return key.reveal()
+        return key if isinstance(key, str | None) else key.key
 
     async def complete(self, request: Request, emit: Emit | None = None) -> Reply:
         """Answers one request, with retries, the endpoint's limit, fallbacks and a price."""
@@ -197,6 +200,26 @@ def restore_model(record: Mapping[str, Any]) -> Model:
     return model
 
 
+def _as_key(given: Any) -> str | Secret | Credential | None:
+    if isinstance(given, str):
+        hide(given.strip())
+    if isinstance(given, str | Secret | None):
+        return given
+    if not callable(given):
+        raise UsageError(
+            "A model's api_key is text or an ab.Secret, or a function that gives text."
+        )
+    from anabranch.models._credential import Credential
+
+    return Credential(given)
+
+
+def credential_of(model: Model) -> Credential | None:
+    """What gives the model its key, if that is a function."""
+    key = _internals(model).key
+    return None if isinstance(key, str | Secret | None) else key
+
+
 def _as_models(given: Any) -> tuple[Model, ...]:
     several = given if isinstance(given, list | tuple) else [given]
     return tuple(map(as_model, several))
@@ -205,7 +228,7 @@ def _as_models(given: Any) -> tuple[Model, ...]:
 def _new_caller(model: Model) -> Caller:
     from anabranch.models._caller import Caller
 
-    return Caller(model, _internals(model).fallbacks)
+    return Caller(model, _internals(model).fallbacks, credential_of(model))
 
 
 @cache

@@ -47,6 +47,7 @@ PRESETS = {
     "deepseek": _usual("chat", "https://api.deepseek.com", "DEEPSEEK"),
     "groq": _usual("chat", "https://api.groq.com/openai/v1", "GROQ"),
     "mistral": _usual("chat", "https://api.mistral.ai/v1", "MISTRAL"),
+    "xai": _usual("chat", "https://api.x.ai/v1", "XAI"),
 }
 
 

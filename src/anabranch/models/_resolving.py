@@ -11,7 +11,7 @@ from anabranch._net.urls import check_url, is_loopback
 from anabranch._secrets import hide, public_url
 from anabranch.errors import ModelError, UsageError
 from anabranch.models._endpoint import Endpoint
-from anabranch.models._model import Model, key_is_withheld
+from anabranch.models._model import Model, credential_of, key_is_withheld
 from anabranch.models._presets import PRESETS, hide_keys
 
 _HOSTS = {
@@ -23,7 +23,10 @@ _HOSTS = {
     "deepseek": r"api\.deepseek\.com",
     "groq": r"api\.groq\.com",
     "mistral": r"api\.mistral\.ai",
+    "xai": r"api\.x\.ai",
 }
+_TOKEN = re.compile(r"eyJ|ya29\.")
+"""How the access tokens of Entra ID and of Google begin."""
 _OLLAMA_PORT = 11434
 _KEY_HEADERS = {"messages": "x-api-key", "gemini": "x-goog-api-key"}
 
@@ -113,6 +116,8 @@ def _address(model: Model, prefix: str) -> SplitResult:
 def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dict[str, str]:
     variable = ""
     key = model.api_key
+    if key is None and credential_of(model):
+        raise UsageError(f"{model.spec} cannot take a function as its api_key here. Pass the key.")
     if key is None and not key_is_withheld(model):
         variable, key = _first_set(PRESETS[model.spec.partition(":")[0]].keys)
     key = (key or "").strip()
@@ -125,7 +130,8 @@ def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dic
     headers = {}
     if key:
         header = "api-key" if vendor == "azure" else _KEY_HEADERS.get(api)
-        if header and not variable.endswith("_TOKEN"):
+        is_token = variable.endswith("_TOKEN") or bool(credential_of(model) and _TOKEN.match(key))
+        if header and not is_token:
             headers[header] = key
         else:
             headers["authorization"] = f"Bearer {key}"
