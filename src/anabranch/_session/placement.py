@@ -8,7 +8,7 @@ only a process which was given the same secret can resolve.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -20,6 +20,8 @@ from anabranch.errors import UsageError
 _given: dict[str, Secret] = {}
 """Literal secrets by the token that stands for them in a Session, which may be stored."""
 
+_OUR_BACK_ENDS = ("local", "docker", "opensandbox")
+
 
 class Sandbox:
     """A placement with settings: `Sandbox("local", network=True, env={"TOKEN": secret})`.
@@ -29,10 +31,24 @@ class Sandbox:
         network: Whether commands may use the network. If so, they are not repeatable.
         env: Variables for commands. A plain string is recorded; an `ab.Secret` is not.
         read_only: Further folders of this machine that commands may read.
+        setup: A command that installs what the project needs. It runs once, with the network, and
+            every branch gets the result privately.
+        path: Folders of programs, to put first on the PATH.
+        inherit: Names of this process's variables to pass on. Their values are not recorded.
         **options: Limits and settings of the back end: JSON values or `ab.Secret`s.
     """
 
-    __slots__ = ("_described", "env", "network", "options", "read_only", "spec")
+    __slots__ = (
+        "_described",
+        "env",
+        "inherit",
+        "network",
+        "options",
+        "path",
+        "read_only",
+        "setup",
+        "spec",
+    )
 
     def __init__(
         self,
@@ -41,6 +57,9 @@ class Sandbox:
         network: bool = False,
         env: Mapping[str, str | Secret] | None = None,
         read_only: Sequence[str | os.PathLike[str]] = (),
+        setup: str | None = None,
+        path: Sequence[str | os.PathLike[str]] | None = None,
+        inherit: Sequence[str] | None = None,
         **options: object,
     ) -> None:
         if not isinstance(spec, str) or not spec:
@@ -49,13 +68,23 @@ class Sandbox:
             raise UsageError(f"read_only is a list of folders. Write read_only=[{read_only!r}].")
         self.env: Mapping[str, str | Secret] = dict(env or {})
         self.read_only = tuple(os.path.abspath(os.path.expanduser(path)) for path in read_only)
+        back_end = spec.partition(":")[0]
+        if back_end not in _OUR_BACK_ENDS:
+            # A plugin may have options of these names, with meanings of its own.
+            named = {"setup": setup, "path": path, "inherit": inherit}
+            options |= {name: value for name, value in named.items() if value is not None}
+            setup = path = inherit = None
+        self.setup = _checked_setup(setup)
+        self.inherit = _texts("inherit", inherit)
+        self.path = _texts("path", path)
+        if back_end == "local":
+            self.path = tuple(os.path.abspath(os.path.expanduser(each)) for each in self.path)
         self.options: Mapping[str, object] = options
         self.spec = spec
         self.network = bool(network)
         if not all(isinstance(value, str | Secret) for value in self.env.values()):
             raise UsageError("Each value of a sandbox's env is a string or an ab.Secret.")
-        common = {"network": self.network, "env": self.env, "read_only": self.read_only}
-        settings = {name: value for name, value in common.items() if value} | options
+        settings = settings_of(self)
         try:
             plain = msgspec.json.encode(settings, enc_hook=_describe_secret, order="sorted")
         except (TypeError, RecursionError) as error:
@@ -79,6 +108,31 @@ class Sandbox:
     def __repr__(self) -> str:
         settings = "" if isinstance(self._described, str) else f", **{self._described[1]}"
         return f"Sandbox({self.spec!r}{settings})"
+
+
+def _checked_setup(setup: object) -> str | None:
+    if setup is None or (isinstance(setup, str) and setup.strip() and "\0" not in setup):
+        return setup
+    raise UsageError(f'setup is one shell command, such as "npm ci", not {setup!r:.80}.')
+
+
+def _texts(name: str, given: Iterable[str | os.PathLike[str]] | None) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise UsageError(f"{name} is a list. Write {name}=[...], not a {type(given).__name__}.")
+    texts = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in given)
+    for text in texts:
+        if not isinstance(text, str) or not text or "\0" in text:
+            raise UsageError(f"{text!r:.80} cannot be in a sandbox's {name} list.")
+    return texts
+
+
+def settings_of(sandbox: Sandbox) -> dict[str, Any]:
+    """The keywords that make this sandbox. A default is left out, so a new one changes no id."""
+    names = ("network", "env", "read_only", "setup", "path", "inherit")
+    given = {name: value for name in names if (value := getattr(sandbox, name))}
+    return {**given, **sandbox.options}
 
 
 def as_sandbox(value: str | Sandbox | None) -> Sandbox:

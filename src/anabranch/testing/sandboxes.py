@@ -22,7 +22,7 @@ from anabranch._files.entry import Entry
 from anabranch._files.tree import Tree
 from anabranch._objects import Blob
 from anabranch._secrets import Secret
-from anabranch._session.placement import Sandbox
+from anabranch._session.placement import Sandbox, settings_of
 from anabranch.sandboxes import Workspace
 from anabranch.sandboxes._workspace import state_of
 
@@ -58,8 +58,7 @@ def _next(workspace: Workspace) -> Workspace:
 
 
 def _with(sandbox: Sandbox, **changes: Any) -> Sandbox:
-    kept = {"network": sandbox.network, "env": sandbox.env, "read_only": sandbox.read_only}
-    return Sandbox(sandbox.spec, **{**kept, **sandbox.options, **changes})
+    return Sandbox(sandbox.spec, **settings_of(sandbox) | changes)
 
 
 def _ok(workspace: Workspace, command: str) -> str:
