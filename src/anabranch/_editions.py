@@ -34,6 +34,8 @@ class Edition:
     """Whether an import has all that git tracks, and heeds ignore files that only git can find."""
     patches_name_blobs: bool = True
     """Whether a diff, which a workflow may show to a model, has an `index` line for each file."""
+    tools_suit_models: bool = True
+    """Whether built-in tools have their present schemas, and results that are made for models."""
 
 
 NEWEST = Edition()
@@ -48,6 +50,7 @@ _EDITIONS = {
         whole_docstrings=False,
         imports_ask_git=False,
         patches_name_blobs=False,
+        tools_suit_models=False,
     ),
     NEWEST.number: NEWEST,
 }

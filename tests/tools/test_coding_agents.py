@@ -94,7 +94,7 @@ def test_an_agent_is_told_of_conflicts_and_resolves_them():
     )
     done = ab.Agent("Resolve.", model, tools=coding)(merged)
     assert "In conflict: odd-name" in model.requests[1].messages[-1].text
-    assert "<<<<<<< a\na\n" in model.requests[2].messages[-1].text
+    assert "1\t<<<<<<< a\n2\ta\n" in model.requests[2].messages[-1].text
     assert done.conflicts == ()
     assert [(line.text, line.branch) for line in done.blame("odd-name")] == [("a", "a"), ("b", "b")]
 

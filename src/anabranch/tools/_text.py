@@ -1,26 +1,30 @@
 """Reading, writing and editing text. A file keeps its encoding, its BOM and its line endings.
 
 A model acts on what these tools say, so each refusal tells it what to do instead. Their docstrings
-are sent to it, and are part of request digests: change one, and stored runs no longer replay.
+are sent to it, and are part of request digests: a released one is kept in `_edition_1.py`.
+
+A program is given the bare text. A model has a form of its own, with line numbers and images.
 """
 
 from __future__ import annotations
 
-import difflib
-from itertools import islice
+from typing import NamedTuple, NotRequired
 
-from anabranch._files.text import Text, decode, lines_of, shown
+from typing_extensions import TypedDict
+
+from anabranch._files.text import Text, decode
+from anabranch._flow.tools.forms import answers_models_for
 from anabranch._flow.tools.tool import ToolContext, tool
 from anabranch._objects import canonical
+from anabranch._session.attachment import File
 from anabranch.errors import ToolError
 from anabranch.sandboxes import Workspace
 from anabranch.sandboxes._workspace import state_of
+from anabranch.tools._advice import nearest_lines, suggesting
 from anabranch.tools._conflicts import explain, remaining
 from anabranch.tools._names import quote
+from anabranch.tools._pages import changed_lines, image_of, page_of
 
-PAGE = 24_000
-"""Characters in one result: under the bound on what a model is shown, so that no note is cut."""
-_MAX_LINE = 1_000_000
 _UNKNOWN = 'is not UTF-8. If you can tell its encoding, pass it, as in encoding="cp1252"'
 
 
@@ -32,7 +36,9 @@ async def read_file(
     end_line: int | None = None,
     encoding: str | None = None,
 ) -> str:
-    """Read a text file, or a range of its lines. Notes in [brackets] above it are not part of it.
+    """Read a text file, a range of its lines, or an image.
+
+    The number and tab before each line, and notes in [brackets] above, are not part of the file.
 
     Args:
         path: Relative to the workspace.
@@ -40,39 +46,48 @@ async def read_file(
         end_line: The last line to read.
         encoding: Only for a file that is not UTF-8.
     """
-    state = state_of(ctx.workspace)
+    notes, data = _contents(ctx.workspace, path)
+    if data is None:
+        return f"[{notes[0]}]"
+    text = _readable(data, path, encoding, notes)
+    return page_of(text, path, start_line, end_line, notes, numbered=False)
+
+
+@answers_models_for(read_file)
+async def _read_for_a_model(
+    ctx: ToolContext,
+    path: str,
+    start_line: int = 1,
+    end_line: int | None = None,
+    encoding: str | None = None,
+) -> str | File:
+    notes, data = _contents(ctx.workspace, path)
+    if data is None:
+        return f"[{notes[0]}]"
+    if image := image_of(data, path):
+        return image
+    text = _readable(data, path, encoding, notes)
+    return page_of(text, path, start_line, end_line, notes, numbered=True)
+
+
+def _contents(workspace: Workspace, path: str) -> tuple[list[str], bytes | None]:
+    """A note on the file's conflict, if any, and its bytes unless the note is all there is."""
+    state = state_of(workspace)
     own = state.resolve(path, follow=False)
     entry = state.tree.get(own)
     notes = []
     if entry and entry.conflict:
         notes.append(f"IN CONFLICT. {explain(own, entry.conflict)}")
         if entry.mode == "link" or decode(entry.blob.read()) is None:
-            return f"[{notes[0]}]"
-    text = _open(ctx.workspace, path, encoding)
+            return notes, None
+    return notes, _read(workspace, path)
+
+
+def _readable(data: bytes, path: str, encoding: str | None, notes: list[str]) -> Text:
+    text = _decoded(data, path, encoding)
     if text.encoding is None:
         notes.append(f"Bytes are shown as \\xNN where the file {_UNKNOWN}.")
-
-    lines = lines_of(text.content)
-    starts_inside = 1 <= start_line <= max(len(lines), 1)
-    ends_before_start = (end_line or start_line) < start_line
-    if ends_before_start or not starts_inside:
-        raise ToolError(
-            f"{quote(path)} has lines 1 to {len(lines)}. start_line must be one of them, and "
-            "end_line must not be before it."
-        )
-    last = min(end_line or len(lines), len(lines))
-    end = _page_end(lines, start_line - 1, last)
-    body = "\n".join(lines[start_line - 1 : end])
-    if end < len(lines) or text.content.endswith("\n"):
-        body += "\n"
-    if end - start_line + 1 < len(lines):
-        more = f" Go on with start_line={end + 1}." if end < last else ""
-        notes.append(f"Lines {start_line} to {end} of {len(lines)}.{more}")
-    if len(body) > _MAX_LINE:
-        notes.append(f"Line {end} is cut after {_MAX_LINE:,} of its {len(body):,} characters.")
-    if not lines:
-        notes.append("The file is empty.")
-    return "".join(f"[{note}]\n" for note in notes) + shown(body[:_MAX_LINE])
+    return text
 
 
 @tool(repeatable=True)
@@ -102,29 +117,98 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
     return f"Wrote {len(data):,} bytes to {quote(path)}.{notes}{remaining(state.tree)}"
 
 
+class Edit(TypedDict):
+    old: str
+    new: str
+    replace_all: NotRequired[bool]
+
+
+Edit.__pydantic_config__ = {"extra": "forbid"}  # type: ignore[attr-defined]
+
+
+class _Edited(NamedTuple):
+    summary: str
+    before: str
+    after: str
+
+
 @tool(repeatable=True)
 async def edit_file(
     ctx: ToolContext,
     path: str,
-    old: str,
-    new: str,
+    old: str | None = None,
+    new: str | None = None,
     replace_all: bool = False,
     encoding: str | None = None,
+    edits: list[Edit] | None = None,
 ) -> str:
-    """Replace an exact piece of a file's text.
+    """Replace an exact piece of a file's text, or several pieces.
 
     Args:
         path: Relative to the workspace.
-        old: The text to replace, indentation included. It must occur exactly once.
+        old: The text to replace, with its indentation and no line numbers. It must occur once.
         new: What to put in its place.
         replace_all: Replace every occurrence.
         encoding: Only for a file that is not UTF-8.
+        edits: In place of old and new. They are made in order, and all or none.
     """
-    workspace = ctx.workspace
-    text = _open(workspace, path, encoding)
+    return _edit(ctx.workspace, path, _wanted(old, new, replace_all, edits), encoding).summary
+
+
+@answers_models_for(edit_file)
+async def _edit_for_a_model(
+    ctx: ToolContext,
+    path: str,
+    old: str | None = None,
+    new: str | None = None,
+    replace_all: bool = False,
+    encoding: str | None = None,
+    edits: list[Edit] | None = None,
+) -> str:
+    edited = _edit(ctx.workspace, path, _wanted(old, new, replace_all, edits), encoding)
+    return f"{edited.summary}\n{changed_lines(edited.before, edited.after)}"
+
+
+def _wanted(
+    old: str | None, new: str | None, replace_all: bool, edits: list[Edit] | None
+) -> list[Edit]:
+    """The edits of a call. Some models fill in every argument, with "" for those not meant."""
+    rest: list[Edit] = [{"replace_all": replace_all, **edit} for edit in edits or ()]
+    if rest and not old and not new:
+        return rest
+    if old is None or new is None:
+        raise ToolError('Give both old and new, or edits. To delete text, new is "".')
+    return [Edit(old=old, new=new, replace_all=replace_all), *rest]
+
+
+def _edit(workspace: Workspace, path: str, edits: list[Edit], encoding: str | None) -> _Edited:
+    """The file is written once, after the last edit, so that a failure leaves it as it was."""
+    text = original = _decoded(_read(workspace, path), path, encoding)
+    for number, edit in enumerate(edits, 1):
+        try:
+            text, where = _replace(text, path, edit)
+        except ToolError as error:
+            if len(edits) == 1:
+                raise
+            counted = " Lines are counted after the edits before it." if number > 1 else ""
+            raise ToolError(
+                f"Edit {number} of {len(edits)} failed, so none was made.{counted} {error}"
+            ) from None
+    try:
+        workspace.write(path, text.encode(text.content))
+    except UnicodeError as error:
+        raise ToolError(f"new cannot be written in this file's encoding: {error}") from None
+    if len(edits) > 1:
+        where = f"with {len(edits):,} edits"
+    summary = f"Edited {quote(path)} {where}.{remaining(state_of(workspace).tree)}"
+    return _Edited(summary, original.content, text.content)
+
+
+def _replace(text: Text, path: str, edit: Edit) -> tuple[Text, str]:
+    """The text after one edit, and words for where that was made."""
     content = text.content
-    old = canonical(old)
-    new = canonical(new)
+    old = canonical(edit["old"])
+    new = canonical(edit["new"])
     if not old:
         raise ToolError("old is empty. Give the text to replace, or use write_file.")
     if old == new:
@@ -138,24 +222,23 @@ async def edit_file(
 
     first = content.find(old)
     if first < 0:
-        raise ToolError(f"old is not in {quote(path)}. {_nearest(content, old, new)}")
-    if not replace_all and content.find(old, first + 1) >= 0:
+        raise ToolError(f"old is not in {quote(path)}. {nearest_lines(content, old, new)}")
+    if not edit["replace_all"] and content.find(old, first + 1) >= 0:
         raise ToolError(
             f"old occurs more than once in {quote(path)}, at lines {_places(content, old)}. "
             "Add some of the lines around the one that you mean, or set replace_all."
         )
-    try:
-        workspace.write(path, text.encode(content.replace(old, new)))
-    except UnicodeError as error:
-        raise ToolError(f"new cannot be written in this file's encoding: {error}") from None
     count = content.count(old)
-    line = _line_at(content, first)
-    where = f"at line {line}" if count == 1 else f"in {count:,} places"
-    return f"Edited {quote(path)} {where}.{remaining(state_of(workspace).tree)}"
+    where = f"at line {_line_at(content, first)}" if count == 1 else f"in {count:,} places"
+    return text._replace(content=content.replace(old, new)), where
 
 
-def _open(workspace: Workspace, path: str, encoding: str | None) -> Text:
-    data = workspace.read(path)
+def _read(workspace: Workspace, path: str) -> bytes:
+    with suggesting(state_of(workspace), path):
+        return workspace.read(path)
+
+
+def _decoded(data: bytes, path: str, encoding: str | None) -> Text:
     text = decode(data)
     if encoding and not (text and text.mark):
         try:
@@ -167,16 +250,6 @@ def _open(workspace: Workspace, path: str, encoding: str | None) -> Text:
     if text is None:
         raise ToolError(f"{quote(path)} is binary ({len(data):,} bytes). Use a command on it.")
     return text
-
-
-def _page_end(lines: list[str], start: int, stop: int) -> int:
-    """The index after the last line that fits on a page. The first always does."""
-    end = start
-    size = 0
-    while end < stop and (end == start or size + len(lines[end]) < PAGE):
-        size += len(lines[end]) + 1
-        end += 1
-    return end
 
 
 def _line_at(content: str, offset: int) -> int:
@@ -194,41 +267,3 @@ def _places(content: str, old: str) -> str:
         lines.append(str(_line_at(content, at)))
     more = ", ..." if len(lines) > 10 else ""
     return ", ".join(lines[:10]) + more
-
-
-def _nearest(content: str, old: str, new: str) -> str:
-    """Advice after a failed edit: the lines most like `old`, exactly as the file has them."""
-    lines = lines_of(content)
-    bare = ["".join(line.split()) for line in lines]
-    wanted = ["".join(line.split()) for line in lines_of(old.strip("\r\n"))]
-    done = " new is there already: was the edit made?" if new.strip() and new in content else ""
-    start = _likeliest_start(bare, wanted)
-    if start is None:
-        return f"Nothing like it is. Read the file again.{done}"
-    end = min(start + len(wanted), len(lines))
-    how = "differ from it only in white space" if bare[start:end] == wanted else "are the closest"
-    excerpt = shown("\n".join(lines[start:end])[:4_000])
-    return f"Lines {start + 1} to {end} {how}.{done} Copy from them exactly:\n{excerpt}"
-
-
-def _likeliest_start(lines: list[str], wanted: list[str]) -> int | None:
-    """The index at which `lines` look most like `wanted`, if they do anywhere."""
-    places: dict[str, list[int]] = {}
-    for index, line in enumerate(lines):
-        places.setdefault(line, []).append(index)
-
-    # Each wanted line votes for where they would start. A rare line's vote counts for more.
-    votes: dict[int, float] = {}
-    for offset, line in enumerate(wanted[:200]):
-        if not line:
-            continue
-        for index in places.get(line, [])[:200]:
-            votes[index - offset] = votes.get(index - offset, 0) + 1 / len(places[line])
-    if not votes and wanted:  # No line is there as it is, so look for one like the longest.
-        longest = max(wanted, key=len)
-        short = list(islice((line for line in places if len(line) < 300), 5_000))
-        for line in difflib.get_close_matches(longest[:300], short, 1):
-            votes[places[line][0] - wanted.index(longest)] = 1
-    if not votes:
-        return None
-    return max(max(votes, key=votes.__getitem__), 0)

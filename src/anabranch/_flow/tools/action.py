@@ -34,8 +34,11 @@ defined_names: set[str] = set()
 class Attempt:
     """What an action has while it executes, and what is learned of that."""
 
-    def __init__(self, effect: Effect, session: Session, timeout: float | None) -> None:
+    def __init__(
+        self, effect: Effect, session: Session, timeout: float | None, *, by_a_model: bool
+    ) -> None:
         self.scope = effect.scope
+        self.by_a_model = by_a_model
         self._effect = effect
         self._session = session
         self._timeout = timeout

@@ -122,7 +122,9 @@ class Invocation:
             files=self._files,
             variant=action.variant,
         )
-        self.attempt = Attempt(self.effect, session, action.timeout)
+        self.attempt = Attempt(
+            self.effect, session, action.timeout, by_a_model=use.index is not None
+        )
 
     async def run(self) -> Session[Any]:
         name = self._action.name

@@ -27,6 +27,7 @@ from anabranch import _editions
 from anabranch._bridge import check_may_block, running_loop, wait
 from anabranch._flow import identity
 from anabranch._flow.control.step import unrecordable
+from anabranch._flow.tools import forms
 from anabranch._flow.tools.action import Action, Attempt, code_of
 from anabranch._flow.tools.invocation import ActionResponder, Invocation, call_sketch
 from anabranch._flow.tools.lazy import Consumer
@@ -158,6 +159,7 @@ class FunctionAction(Action):
         edition = _editions.in_force.get()
         if edition.number not in self._signatures:
             function = self.function if edition.hides_bound_arguments else self._given
+            function = forms.as_declared_in(edition, function)
             self._signatures[edition.number] = Signature(function, self.name, ToolContext, edition)
         return self._signatures[edition.number]
 
@@ -226,7 +228,8 @@ class FunctionAction(Action):
         scope = attempt.scope
         if self.signature.context:
             args = {**args, self.signature.context: ToolContext(attempt)}
-        call = partial(self.function, **args)
+        function = forms.for_a_model(self.function) if attempt.by_a_model else self.function
+        call = partial(function, **args)
         consumer = Consumer(lambda: attempt.ran_out_of_time)
         if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
             async with attempt.timed():
