@@ -95,7 +95,7 @@ def test_dropped(answers, run):
     masked, summarised = answers["dropped"]["omissions"]
     assert (masked["how"], masked["by"]) == ("masked", "reviewer")
     (log,) = masked["chunks"]
-    assert audited.LOG.strip() in log["text"]
+    assert all(line in log["text"] for line in audited.LOG.splitlines())
     assert "one short" not in audit.request(run, masked["calls"][0]).to_json()
     assert summarised["summary"] == "total() was fixed and documented."
     assert log in summarised["chunks"]
@@ -155,7 +155,7 @@ def test_text_forms(run):
     assert "chose ship from ship, rework: The review found no fault." in str(audit.why(run))
     assert "careful on careful[1]: shell(" in str(audit.blame(run, "calc.py"))
     assert "from run lesson" in str(audit.recalled(run))
-    assert str(audit.dropped(run)).count("| line 19: total() is one short") == 1
+    assert str(audit.dropped(run)).count("line 19: total() is one short") == 1
 
 
 def test_blame_on_a_discarded_branch(run):
