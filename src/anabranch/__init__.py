@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from anabranch._flow.agent.examples import Examples
 from anabranch._flow.agent.view import View
 from anabranch._flow.control.ask import aask, ask
 from anabranch._flow.control.branches import Failure
@@ -14,6 +15,7 @@ from anabranch._flow.layers.parallel import aparallel, arace, parallel, race
 from anabranch._flow.layers.selector import Choice, Selector
 from anabranch._flow.layers.team import Team
 from anabranch._flow.middleware import Call
+from anabranch._flow.parameters import Parameter
 from anabranch._flow.tools.tool import Tool, ToolContext, tool
 from anabranch._flow.workflow import Sequential, Workflow, workflow
 from anabranch._run.allowance import budget
@@ -96,6 +98,7 @@ __all__ = [
     "Diverged",
     "Error",
     "Event",
+    "Examples",
     "Fact",
     "Failure",
     "File",
@@ -107,6 +110,7 @@ __all__ = [
     "ModelError",
     "NotFound",
     "OutputError",
+    "Parameter",
     "Pending",
     "Refused",
     "Run",

@@ -156,3 +156,13 @@ def test_a_cluster_that_is_not_there_is_one_clear_error_and_records_nothing():
     with pytest.raises(ab.Error, match="does not answer at"):
         ab.run(mixed, ab.Session("x"), engine=Temporal(f"127.0.0.1:{free_port()}"))
     assert ab.list_runs() == []
+
+
+def test_workers_use_the_parameters_that_a_run_was_begun_with(cluster):
+    cluster.workers("Company", count=1)
+    name = next(name for name in Company().parameters() if name.endswith("clerk.instructions"))
+    tuned = Company().with_parameters({name: "Pay at once."})
+    run = ab.run(tuned, ab.Session("2"), **cluster.options)
+    calls = [call for call in audit.timeline(run).calls if call.kind == "model"]
+    assert {audit.request(run, call.id).instructions for call in calls} == {"Pay at once."}
+    assert ab.replay(tuned, run.id, store=cluster.store).result == run.result

@@ -13,7 +13,7 @@ import msgspec
 from anabranch._audit.report import Report, Spent, money, quoted, table
 from anabranch._audit.trace import Trace, failure, spent
 from anabranch._flow.agent.intercept import described
-from anabranch._flow.agent.speaker import head_of
+from anabranch._flow.agent.speaker import example_turns, head_of
 from anabranch._objects import TAG, Blob
 from anabranch._run.journal.trails import Entry
 from anabranch._run.record import Record, fingerprint
@@ -268,7 +268,7 @@ def request(trace: Trace, call: str) -> Request:
     prompt = project(trace.sessions[item.input or ""], seen_by)
     sent = _sent(item) or {}
     spec |= sent
-    messages = prompt.messages()
+    messages = example_turns(spec.get("examples", ())) + prompt.messages()
     return Request(
         short_id(entry),
         item.agent,

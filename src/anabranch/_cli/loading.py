@@ -6,7 +6,9 @@ A run remembers that name, to be resumed from any folder. And a file must get th
 
 from __future__ import annotations
 
+import argparse
 import inspect
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -18,13 +20,32 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from anabranch import _text_input
 from anabranch._flow.workflow import Workflow, remember_source, workflow
 from anabranch._run import events
 from anabranch._run.run import Run, stored_of
+from anabranch._run.stored import load_parameters
 from anabranch.errors import NotFound, UsageError
 
 
-def load_flow(spec: str) -> Workflow[Any]:
+def add_parameters_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "tuned instructions and examples, as JSON by dotted name"
+    parser.add_argument("--parameters", metavar="FILE", help=meaning)
+
+
+def load_flow(spec: str, parameters: str | None = None) -> Workflow[Any]:
+    """The workflow, with the parameters in a file if one is named."""
+    flow = _find_flow(spec)
+    if parameters is None:
+        return flow
+    try:
+        given = json.loads(_text_input.read_file(parameters))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{parameters} is not JSON: {error}.") from None
+    return Workflow.with_parameters(flow, given)
+
+
+def _find_flow(spec: str) -> Workflow[Any]:
     """The workflow, marked with a name that finds it again from any folder."""
     place, _, name = spec.rpartition(":")
     colon_is_in_a_path = "/" in name or "\\" in name
@@ -68,15 +89,27 @@ def _no_script(place: str) -> Iterator[None]:
         events.everywhere.remove(refuse)
 
 
-def flow_of(run: Run[Any], given: str | None) -> Workflow[Any]:
-    """The workflow of a stored run: the one given, or else the one that it remembers."""
+def flow_of(run: Run[Any], given: str | None, parameters: str | None = None) -> Workflow[Any]:
+    """The workflow of a stored run. Its code and its parameters are as given, or as remembered."""
+    flow = _code_of(run, given, parameters)
+    stored = stored_of(run)
+    if parameters is not None or stored.state.spec is None:
+        return flow
+    try:
+        return Workflow.with_parameters(flow, load_parameters(stored.store, stored.state))
+    except UsageError as error:
+        error.add_note(f"Run {run.id} was begun with it. Give others with --parameters FILE.")
+        raise
+
+
+def _code_of(run: Run[Any], given: str | None, parameters: str | None) -> Workflow[Any]:
     if given is not None:
-        return load_flow(given)
+        return load_flow(given, parameters)
     way = "Name the workflow with --flow file.py:Name."
     if (source := stored_of(run).refresh().state.source) is None:
         raise UsageError(f"Run {run.id} does not know where its code is. {way}")
     try:
-        return load_flow(source)
+        return load_flow(source, parameters)
     except UsageError as error:
         error.add_note(f"Run {run.id} was made by {source}. {way}")
         raise

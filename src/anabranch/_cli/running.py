@@ -13,7 +13,7 @@ from typing import Any
 
 from anabranch._cli import asking, cluster, failures, inputs
 from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, add_upgrade_flag, spell
-from anabranch._cli.loading import flow_of, load_flow
+from anabranch._cli.loading import add_parameters_flag, flow_of, load_flow
 from anabranch._cli.output import note, say, say_json
 from anabranch._cli.reports import describe_pending, report, say_report, summarise
 from anabranch._flow.workflow import Workflow
@@ -55,6 +55,8 @@ def register(commands: Commands) -> None:
         _add_live_flags(parser)
     for parser in (resumed, replayed, again):
         parser.add_argument("--flow", help=f"{_FLOW} (default: as the run remembers)")
+    for parser in (new, resumed, replayed, again):
+        add_parameters_flag(parser)
 
 
 def _add_live_flags(parser: argparse.ArgumentParser) -> None:
@@ -72,9 +74,13 @@ def _add_live_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: Args) -> int:
     id = run_id(args.new_id)
+    is_new = args.store.run(id) is None
     with _stdout_kept(args):
-        flow = load_flow(args.flow)
-    if args.store.run(id) is None:
+        if is_new:
+            flow = load_flow(args.flow, args.parameters)
+        else:
+            flow = flow_of(load_run(id, store=args.store), args.flow, args.parameters)
+    if is_new:
         session = asking.offer_unconfined(args, inputs.new_session(args))
     elif inputs.gives_input(args):
         session = inputs.changed_session(args, load_run(id, store=args.store).input)
@@ -88,7 +94,7 @@ def resume(args: Args) -> int:
     if stored.status in FINISHED:
         return _conclude(args, stored)
     with _stdout_kept(args):
-        flow = flow_of(stored, args.flow)
+        flow = flow_of(stored, args.flow, args.parameters)
     return _execute(args, flow, None, args.id, upgrade=args.upgrade, redo=args.redo)
 
 
@@ -99,7 +105,7 @@ def rerun(args: Args) -> int:
     if existing is not None and existing.reuse != earlier.id:
         raise UsageError(f"There is already a run {id}. Give the new one another --id.")
     with _stdout_kept(args):
-        flow = flow_of(earlier, args.flow)
+        flow = flow_of(earlier, args.flow, args.parameters)
     session = inputs.changed_session(args, earlier.input) if inputs.gives_input(args) else None
     return _execute(args, flow, session, id, reuse=earlier.id, redo=args.redo)
 
@@ -107,7 +113,8 @@ def rerun(args: Args) -> int:
 def replay(args: Args) -> int:
     stored = load_run(args.id, store=args.store)
     with _stdout_kept(args), _advice_spelled(args, args.id):
-        replayed = start.replay(flow_of(stored, args.flow), args.id, store=args.store)
+        flow = flow_of(stored, args.flow, args.parameters)
+        replayed = start.replay(flow, args.id, store=args.store)
     note(f"Run {args.id} was replayed from its record, with no model or tool.")
     return _conclude(args, replayed)
 
@@ -171,7 +178,7 @@ def _advice_spelled(args: Args, id: str) -> Iterator[None]:
 def _flags_given(args: Args) -> list[str]:
     """A run that diverged has recorded none of these, so they must be given again."""
     flags: list[str] = []
-    for name in ("flow", "model", "temporal"):
+    for name in ("flow", "parameters", "model", "temporal"):
         if value := getattr(args, name, None):
             flags += [f"--{name}", value]
     for name, limit in getattr(args, "budget", None) or ():

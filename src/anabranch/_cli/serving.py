@@ -12,7 +12,7 @@ from anabranch import _plugins, _secrets, _text_input
 from anabranch._bridge import wait
 from anabranch._cli import cluster, inputs
 from anabranch._cli.commands import Args, Commands, add_upgrade_flag
-from anabranch._cli.loading import load_flow
+from anabranch._cli.loading import add_parameters_flag, load_flow
 from anabranch._cli.output import note
 from anabranch.errors import UsageError
 
@@ -25,6 +25,7 @@ def register(commands: Commands) -> None:
     parser = commands.add("serve", serve, "run a workflow for HTTP clients", run=False, json=False)
     add = parser.add_argument
     add("flow", metavar="FLOW", help="file.py:Name or module:Name")
+    add_parameters_flag(parser)
     add("--host", default="127.0.0.1", help="any but loopback needs a token (default: 127.0.0.1)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
     add("--token-file", metavar="FILE", help=f"bearer tokens, one a line (default: ${_VARIABLE})")
@@ -102,7 +103,7 @@ def serve(args: Args) -> None:
     inputs.new_session(args)  # a misspelt sandbox is refused here, and not by every run
     frontend = None if args.temporal is None else cluster.frontend_at(args.temporal)
     terms = Terms(
-        flow=load_flow(args.flow),
+        flow=load_flow(args.flow, args.parameters),
         store=args.store,
         name=args.name,
         model=inputs.model(args),

@@ -7,15 +7,19 @@ has no such name, as one built inside `forward`, runs where its parent does.
 from __future__ import annotations
 
 import sys
+from functools import lru_cache
 from typing import Any
 
 from anabranch._flow import middleware
 from anabranch._flow.layers.agent import Agent
 from anabranch._flow.naming import Names, Position, positions_below
 from anabranch._flow.workflow import Workflow, find_workflows
+from anabranch._run.record import State
 from anabranch._run.scope import Scope
+from anabranch._run.stored import StoredRun, load_parameters
 from anabranch._session.session import Session, local_of, with_decoder
 from anabranch._session.values import decoder, type_key
+from anabranch.stores._protocol import Store
 
 
 class Catalog:
@@ -48,6 +52,8 @@ class Catalog:
 
     def describe(self, scope: Scope, flow: Workflow, session: Session) -> dict[str, Any] | None:
         """What another worker needs to run this branch, or None if it cannot be told."""
+        if scope.stand_ins:
+            return None
         frames = []
         names: Names | None = scope.names
         while names is not None:
@@ -85,6 +91,30 @@ class Catalog:
             return self._flows[described["flow"]], with_decoder(session, decode)
         except KeyError:
             return None
+
+
+class Variants:
+    """A worker's workflow, with the parameters that each run was begun with."""
+
+    def __init__(self, top: Workflow, store: Store) -> None:
+        self._top = top
+        self._store = store
+        self._plain = top, Catalog(top)
+        self._tuned = lru_cache(maxsize=32)(self._load)
+
+    def of_run(self, id: str) -> tuple[Workflow, Catalog]:
+        """It blocks."""
+        row = self._store.run(id)
+        tuning = None if row is None else StoredRun(self._store, row).state.spec
+        return self._plain if tuning is None else self._tuned(tuning)
+
+    def _load(self, tuning: str) -> tuple[Workflow, Catalog]:
+        parameters = load_parameters(self._store, State(spec=tuning))
+        # Without those that it lacks, the run diverges as under any other change of code.
+        known = parameters.keys() & Workflow.parameters(self._top).keys()
+        given = {name: value for name, value in parameters.items() if name in known}
+        flow = Workflow.with_parameters(self._top, given)
+        return flow, Catalog(flow)
 
 
 def _users_module(flow: Workflow) -> str | None:

@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
 from anabranch._bridge import in_thread
-from anabranch._cluster.catalog import Catalog
+from anabranch._cluster.catalog import Variants
 from anabranch._cluster.driver import ACTIVITY, Driver
 from anabranch._cluster.messages import Assignment, Wait
 from anabranch._cluster.stretches import Part, Refusals, Sessions, Top
@@ -61,15 +61,16 @@ async def work(
     upgrade: bool,
 ) -> None:
     """Works until it is cancelled. Work under way then has a while to finish."""
-    catalog = Catalog(flow)
+    variants = Variants(flow, store)
     sessions = Sessions(store)
     refusals = Refusals()
 
     @activity.defn(name=ACTIVITY)
     async def advance(job: Assignment) -> Wait:
-        order = Order(flow, None, job.run, store, deps=deps, upgrade=upgrade)
         beating = asyncio.create_task(_beat(job.heartbeat / 4))
         try:
+            tuned, catalog = await in_thread(partial(variants.of_run, job.run))
+            order = Order(tuned, None, job.run, store, deps=deps, upgrade=upgrade)
             if job.branch is not None:
                 return await Part(order, catalog, sessions, job.branch).advance()
             idle = await in_thread(partial(_idle, store, job, refusals))

@@ -89,7 +89,7 @@ def position_of(flow: Flow, scope: Scope | None) -> Position | None:
     return None if original is None else position_of(original, scope)
 
 
-def _is_known(flow: Flow, scope: Scope | None) -> bool:
+def is_known(flow: Flow, scope: Scope | None) -> bool:
     position = position_of(flow, scope)
     return position is not None and position.flow is flow
 
@@ -119,7 +119,7 @@ def positions_below(top: Flow, dotted: str, scope: Scope | None = None) -> dict[
     while queue:
         parent = queue.popleft()
         for key, flow, name in members_of(parent.flow):
-            if flow is top or id(flow) in positions or _is_known(flow, scope):
+            if flow is top or id(flow) in positions or is_known(flow, scope):
                 continue
             positions[id(flow)] = Position(flow, name, f"{parent.dotted}.{key}".lstrip("."))
             queue.append(positions[id(flow)])

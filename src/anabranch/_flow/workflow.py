@@ -26,10 +26,11 @@ from typing import (
 )
 
 from anabranch._bridge import check_may_block, wait
-from anabranch._flow import identity
+from anabranch._flow import identity, reach
 from anabranch._flow.control.branches import Errors, Failure, fan_out
 from anabranch._flow.middleware import Middleware, checked, enter
 from anabranch._flow.naming import Member, move_in, name_of, positions_below, sketcher
+from anabranch._flow.parameters import Parameter, Slot, as_json, assign, check_names, declared_in
 from anabranch._flow.tools.delegate import WorkflowTool
 from anabranch._flow.tools.toolset import Toolset
 from anabranch._run import faults
@@ -46,8 +47,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Layer: TypeAlias = "Callable[[Session], Session[T] | Awaitable[Session[T]]]"
 """A workflow, or a function that can be made one."""
-
-_DEEPEST_CONTAINER = 4
 
 
 class _Docstring:
@@ -74,6 +73,8 @@ class Workflow(Generic[T_co]):
     _flow_middleware: tuple[Middleware, ...] = ()
     _flow_wrapped_in: str | None = None
     """The module that called `wrap`. The copy's `_flow_original` is what was wrapped."""
+    _flow_tuned: Mapping[str, Any] | None = None
+    """The parameters that it has beyond those of its source, for its runs to record."""
 
     if TYPE_CHECKING:
         forward: Callable[..., Session[T_co] | Awaitable[Session[T_co]]]
@@ -101,7 +102,8 @@ class Workflow(Generic[T_co]):
         announce_messages(scope, session)
         scope.emit("agent_start")
         try:
-            result = await self._flow_forward(scope, session, *args, **kwargs)
+            acting: Workflow[T_co] = reach.stand_in(self, scope)
+            result = await acting._flow_forward(scope, session, *args, **kwargs)
             if not isinstance(result, Session):
                 raise UsageError(
                     f"{scope.agent} returned {type(result).__name__}, but a workflow returns a "
@@ -153,13 +155,7 @@ class Workflow(Generic[T_co]):
         return {one.flow.name or one.name or title_of(one.flow) for one in below}
 
     def _flow_members(self) -> Iterator[Member]:
-        attributes = list(getattr(self, "__dict__", {}).items())
-        for kind in type(self).__mro__[:-3]:  # up to Workflow
-            inherited = (item for item in vars(kind).items() if item[0] not in self.__dict__)
-            attributes += (item for item in inherited if not item[0].startswith("__"))
-        for attribute, value in attributes:
-            if attribute == "_flow_original":
-                continue
+        for attribute, value in reach.attributes_of(self):
             for name, flow in find_workflows(attribute, value):
                 yield Member(name, flow, name)
 
@@ -167,6 +163,42 @@ class Workflow(Generic[T_co]):
         """Every workflow below this one, by dotted name."""
         below = positions_below(self, "").values()
         return {position.dotted: cast("Workflow", position.flow) for position in below}
+
+    def _flow_slots(self) -> Iterator[Slot]:
+        return declared_in(self)
+
+    def _flow_slots_by_name(self) -> dict[str, list[Slot]]:
+        """A `Parameter` that is held in several places is one, under the nearest name."""
+        slots: dict[str, list[Slot]] = {}
+        declared: dict[int, str] = {}
+        for above, reached in reach.reached_from(self).items():
+            flow: Workflow = cast("Workflow", reached.flow)
+            for slot in flow._flow_slots():
+                name = reach.free_name(f"{above}.{slot.key}".lstrip("."), slots)
+                if isinstance(slot.value, Parameter):
+                    name = declared.setdefault(id(slot.value), name)
+                slots.setdefault(name, []).append(slot)
+        return slots
+
+    def parameters(self) -> dict[str, Any]:
+        """All that can be tuned here and below, as JSON by dotted name."""
+        return as_json(self._flow_slots_by_name())
+
+    def with_parameters(self, parameters: Mapping[str, object]) -> Self:
+        """A copy with these parameters replaced. Its agents keep their names."""
+        slots = self._flow_slots_by_name()
+        check_names(parameters, slots)
+        changing = [slot.flow for name in parameters for slot in slots[name]]
+        tuned: Self = reach.copied(self, changing)
+        slots = Workflow._flow_slots_by_name(tuned)
+        for name, value in parameters.items():
+            assign(name, slots[name], value)
+        now = Workflow.parameters(tuned)
+        vars(tuned).update(
+            _flow_given_source=self._flow_source(),
+            _flow_tuned={name: now[name] for name in (*(self._flow_tuned or ()), *parameters)},
+        )
+        return tuned
 
     def _flow_summary(self) -> str:
         return f"{type(self).__name__}("
@@ -258,18 +290,14 @@ def _instead_of(result: object) -> str:
     return "Return the Session that holds the value, and read its `.output` afterwards."
 
 
-def find_workflows(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Workflow]]:
-    if isinstance(value, Workflow):
-        yield name, value
-    elif isinstance(value, list | tuple | dict) and depth < _DEEPEST_CONTAINER:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, Workflow | list | tuple | dict):
-                yield from find_workflows(f"{name}.{key}", item, depth + 1)
+def find_workflows(name: str, value: object) -> Iterator[tuple[str, Workflow]]:
+    return reach.find(name, value, lambda one: isinstance(one, Workflow))
 
 
 def remember_source(flow: Workflow[Any], source: str) -> None:
     """Notes the name by which the command line found a workflow, for its runs to record."""
     flow._flow_given_source = source  # noqa: SLF001 - the one way to set it
+    vars(flow).pop("_flow_tuned", None)  # that name gives it as it is
 
 
 def _source_of(definition: Any) -> str | None:

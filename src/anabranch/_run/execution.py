@@ -10,7 +10,14 @@ from anabranch import _editions
 from anabranch._bridge import despite_cancellation, in_thread
 from anabranch._run import divergence, faults, record, retry
 from anabranch._run.context import Context, Cutoff
-from anabranch._run.order import Order, how_to_resume, prepare, remember_model, would_stop_again
+from anabranch._run.order import (
+    Order,
+    how_to_resume,
+    prepare,
+    remember_model,
+    tuning_of,
+    would_stop_again,
+)
 from anabranch._run.ownership import Ownership
 from anabranch._run.passes import Ending, Passes, call_top, top_scope
 from anabranch._run.record import State
@@ -84,7 +91,8 @@ def take_over(order: Order, host: Host, owner: Ownership) -> Opened | StoredRun:
     state.refusal = None
     host.adopt(state)
     running: tuple[Status, bytes] = "running", record.encode(state)
-    commit(store, Batch(run=order.id, lease=owner.lease, state=running), [node_of(session)])
+    roots = filter(None, (node_of(session), tuning_of(order.flow)))
+    commit(store, Batch(run=order.id, lease=owner.lease, state=running), roots)
     return Opened(state, session, row)
 
 

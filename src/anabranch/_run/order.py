@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 import time
@@ -12,13 +13,14 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from anabranch import _editions
-from anabranch._objects import canonical
+from anabranch._objects import Blob, canonical
 from anabranch._run import record
 from anabranch._run.budget import Budget
 from anabranch._run.events import Announcer
 from anabranch._run.record import State
 from anabranch._run.run import require_id
 from anabranch._run.stored import StoredRun, load_input
+from anabranch._secrets import scrub_json
 from anabranch._session.session import Session, local_of, require_session
 from anabranch._session.values import type_key
 from anabranch.errors import NotFound, UsageError
@@ -68,6 +70,12 @@ def names_in(flow: Runnable[Any]) -> set[str]:
     return flow._flow_names()  # noqa: SLF001 - a hook that must not take a name from subclasses
 
 
+def tuning_of(flow: Runnable[Any]) -> Blob | None:
+    """The parameters that a workflow has beyond those of its source, as JSON."""
+    tuned = getattr(flow, "_flow_tuned", None)
+    return Blob(json.dumps(scrub_json(tuned)).encode()) if tuned else None
+
+
 @dataclass
 class Order:
     """None means: as recorded, or the default."""
@@ -112,6 +120,8 @@ def prepare(order: Order, row: RunRow | None) -> tuple[State, Session]:
         state.budget = msgspec.to_builtins(order.budget)
     if source := source_of(order.flow):
         state.source = canonical(source)
+    tuning = tuning_of(order.flow)
+    state.spec = None if tuning is None else tuning.id
     redo = [order.redo] if isinstance(order.redo, str) else order.redo
     state.redo = tuple(sorted({*state.redo, *redo}))
     state.has_deps |= order.deps is not None

@@ -113,7 +113,10 @@ class Record(Linked, omit_defaults=True, rename=_SHORT_NAMES, kw_only=True):
 
 
 class State(Linked, omit_defaults=True):
-    """A run. `input` is the Session that it started from, and `node` its result."""
+    """A run. `input` is the Session that it started from, and `node` its result.
+
+    `spec` is a blob of JSON with the parameters that its workflow had beyond its source's.
+    """
 
     format: int = 0
     edition: int = 1

@@ -120,6 +120,7 @@ class Scope:
         "position",
         "running",
         "setbacks",
+        "stand_ins",
         "state",
         "told_to_stop",
         "unfolded",
@@ -145,6 +146,8 @@ class Scope:
         self.branch: str = parent.branch if parent else MAIN
         self.names: Any = parent.names if parent else None
         """The dotted names of the workflows that are known here. See `_flow/naming.py`."""
+        self.stand_ins: dict[int, Any] = parent.stand_ins if parent else {}
+        """By a workflow's identity, the tuned copy that does its work. See `_flow/reach.py`."""
         self.depth: int = parent.depth + 1 if parent else 0
         self.loose: bool = parent.loose if parent else False
         """Inside a tool or a step, whose code need not be deterministic."""

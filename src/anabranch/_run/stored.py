@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from anabranch import _objects
-from anabranch._objects import canonical
+from anabranch._objects import Blob, canonical
 from anabranch._run import record
 from anabranch._run.journal import paths
 from anabranch._run.journal.trails import Entry, read_entries
@@ -134,6 +135,14 @@ def load_session(id: str, *, store: StoreSpec = None) -> Session:
             "or from a stored run."
         )
     return session_of(load_graph([id], reader(opened), opened)[id])
+
+
+def load_parameters(store: Store, state: State) -> dict[str, Any]:
+    """The parameters that a run's workflow had beyond those of its source."""
+    if state.spec is None:
+        return {}
+    parameters: dict[str, Any] = json.loads(Blob.stored(state.spec, 0, reader(store), store).read())
+    return parameters
 
 
 def load_input(store: Store, state: State) -> Session:

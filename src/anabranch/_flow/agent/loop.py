@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch._flow.agent.draft import Draft
+from anabranch._flow.agent.examples import NO_EXAMPLES, ExampleSet
 from anabranch._flow.agent.final import final_result
 from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.speaker import Speaker
@@ -38,12 +39,17 @@ class Role(NamedTuple):
     retries: int = 2
     known_by: str | None = None
     """What an upgrade knows it by, where its instructions differ from call to call."""
+    examples: ExampleSet | None = None
+    descriptions: Mapping[int, str] = {}
+    """By its position in `tools`, what a tool is described as in place of its own words."""
 
 
 async def converse(role: Role, scope: Scope, session: Session, name: str) -> Session[Any]:
     """The Session with the role's turns, by the author `name`, up to its answer."""
     handoffs = handoffs_of(scope, is_typed=role.output is not None)
-    tools = await Toolbox.of(scope, (*role.tools, handoffs) if handoffs else role.tools)
+    toolsets = (*role.tools, handoffs) if handoffs else role.tools
+    tools = await Toolbox.of(scope, toolsets, role.descriptions)
+    examples = await role.examples.shown(scope, session, name) if role.examples else NO_EXAMPLES
     speaker = Speaker(
         scope,
         name,
@@ -53,6 +59,7 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
         role.output,
         role.view,
         role.known_by,
+        examples,
     )
     rejections = 0
     for _ in range(role.max_steps):

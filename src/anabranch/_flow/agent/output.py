@@ -87,6 +87,11 @@ class Output:
             return not isinstance(error, Invalid)
         return True
 
+    def reply_giving(self, value: object) -> str:
+        """What a model writes to give this JSON value. Raises `Invalid` if it is not one."""
+        self.codec.load(_as_json(value))
+        return _as_json({"value": value} if self._wrapped else value)
+
     def load(self, text: str) -> Any:
         """The value, from what `extract` gave. Raises `Invalid` with words for the model."""
         try:

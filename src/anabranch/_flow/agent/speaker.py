@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from anabranch._flow.agent.examples import NO_EXAMPLES, Shown
 from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.reply import reply_to
 from anabranch._flow.agent.view import View, choose_cut
@@ -21,7 +23,7 @@ from anabranch._run.scope import Scope
 from anabranch._run.states import Kind
 from anabranch._secrets import scrub
 from anabranch._session.chunk import ChunkData, Detail
-from anabranch._session.message import Reasoning, ToolCall
+from anabranch._session.message import Message, Reasoning, ToolCall
 from anabranch._session.projection import Audience, Cut, Prompt, project
 from anabranch._session.session import Session, node_of
 from anabranch._session.step import Step
@@ -40,7 +42,16 @@ def _spec_blob(data: bytes) -> Blob:
 
 def head_of(spec: dict[str, Any]) -> bytes:
     """The digest of all that comes before the messages."""
-    return fingerprint(msgspec.json.encode([spec["instructions"], spec["tools"], spec["output"]]))
+    head = [spec["instructions"], spec["tools"], spec["output"], *spec.get("examples", ())]
+    return fingerprint(msgspec.json.encode(head))
+
+
+def example_turns(examples: Iterable[Sequence[str]]) -> list[Message]:
+    """The messages that come before the conversation's own."""
+    turns = []
+    for given, reply in examples:
+        turns += [Message("user", given), Message("assistant", reply)]
+    return turns
 
 
 class Speaker:
@@ -56,12 +67,16 @@ class Speaker:
         output: Output | None,
         view: View | None,
         known_by: str | None = None,
+        examples: Shown = NO_EXAMPLES,
     ) -> None:
         self._scope = scope
         self._name = name
         self._label = label_of(canonical(instructions if known_by is None else known_by))
         self._output = output
         self._view = view
+        self._examples = [(_clean(given), _clean(reply)) for given, reply in examples.turns]
+        self._shares_examples = examples.are_fixed
+        self._example_turns = example_turns(self._examples)
         self._own_model = model
         self._model = model or scope.context.model or as_model(None)
         self._max_tokens = view.max_tokens if view else None
@@ -79,13 +94,15 @@ class Speaker:
 
     def _offer(self, tools: tuple[ToolSpec, ...]) -> None:
         self._tools = tools
-        spec = {
+        spec: dict[str, Any] = {
             "agent": self._name,
             "instructions": self._instructions,
             "tools": tools,
             "output": self._output and self._output.schema,
             "model": self._own_model and model_identity(self._own_model),
         }
+        if self._examples:
+            spec["examples"] = self._examples
         self._head = head_of(spec)
         self._spec = _spec_blob(msgspec.json.encode(spec))
 
@@ -162,13 +179,16 @@ class Speaker:
 
     async def _live(self, prompt: Prompt, effect: Effect) -> Outcome:
         self._check_model()
+        examples = self._example_turns
+        shared = len(examples) + prompt.shared if prompt.shared or self._shares_examples else 0
+        shared_digest = prompt.shared_digest or (self._head if shared else b"")
         request = Request(
             self._instructions,
-            prompt.messages(),
+            examples + prompt.messages(),
             self._tools,
             self._output.schema if self._output else None,
-            prompt.shared,
-            prompt.shared_digest[:12].hex(),
+            shared,
+            shared_digest[:12].hex(),
             prompt.first_digest[:12].hex(),
         )
         reply = await reply_to(self._scope, self._model, request, effect.record)

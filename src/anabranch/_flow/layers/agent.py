@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
 from anabranch._flow import identity
+from anabranch._flow.agent.examples import Examples, ExampleSet, as_examples
 from anabranch._flow.agent.instructions import Instruct, Instructor
 from anabranch._flow.agent.loop import Role, converse
 from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.view import View
 from anabranch._flow.naming import Member, name_of
+from anabranch._flow.parameters import Slot
 from anabranch._flow.tools.delegate import WorkflowTool
-from anabranch._flow.tools.tool import Tool
+from anabranch._flow.tools.tool import Tool, action_of
 from anabranch._flow.tools.toolset import Toolset
 from anabranch._flow.workflow import Workflow
 from anabranch._objects import canonical
@@ -43,6 +46,7 @@ class _Options(TypedDict, total=False):
     name: str | None
     description: str | None
     tools: Tools
+    examples: Examples | Iterable[Sequence[object]]
     memory: Memory | None
     view: View | None
     max_steps: int
@@ -59,6 +63,8 @@ class Agent(Workflow[T_co]):
         name: Who its turns are by; else the attribute that holds it.
         description: What selectors and other agents are told of it; else its instructions.
         tools: Functions, tools, workflows and MCP servers. It has none unless given them.
+        examples: Pairs of an input and its answer, or an `ab.Examples`. They stay outside the
+            Session.
         output: The type of its answer; else text.
         validate: Takes the answer, and the Session if it has a second parameter. To reject it,
             return the reason or raise `ValueError`; the model then tries again.
@@ -67,6 +73,9 @@ class Agent(Workflow[T_co]):
         max_steps: The most model calls that it makes each time it is called.
         retries: How many more tries a rejected answer gets.
     """
+
+    _flow_untuned: str | None = None
+    """The instructions that it is known by, once others have taken their place."""
 
     @overload
     def __init__(
@@ -105,6 +114,7 @@ class Agent(Workflow[T_co]):
         name: str | None = None,
         description: str | None = None,
         tools: Tools = (),
+        examples: Examples | Iterable[Sequence[object]] = (),
         output: object = str,
         validate: Validator[Any] | None = None,
         memory: Memory | None = None,
@@ -139,16 +149,44 @@ class Agent(Workflow[T_co]):
             max_steps=max_steps,
             retries=retries,
         )
+        self._flow_set_examples(examples)
+
+    def _flow_slots(self) -> Iterator[Slot]:
+        role = self._role
+        if isinstance(self.instructions, str):
+            yield Slot(self, "instructions", self.instructions, self._flow_set_instructions)
+        examples = role.examples.as_json() if role.examples else []
+        yield Slot(self, "examples", examples, self._flow_set_examples)
+        for position, tool in enumerate(role.tools):
+            if described := _described(tool):
+                text = role.descriptions.get(position, described[1])
+                describe = partial(self._flow_describe, position)
+                yield Slot(self, f"{described[0]}.description", str(text), describe)
+        yield from (slot for slot in super()._flow_slots() if slot.key != "instructions")
+
+    def _flow_set_instructions(self, text: str) -> None:
+        self._flow_untuned = self._flow_known_by()
+        self.instructions = text
+
+    def _flow_set_examples(self, given: object) -> None:
+        examples = as_examples(given)
+        fitted = ExampleSet(examples, self._role.output) if examples.pairs else None
+        self._role = self._role._replace(examples=fitted)
+
+    def _flow_describe(self, position: int, text: str) -> None:
+        self._role = self._role._replace(descriptions={**self._role.descriptions, position: text})
 
     def _flow_instructions(self) -> str | Instructor:
         """As they are now, since a user may assign to `instructions`."""
         if isinstance(self.instructions, str):
-            return self.instructions
+            return str(self.instructions)  # which may be a Parameter
         if self._instructor is None or self._instructor.function is not self.instructions:
             self._instructor = Instructor(self.instructions)
         return self._instructor
 
     def _flow_known_by(self) -> str:
+        if self._flow_untuned is not None:
+            return self._flow_untuned
         instructions = self._flow_instructions()
         return canonical(instructions) if isinstance(instructions, str) else instructions.code
 
@@ -192,7 +230,7 @@ class Agent(Workflow[T_co]):
     async def _converse(self, scope: Scope, session: Session) -> Session[Any]:
         instructions = self._flow_instructions()
         if isinstance(instructions, str):
-            role = self._role._replace(instructions=instructions)
+            role = self._role._replace(instructions=instructions, known_by=self._flow_untuned)
         else:
             text = await instructions.text(scope, session)
             role = self._role._replace(instructions=text, known_by=instructions.code)
@@ -201,8 +239,17 @@ class Agent(Workflow[T_co]):
 
 def _about(instructions: str | Instruct) -> str:
     if isinstance(instructions, str):
-        return instructions
+        return str(instructions)
     return inspect.getdoc(identity.underlying(instructions)) or ""
+
+
+def _described(tool: Toolset) -> tuple[str, str] | None:
+    """A tool's name and description. A server's are not known until it is asked."""
+    if isinstance(tool, Tool):
+        return tool.name, action_of(tool).spec.description
+    if isinstance(tool, WorkflowTool):
+        return tool.name or title_of(tool.flow), tool.description
+    return None
 
 
 def _toolsets(tools: object) -> Iterator[Toolset]:

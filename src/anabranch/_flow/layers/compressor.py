@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from anabranch._flow.agent.loop import Role, converse
 from anabranch._flow.agent.view import estimate
 from anabranch._flow.naming import name_of
+from anabranch._flow.parameters import Slot
 from anabranch._flow.tools.delegate import delegated
 from anabranch._flow.workflow import Workflow
 from anabranch._objects import canonical
@@ -53,6 +55,13 @@ class Compressor(Workflow):
         self._max_tokens = max_tokens
         own_model = None if model is None else as_model(model)
         self._writer = Role(instructions, own_model, validate=_not_empty)
+
+    def _flow_slots(self) -> Iterator[Slot]:
+        yield Slot(self, "instructions", self._writer.instructions, self._flow_set_instructions)
+
+    def _flow_set_instructions(self, text: str) -> None:
+        known_by = self._writer.known_by or self._writer.instructions
+        self._writer = self._writer._replace(instructions=text, known_by=known_by)
 
     async def _flow_forward(
         self, scope: Scope, session: Session, /, *args: Any, **kwargs: Any

@@ -12,6 +12,8 @@ from anabranch._flow.agent.loop import Role, converse
 from anabranch._flow.agent.output import Output, find_json
 from anabranch._flow.agent.view import View
 from anabranch._flow.naming import Member, call_flow, move_in, name_of, sketcher
+from anabranch._flow.parameters import Slot
+from anabranch._flow.reach import stand_in
 from anabranch._flow.workflow import Layer, Workflow, workflow
 from anabranch._objects import canonical
 from anabranch._run.calls import operation
@@ -93,6 +95,9 @@ class Selector(Workflow[T_co]):
         view: Limits what it sees.
     """
 
+    _flow_descriptions: Mapping[int, str] = {}
+    """By an option's position, a tuned description in place of its own."""
+
     def __init__(
         self,
         options: Iterable[Layer[T_co]] | Mapping[str, Layer[T_co]] = (),
@@ -115,6 +120,20 @@ class Selector(Workflow[T_co]):
     def _flow_members(self) -> Iterator[Member]:
         return (Member(name or title_of(flow), flow, name) for name, flow in self._options)
 
+    def _flow_slots(self) -> Iterator[Slot]:
+        yield Slot(self, "instructions", self.instructions, partial(setattr, self, "instructions"))
+        for position, member in enumerate(self._flow_members()):
+            describe = partial(self._flow_describe, position)
+            yield Slot(self, f"{member.key}.description", self._flow_about(position), describe)
+        yield from (slot for slot in super()._flow_slots() if slot.key != "instructions")
+
+    def _flow_about(self, position: int) -> str:
+        _, flow = self._options[position]
+        return str(self._flow_descriptions.get(position, flow.description))
+
+    def _flow_describe(self, position: int, text: str) -> None:
+        self._flow_descriptions = {**self._flow_descriptions, position: text}
+
     def _flow_sketch(self, session: Session) -> Sketch:
         return agent_sketch(node_of(session))
 
@@ -131,7 +150,8 @@ class Selector(Workflow[T_co]):
         self, scope: Scope, session: Session, question: str, pick: _Pick, about: dict[str, Any]
     ) -> dict[str, Any]:
         """Asks the model on the side, so that the conversation gains nothing, and records it."""
-        instructions = self.instructions or "You decide what happens next in a conversation."
+        own = str(stand_in(self, scope).instructions)
+        instructions = own or "You decide what happens next in a conversation."
         if "options" in about:
             # They stay the same from call to call, so they go where a cache keeps them.
             instructions = f"{instructions}\n\n{question}"
@@ -151,7 +171,9 @@ class Selector(Workflow[T_co]):
 
     async def _choose(self, session: Session, may_stop: bool, scope: Scope) -> Choice[T_co] | None:
         options = self._named(scope)
-        described = {name: " ".join(flow.description.split()) for name, flow in options.items()}
+        acting: Selector[T_co] = stand_in(self, scope)
+        about = map(acting._flow_about, range(len(options)))
+        described = {name: " ".join(next(about).split()) for name in options}
         if may_stop:
             described[NONE] = "Nothing more needs to be done."
         lines = [f"- {name}: {description}" for name, description in described.items()]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from anabranch._flow.naming import Member
+from anabranch._flow.parameters import Slot
 from anabranch._flow.tools.handoff import Handoffs, latest_handoff, spec_for, tool_for
 from anabranch._flow.workflow import Layer, Workflow, workflow
 from anabranch._objects import canonical
@@ -45,6 +47,21 @@ class Team(Workflow[T_co]):
                 "letters, digits, _ or - of their first 52 characters."
             )
         self._routes = _checked_routes(routes, list(self._members))
+        self._descriptions: dict[str, str] = {}
+        """Tuned ones, in place of the members' own."""
+
+    def _flow_slots(self) -> Iterator[Slot]:
+        for name in self._members:
+            if any(name in targets for targets in self._routes.values()):
+                describe = partial(self._describe, name)
+                yield Slot(self, f"{name}.description", self._description(name), describe)
+        yield from super()._flow_slots()
+
+    def _description(self, name: str) -> str:
+        return str(self._descriptions.get(name, self._members[name].description))
+
+    def _describe(self, name: str, text: str) -> None:
+        self._descriptions = {**self._descriptions, name: text}
 
     def _flow_members(self) -> Iterator[Member]:
         return (Member(name, flow, name) for name, flow in self._members.items())
@@ -76,7 +93,7 @@ class Team(Workflow[T_co]):
     def _handoffs_from(self, holder: str, scope: Scope, outer: Handoffs | None) -> Handoffs:
         """A team that is a member keeps the ways out that the team around it gave."""
         targets = self._routes[holder]
-        specs = {tool_for(to): spec_for(to, self._members[to].description) for to in targets}
+        specs = {tool_for(to): spec_for(to, self._description(to)) for to in targets}
         if outer is None:
             return Handoffs(scope, specs, frozenset(self._by_tool))
         if shared := outer.taken & self._by_tool.keys():

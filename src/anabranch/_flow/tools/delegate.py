@@ -41,9 +41,13 @@ class WorkflowTool(Toolset):
         self.name = name
         self._description = description
 
+    @property
+    def description(self) -> str:
+        return self._description or self.flow.description
+
     async def _offer(self, scope: Scope) -> Sequence[Responder]:
         name = re.sub(r"[^A-Za-z0-9_-]|^(?=[\d-])", "_", self.name or name_of(self.flow, scope))
-        spec = ToolSpec(name[:64], self._description or self.flow.description, PARAMETERS)
+        spec = ToolSpec(name[:64], self.description, PARAMETERS)
         return [_Delegate(self.flow, spec)]
 
 

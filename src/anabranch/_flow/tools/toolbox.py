@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TypeAlias
 
@@ -28,20 +28,28 @@ _Baton: TypeAlias = "asyncio.Future[Session | None]"
 
 
 class Toolbox:
-    def __init__(self, tools: dict[str, Responder]) -> None:
+    def __init__(self, tools: dict[str, Responder], specs: Iterable[ToolSpec] = ()) -> None:
         self._tools = tools
-        self.specs: tuple[ToolSpec, ...] = tuple([tool.spec for tool in tools.values()])
+        self.specs = tuple(specs)
         self.final = {name: codec for name, tool in tools.items() if (codec := tool.final)}
         """By name, the type of the result of each tool that ends the agent's turn."""
 
     @classmethod
-    async def of(cls, scope: Scope, toolsets: Iterable[Toolset]) -> Toolbox:
-        offered = [tool for toolset in toolsets for tool in await offer_of(toolset, scope)]
+    async def of(
+        cls, scope: Scope, toolsets: Iterable[Toolset], descriptions: Mapping[int, str]
+    ) -> Toolbox:
+        """`descriptions` are tuned ones, by the position of the toolset."""
+        offered = [
+            (tool, descriptions.get(position))
+            for position, toolset in enumerate(toolsets)
+            for tool in await offer_of(toolset, scope)
+        ]
         if not offered:
             return cls({})
-        taken = Counter([EXPAND.name, *[tool.spec.name for tool in offered]])
+        taken = Counter([EXPAND.name, *[tool.spec.name for tool, _ in offered]])
         tools: dict[str, Responder] = {}
-        for tool in offered:
+        specs: list[ToolSpec] = []
+        for tool, tuned in offered:
             if taken[tool.spec.name] > 1 and (other := tool.renamed(taken)):
                 tool = other
                 taken[tool.spec.name] += 1
@@ -52,7 +60,8 @@ class Toolbox:
                     "Rename one with ab.tool(f, name=...) or flow.as_tool(name=...)."
                 )
             tools[name] = tool
-        return cls(tools)
+            specs.append(tool.spec if tuned is None else replace(tool.spec, description=tuned))
+        return cls(tools, specs)
 
     def _find(self, name: str) -> Responder:
         if name in self._tools:

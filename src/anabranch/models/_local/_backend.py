@@ -90,6 +90,8 @@ class LocalBackend:
         settings = self._settings
         grammar = _chat.grammar(request)
         cached = len(prompt)
+        if _choice.is_closed(request):
+            settings = self._choice_settings
         if _choice.options(request):
             settings = self._choice_settings
             grammar, cached = _choice.grammar(request, prompt, engine, cancelled)

@@ -52,6 +52,16 @@ def options(request: Request) -> list[str]:
     return [name for name in names if name != NONE or worked]
 
 
+def is_closed(request: Request) -> bool:
+    """Whether the answer is one of a few named values, as for a `Literal` or an `Enum`."""
+    schema = request.output or {}
+    fields = list(schema.get("properties", {}).values())
+    if request.tools or len(fields) != 1:
+        return False
+    defined = schema.get("$defs", {}).get(fields[0].get("$ref", "").rpartition("/")[2])
+    return "enum" in (defined or fields[0])
+
+
 def preamble(request: Request) -> list[tuple[str, str]]:
     """The turns before the conversation. They show how to stop, where the model may."""
     # The grammar enforces the schema, and reading it only draws the model to the first option.
