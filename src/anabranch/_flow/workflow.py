@@ -180,7 +180,7 @@ class Workflow(Generic[T_co]):
                 slots.setdefault(name, []).append(slot)
         return slots
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, object]:
         """All that can be tuned here and below, as JSON by dotted name."""
         return as_json(self._flow_slots_by_name())
 

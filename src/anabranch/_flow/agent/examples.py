@@ -54,7 +54,7 @@ class Examples:
             raise UsageError(f"k is a whole number above zero, or None for all, not {k!r:.80}.")
         if isinstance(pairs, str | Mapping) or not isinstance(pairs, Iterable):
             raise UsageError(f"Examples are a list of (input, answer) pairs, not {pairs!r:.80}.")
-        self.pairs: tuple[tuple[str, Any], ...] = tuple(map(_checked_pair, pairs))
+        self.pairs: tuple[tuple[str, object], ...] = tuple(map(_checked_pair, pairs))
         """With each answer as JSON data."""
         self.k = k
 
