@@ -98,12 +98,20 @@ def text(node: ast.AST | None) -> str:
     return "" if node is None else ast.unparse(node)
 
 
+def keywords(module: str, name: str) -> list[ast.AnnAssign]:
+    """The fields of a TypedDict, after those that it inherits."""
+    home, found = find_class(module, name)
+    bases = [text(base) for base in found.bases if text(base) != "TypedDict"]
+    inherited = [field for base in bases for field in keywords(home, base)]
+    return inherited + [node for node in found.body if isinstance(node, ast.AnnAssign)]
+
+
 def signature(module: str, node: ast.FunctionDef, name: str) -> str:
     parameters = ast.unparse(node.args)
     parameters = re.sub(r"^(self|cls)(: \w+\[\w+\])?(, /)?(, |$)", "", parameters)
     # Shared keyword arguments are spelled out, since each is promised.
     if (shared := re.search(r"\*\*\w+: Unpack\[(\w+)\]", parameters)) is not None:
-        fields = [n for n in find_class(module, shared[1])[1].body if isinstance(n, ast.AnnAssign)]
+        fields = keywords(module, shared[1])
         star = [] if node.args.kwonlyargs or node.args.vararg else ["*"]
         spelled = [f"{name_of(n)}: {text(n.annotation)}=..." for n in fields]
         parameters = parameters.replace(shared[0], ", ".join(star + spelled))

@@ -22,11 +22,13 @@ from anabranch._run.allowance import budget
 from anabranch._run.budget import Budget
 from anabranch._run.deps import deps
 from anabranch._run.events import Event
-from anabranch._run.run import Pending, Run, list_runs, load_run, save_session
+from anabranch._run.listing import list_runs
+from anabranch._run.run import Pending, Run, load_run, save_session
 from anabranch._run.run import notebook_views as _notebook_views
 from anabranch._run.start import areplay, arun, replay, run
 from anabranch._run.stored import load_session
 from anabranch._run.stream import Stream, stream
+from anabranch._run.thread import Thread, list_threads
 from anabranch._secrets import Secret
 from anabranch._session.attachment import File
 from anabranch._session.chunk import Chunk
@@ -125,6 +127,7 @@ __all__ = [
     "StoreError",
     "Stream",
     "Team",
+    "Thread",
     "Timeout",
     "Tool",
     "ToolContext",
@@ -145,6 +148,7 @@ __all__ = [
     "budget",
     "deps",
     "list_runs",
+    "list_threads",
     "load_run",
     "load_session",
     "now",

@@ -214,6 +214,11 @@ def deploy(start, given):
     )
 
 
+def send(store):
+    chat = ab.Thread("ada/1", store=store)
+    chat.send(Small(), "I drink tea.", id="turn", tags={"user": "ada"}, model=ScriptedModel(script))
+
+
 def make(folder, store):
     from support.temporal import Server
 
@@ -249,6 +254,7 @@ def make(folder, store):
     ab.run(Stateful(), start, id="stateful", **given)
     ab.run(Desk(), start, id="team", **given)
     ab.run(Deployed(), start, id="waiting", **given)
+    send(store)
 
     async def on_a_cluster(engine):
         worker = asyncio.ensure_future(engine.awork(Small(), store=store))
@@ -303,7 +309,10 @@ def written(pattern):
 def unused(kind, items):
     """The fields that all of these leave at their default."""
     fields = msgspec.structs.fields(kind)
-    return {f.name for f in fields if all(getattr(item, f.name) == f.default for item in items)}
+    blank = {
+        f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields
+    }
+    return {name for name in blank if all(getattr(item, name) == blank[name] for item in items)}
 
 
 def test_it_holds_every_kind_of_record_and_phase(stores):
@@ -355,7 +364,7 @@ def test_its_runs_replay_resume_and_can_be_audited(stores, fixture):
     flows = {"everything": Everything(), "retried": Small(), "rerun": Small(), "cluster": Small()}
     if fixture != FIRST:
         flows |= {"upgraded": Deployed("Help more."), "successor": Deployed()}
-        flows |= {"stateful": Stateful(), "team": Desk()}
+        flows |= {"stateful": Stateful(), "team": Desk(), "turn": Small()}
     for id, flow in (flows | {"doubtful": Doubtful()}).items():
         assert ab.replay(flow, id, store=store).result == ab.load_run(id, store=store).result
     for run in ab.list_runs(store=store):

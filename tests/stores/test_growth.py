@@ -42,7 +42,7 @@ def test_a_large_file_is_stored_once_and_its_disk_is_freed(default_store):
     assert size(default_store) > 1 << 20
     assert ab.load_run(runs[1].id).result.files["large.bin"] == large
     care.remove(runs[1].id)
-    assert size(default_store) < 50_000
+    assert size(default_store) < 70_000
 
 
 def test_a_fork_is_reopened_by_another_process_in_another_folder(tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ assert backend() == first
     env = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
     subprocess.run([sys.executable, "-c", code, store.url], env=env, check=True)
     assert len(store.runs()) == 8
-    assert sql(store, "SELECT * FROM anabranch_format") == [(1,)]
+    assert sql(store, "SELECT * FROM anabranch_format") == [(2,)]
 
 
 def test_200_live_runs_share_a_few_connections(store):
@@ -193,7 +193,7 @@ def test_a_newer_format_and_a_read_only_database(store):
     assert (len(reader.runs()), reader.verify()) == (1, [])
     with pytest.raises(StoreError, match="It is read-only"):
         fill(reader)
-    sql(store, "UPDATE anabranch_format SET version = 2")
+    sql(store, "UPDATE anabranch_format SET version = 3")
     for use in (PostgresStore.runs, fill):
         with pytest.raises(StoreError, match="Upgrade"):
             use(PostgresStore(store.url))

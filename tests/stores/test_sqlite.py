@@ -175,7 +175,7 @@ def test_only_a_synced_write_syncs(store):
 
 def test_a_newer_format_and_a_foreign_file_are_left_alone(tmp_path):
     python("fill(store)", tmp_path)
-    for pragma, message in [("user_version=2", "Upgrade"), ("application_id=1", "not an Anab")]:
+    for pragma, message in [("user_version=3", "Upgrade"), ("application_id=1", "not an Anab")]:
         with raw(tmp_path) as db:
             db.execute(f"PRAGMA {pragma}")
         before = (tmp_path / "anabranch.db").read_bytes()

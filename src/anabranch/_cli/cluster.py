@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from anabranch._cli.commands import Args, Commands, add_upgrade_flag
-from anabranch._cli.loading import load_flow
+from anabranch._cli.loading import add_deps_flag, load_deps, load_flow
 from anabranch._cli.output import note
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ def register(commands: Commands) -> None:
     parser = commands.add("worker", worker, summary, run=False, json=False)
     parser.add_argument("flow", metavar="FLOW", help="file.py:Name or module:Name")
     add_flag(parser, required=True)
+    add_deps_flag(parser)
     add_upgrade_flag(parser)
     parser.add_argument("--slots", type=int, default=32, help="branches at once (default: 32)")
 
@@ -58,8 +59,9 @@ def _connection() -> dict[str, Any]:
 def worker(args: Args) -> None:
     engine = engine_at(args.temporal)
     flow = load_flow(args.flow)
+    deps = load_deps(args.deps)
     args.store.run("")  # a store that cannot be reached should fail here, not in every task
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     note(f"Working on {args.flow} for {args.temporal}, in {args.store.url}. Ctrl-C stops.")
     with suppress(KeyboardInterrupt):
-        engine.work(flow, store=args.store, slots=args.slots, upgrade=args.upgrade)
+        engine.work(flow, store=args.store, slots=args.slots, deps=deps, upgrade=args.upgrade)

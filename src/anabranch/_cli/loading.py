@@ -16,11 +16,13 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from anabranch import _text_input
+from anabranch._bridge import wait
 from anabranch._flow.workflow import Workflow, remember_source, workflow
 from anabranch._run import events
 from anabranch._run.run import Run, stored_of
@@ -47,20 +49,7 @@ def load_flow(spec: str, parameters: str | None = None) -> Workflow[Any]:
 
 def _find_flow(spec: str) -> Workflow[Any]:
     """The workflow, marked with a name that finds it again from any folder."""
-    place, _, name = spec.rpartition(":")
-    colon_is_in_a_path = "/" in name or "\\" in name
-    if not place or colon_is_in_a_path:
-        place = spec
-        name = ""
-    with _no_script(place):
-        if place.endswith(".py") or os.sep in place or "/" in place:
-            place = os.path.abspath(os.path.expanduser(place))
-            module = _import_file(Path(place))
-        else:
-            module = _import_module(place)
-            file = getattr(module, "__file__", None)
-            if file and _home(Path(file)) == (Path.cwd(), place):  # found only from this folder
-                place = file
+    place, module, name = _locate(spec, "FLOW")
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
@@ -70,6 +59,59 @@ def _find_flow(spec: str) -> Workflow[Any]:
     flow = _as_flow(found, name, module)
     remember_source(flow, f"{place}:{name}")
     return flow
+
+
+def load_value(spec: str, what: str) -> object:
+    """Whatever `file.py:name` or `module:name` names. `what` is the flag that gave it."""
+    place, module, name = _locate(spec, what)
+    if not name:
+        raise NotFound(f"{what} needs a name: {place}:NAME.")
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        raise NotFound(f"{place} has no {name!r}, which {what} names.") from None
+
+
+def add_deps_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "what tools get as deps: a value, or a function of nothing that makes it"
+    parser.add_argument("--deps", metavar="FILE.py:NAME", help=meaning)
+
+
+def load_deps(spec: str | None) -> object:
+    """The deps that `--deps` names. A function, plain or async, is called to make them."""
+    if spec is None:
+        return None
+    deps = load_value(spec, "--deps")
+    if inspect.isfunction(deps) or inspect.ismethod(deps):
+        try:
+            inspect.signature(deps).bind()
+        except TypeError as error:
+            raise UsageError(f"A function that --deps names takes nothing: {error}.") from None
+        deps = deps()
+    if inspect.iscoroutine(deps):
+        deps = wait(deps)
+    if deps is None:
+        raise UsageError(f"--deps {spec} gives None. Name a value, or a function that returns one.")
+    return deps
+
+
+def _locate(spec: str, what: str) -> tuple[str, ModuleType, str]:
+    """The place as it is found from any folder, its module, and the name in it."""
+    place, _, name = spec.rpartition(":")
+    colon_is_in_a_path = "/" in name or "\\" in name
+    if not place or colon_is_in_a_path:
+        place = spec
+        name = ""
+    with _no_script(place):
+        if place.endswith(".py") or os.sep in place or "/" in place:
+            place = os.path.abspath(os.path.expanduser(place))
+            module = _import_file(Path(place), what)
+        else:
+            module = _import_module(place, what)
+            file = getattr(module, "__file__", None)
+            if file and _home(Path(file)) == (Path.cwd(), place):  # found only from this folder
+                place = file
+    return place, module, name
 
 
 @contextmanager
@@ -163,9 +205,9 @@ def _search(folder: Path) -> None:
         sys.path.insert(0, str(folder))
 
 
-def _import_module(name: str) -> ModuleType:
+def _import_module(name: str, what: str) -> ModuleType:
     _search(Path.cwd())
-    missing = NotFound(f"There is no module {name!r}. FLOW is file.py:Name or module:Name.")
+    missing = NotFound(f"There is no module {name!r}. {what} is file.py:Name or module:Name.")
     if not name or name.startswith("."):
         raise missing
     try:
@@ -176,9 +218,9 @@ def _import_module(name: str) -> ModuleType:
         raise
 
 
-def _import_file(file: Path) -> ModuleType:
+def _import_file(file: Path, what: str) -> ModuleType:
     if not file.is_file():
-        raise NotFound(f"There is no file {file}. FLOW is file.py:Name or module:Name.")
+        raise NotFound(f"There is no file {file}. {what} is file.py:Name or module:Name.")
     folder, name = _home(file)
     if folder != file.parent and str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # last, since a package's modules may shadow others

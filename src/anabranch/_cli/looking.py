@@ -11,7 +11,8 @@ from anabranch._cli.commands import Args, Commands, spell
 from anabranch._cli.output import indented, note, say, say_json, table
 from anabranch._cli.reports import describe_pending, listing, outcome, report
 from anabranch._run.journal.trails import read_entries
-from anabranch._run.run import list_runs, load_run, stored_of
+from anabranch._run.listing import list_runs
+from anabranch._run.run import load_run, stored_of
 from anabranch._run.stored import StoredRun, load_session
 from anabranch._run.summary import Outline, Summary, outline_of, summary_of
 from anabranch._session import graph

@@ -13,7 +13,7 @@ from typing import Any
 
 from anabranch._cli import asking, cluster, failures, inputs
 from anabranch._cli.commands import DONE, FAILED, PAUSED, Args, Commands, add_upgrade_flag, spell
-from anabranch._cli.loading import add_parameters_flag, flow_of, load_flow
+from anabranch._cli.loading import add_deps_flag, add_parameters_flag, flow_of, load_deps, load_flow
 from anabranch._cli.output import note, say, say_json
 from anabranch._cli.reports import describe_pending, report, say_report, summarise
 from anabranch._flow.workflow import Workflow
@@ -68,6 +68,7 @@ def _add_live_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="limit tokens, requests, cost (US dollars) or seconds; none lifts a limit",
     )
+    add_deps_flag(parser)
     cluster.add_flag(parser)
     parser.add_argument("--events", action="store_true", help="print events as lines of JSON")
 
@@ -175,10 +176,16 @@ def _advice_spelled(args: Args, id: str) -> Iterator[None]:
         raise
 
 
+def resume_command(args: Args, id: str) -> str:
+    """Deps are never stored, so they must be named again."""
+    deps = getattr(args, "deps", None)
+    return spell(args, "resume", id, *(("--deps", deps) if deps else ()))
+
+
 def _flags_given(args: Args) -> list[str]:
     """A run that diverged has recorded none of these, so they must be given again."""
     flags: list[str] = []
-    for name in ("flow", "parameters", "model", "temporal"):
+    for name in ("flow", "parameters", "model", "deps", "temporal"):
         if value := getattr(args, name, None):
             flags += [f"--{name}", value]
     for name, limit in getattr(args, "budget", None) or ():
@@ -213,6 +220,8 @@ def _execute(
     state = _recorded(args, id) or State()
     options["model"] = inputs.model(args)
     options["budget"] = inputs.budget(args, state.budget)
+    with _stdout_kept(args):
+        options["deps"] = load_deps(args.deps)
     if address := args.temporal or state.engine:
         options["engine"] = cluster.engine_at(address)
     display = _Display(args)
@@ -242,7 +251,7 @@ def _stopped(args: Args, id: str, error: BaseException) -> int:
     code = failures.report(error)
     is_refusal = isinstance(error, Diverged) or would_stop_again(id) in notes
     if not is_refusal:
-        note(f"The work so far is kept. To go on: {spell(args, 'resume', id)}")
+        note(f"The work so far is kept. To go on: {resume_command(args, id)}")
     if args.json:
         say_report(load_run(id, store=args.store))
     return code if code == failures.INTERRUPTED else FAILED
@@ -263,7 +272,7 @@ def _conclude(args: Args, ran: Run[Any]) -> int:
     if run.status == "paused":
         for item in run.pending:
             note(describe_pending(args, run.id, item))
-        note(f"Then: {spell(args, 'resume', run.id)}")
+        note(f"Then: {resume_command(args, run.id)}")
         return PAUSED
     if result is None:
         return FAILED

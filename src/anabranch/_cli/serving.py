@@ -12,7 +12,7 @@ from anabranch import _plugins, _secrets, _text_input
 from anabranch._bridge import wait
 from anabranch._cli import cluster, inputs
 from anabranch._cli.commands import Args, Commands, add_upgrade_flag
-from anabranch._cli.loading import add_parameters_flag, load_flow
+from anabranch._cli.loading import add_deps_flag, add_parameters_flag, load_deps, load_flow
 from anabranch._cli.output import note
 from anabranch.errors import UsageError
 
@@ -45,6 +45,7 @@ def register(commands: Commands) -> None:
         ("--grace", 20, "seconds that runs get to end when it is stopped"),
     ):
         add(flag, metavar="N", type=_whole, default=default, help=f"{meaning} (default: {default})")
+    add_deps_flag(parser)
     cluster.add_flag(parser)
     add_upgrade_flag(parser)
     parser.set_defaults(prompt=None, prompt_file=None, files=None)
@@ -89,6 +90,8 @@ def serve(args: Args) -> None:
             f"{host!r} is not a loopback address, so serving on it needs a token. "
             f"Set {_VARIABLE}, or give --token-file. {_MAKE_ONE}"
         )
+    if args.deps is not None and args.temporal is not None:
+        raise UsageError("deps cannot travel to a cluster. Give --deps to each worker instead.")
     if not (args.max_runs and args.max_body):
         raise UsageError("--max-runs and --max-body are above zero.")
     with _plugins.extra("web", "The service"):
@@ -112,6 +115,7 @@ def serve(args: Args) -> None:
         cluster=frontend,
         max_runs=args.max_runs,
         upgrade=args.upgrade,
+        deps=load_deps(args.deps),
     )
     supervisor = Supervisor(terms)
     place = f"[{host}]" if ":" in host else host

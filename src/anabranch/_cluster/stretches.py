@@ -74,7 +74,8 @@ async def hand_over(order: Order, address: str) -> StoredRun:
         async with owner.during(partial(take_over, order, _Submitter(address), owner)):
             pass
     except RunBusy:
-        if not (await in_thread(load)).state.engine:
+        row = await in_thread(partial(order.store.run, order.id))
+        if row is None or not StoredRun(order.store, row).state.engine:
             raise
     return await in_thread(load)
 

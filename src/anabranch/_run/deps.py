@@ -55,7 +55,7 @@ def deps_of(scope: Scope, reader: str, session: Session | None = None) -> Any:
         raise context.refuse(
             UsageError(
                 f"Run {context.id} was given deps, which are never stored, and "
-                f"{reader} needs them. Pass deps= again.",
+                f"{reader} needs them. Pass deps= again, or --deps.",
                 session=session,
             )
         )

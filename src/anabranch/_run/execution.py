@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from anabranch import _editions
 from anabranch._bridge import despite_cancellation, in_thread
-from anabranch._run import divergence, faults, record, retry
+from anabranch._run import divergence, faults, record, retry, threads
 from anabranch._run.context import Context, Cutoff
 from anabranch._run.order import (
     Order,
@@ -30,7 +30,8 @@ from anabranch._session.graph import MAIN
 from anabranch._session.session import Session, local_of, node_of
 from anabranch._session.values import type_key
 from anabranch.errors import RunBusy, ToolError
-from anabranch.stores._protocol import Batch, Lease, RunRow, Status
+from anabranch.stores._cards import searchable
+from anabranch.stores._protocol import Batch, Card, Lease, RunRow, Status, ThreadRow
 from anabranch.stores._transfer import commit
 
 
@@ -67,6 +68,7 @@ class Opened(NamedTuple):
     state: State
     session: Session
     before: RunRow | None
+    thread: ThreadRow | None
 
 
 def take_over(order: Order, host: Host, owner: Ownership) -> Opened | StoredRun:
@@ -82,6 +84,11 @@ def take_over(order: Order, host: Host, owner: Ownership) -> Opened | StoredRun:
     if row is not None and row.status in FINISHED:
         return StoredRun(store, row)
     _editions.edition(state.edition)  # refuses one that is newer than this library
+    thread: ThreadRow | None
+    if row is None and order.sending is not None:
+        session, thread = threads.begin_turn(store, order.id, order.sending, state)
+    else:
+        thread = threads.resume_turn(store, order.id, state)
     remember_model(order, state)
     if state.format == 1:
         state.retry = retry.of_format_1(store, order.id, state)
@@ -91,9 +98,11 @@ def take_over(order: Order, host: Host, owner: Ownership) -> Opened | StoredRun:
     state.refusal = None
     host.adopt(state)
     running: tuple[Status, bytes] = "running", record.encode(state)
-    roots = filter(None, (node_of(session), tuning_of(order.flow)))
-    commit(store, Batch(run=order.id, lease=owner.lease, state=running), roots)
-    return Opened(state, session, row)
+    batch = Batch(run=order.id, lease=owner.lease, state=running, thread=thread)
+    if row is None:
+        batch.card = Card(state.tags, state.thread, searchable(order.id, state.flow, session.text))
+    commit(store, batch, filter(None, (node_of(session), tuning_of(order.flow))))
+    return Opened(state, session, row, thread)
 
 
 class Execution:
@@ -147,7 +156,7 @@ class Execution:
             status = await self._put_back(ending, opened, is_upgraded=is_upgraded)
             raises = True
         else:
-            status = await self._record(ending, state, status or _conclude(ending, state, watch))
+            status = await self._record(ending, opened, status or _conclude(ending, state, watch))
             raises = status in ("failed", "interrupted")
         self._owner.awaits_stragglers = raises or status == "cancelled"
 
@@ -173,10 +182,14 @@ class Execution:
             top.dispatcher = self._host.dispatcher(context)
         return top, call_top(top, self._order.flow, opened.session, opened.state.edition)
 
-    async def _record(self, ending: Ending, state: State, status: Status) -> Status:
+    async def _record(self, ending: Ending, opened: Opened, status: Status) -> Status:
         outcome = ending.outcome
         roots = [node_of(outcome)] if isinstance(outcome, Session) else []
-        written = ending.writer.write([], roots, state=(status, record.encode(state)))
+        thread = None
+        if status == "done" and opened.thread is not None:
+            thread = threads.moved(opened.thread, roots[0].id)
+        ended = status, record.encode(opened.state)
+        written = ending.writer.write([], roots, state=ended, thread=thread)
         await despite_cancellation(written)
         if (problem := written.exception()) and status != "failed":
             ending.outcome = problem

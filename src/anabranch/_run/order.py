@@ -20,8 +20,9 @@ from anabranch._run.events import Announcer
 from anabranch._run.record import State
 from anabranch._run.run import require_id
 from anabranch._run.stored import StoredRun, load_input
+from anabranch._run.threads import Sending
 from anabranch._secrets import scrub_json
-from anabranch._session.session import Session, local_of, require_session
+from anabranch._session.session import Session, local_of, node_of, require_session
 from anabranch._session.values import type_key
 from anabranch.errors import NotFound, UsageError
 from anabranch.models._model import (
@@ -31,6 +32,7 @@ from anabranch.models._model import (
     describe_model,
     restore_model,
 )
+from anabranch.stores._index import checked_tags, has_tags
 from anabranch.stores._protocol import RunRow, Store
 
 T_co = TypeVar("T_co", covariant=True)
@@ -91,6 +93,9 @@ class Order:
     redo: Sequence[str] = ()
     upgrade: bool = False
     announcer: Announcer = field(default_factory=Announcer)
+    tags: dict[str, str] = field(default_factory=dict)
+    sending: Sending | None = None
+    """Of a thread's turn. `session` is then the message alone, which the thread is put before."""
 
 
 def check_flow(flow: object) -> None:
@@ -126,18 +131,37 @@ def prepare(order: Order, row: RunRow | None) -> tuple[State, Session]:
     state.redo = tuple(sorted({*state.redo, *redo}))
     state.has_deps |= order.deps is not None
     state.upgrade |= bool(order.upgrade) and row is not None
-    session = load_input(order.store, state) if order.session is None else order.session
-    return state, session
+    is_a_recorded_turn = order.sending is not None and row is not None
+    if order.session is None or is_a_recorded_turn:
+        return state, load_input(order.store, state)
+    return state, order.session
 
 
 def _recorded_state(order: Order, row: RunRow) -> State:
     state = record.decode(row.data, State)
-    if order.session is not None and require_session(order.session).id != state.input:
+    if not has_tags(state.tags, order.tags):
+        raise UsageError(
+            f"Run {order.id} was started with other tags, which never change. Leave them out to "
+            "resume it, or start a new run with another id."
+        )
+    if order.sending is not None:
+        _check_same_turn(order, order.sending, state)
+    elif order.session is not None and require_session(order.session).id != state.input:
         raise UsageError(
             f"Run {order.id} was started with another input. Leave out the Session to resume it, "
             f"or start a new run with another id and reuse={order.id!r}."
         )
     return state
+
+
+def _check_same_turn(order: Order, sending: Sending, state: State) -> None:
+    said = () if state.input == state.base else node_of(load_input(order.store, state)).step.chunks
+    is_same_message = sending.chunk is None or [sending.chunk.id] == [chunk.id for chunk in said]
+    if state.thread != sending.thread or not is_same_message:
+        raise UsageError(
+            f"There is already a run {order.id}, with another message or thread. "
+            "Give this turn another id."
+        )
 
 
 def _new_state(order: Order) -> State:
@@ -156,6 +180,8 @@ def _new_state(order: Order) -> State:
         earlier = StoredRun.load(require_id(order.reuse), order.store).state
         for name in ("input", "input_type", "edition", "model", "model_lacks", "has_deps"):
             setattr(state, name, getattr(earlier, name))
+        state.tags = earlier.tags  # it holds that run's data, so it is erased with it
+    state.tags = checked_tags(state.tags | order.tags)
     if order.session is not None:
         state.input = require_session(order.session).id
         state.input_type = type_key(local_of(order.session).decode)

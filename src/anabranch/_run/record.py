@@ -151,6 +151,11 @@ class State(Linked, omit_defaults=True):
     """The names of the types of the two Sessions' outputs, where they have any."""
     since: float | None = None
     """When it handed its branches to other workers. Their time counts as its own."""
+    tags: dict[str, str] = {}
+    thread: str | None = None
+    """The thread whose turn it is. `stores/_cards.py` reads `flow` and these three too."""
+    base: str | None = None
+    """The id of that thread's Session before the message. No link, but `input` leads to it."""
 
 
 L = TypeVar("L", bound=Linked)

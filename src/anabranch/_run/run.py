@@ -7,13 +7,13 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property, partial
-from typing import Any, Generic, get_args
+from typing import Any, Generic
 
 from anabranch._bridge import in_thread
 from anabranch._run import faults
 from anabranch._run.journal.trails import Entry, read_entries
 from anabranch._run.states import Stage, Topic
-from anabranch._run.stored import StoredRun, StoreSpec, load_session, short_id, status_of
+from anabranch._run.stored import StoredRun, StoreSpec, load_session, short_id
 from anabranch._run.verdicts import VERBS
 from anabranch._session.session import Session, T_co, node_of, require_session, with_decoder
 from anabranch._session.usage import Usage
@@ -106,6 +106,16 @@ class Run(Generic[T_co]):
     def flow(self) -> str:
         """The workflow's name."""
         return self._stored.state.flow
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """What it is found by in `list_runs` and `care.erase`."""
+        return self._stored.state.tags
+
+    @property
+    def thread(self) -> str | None:
+        """The name of the thread that it was sent to, if any."""
+        return self._stored.state.thread
 
     @property
     def created(self) -> datetime:
@@ -264,15 +274,6 @@ def require_id(id: str) -> str:
     if isinstance(id, Run):
         raise UsageError("Give the run's id, as in `run.id`, not the Run itself.")
     return id
-
-
-def list_runs(*, store: StoreSpec = None, status: Status | None = None) -> list[Run]:
-    """The stored runs, newest first."""
-    if status is not None and status not in get_args(Status):
-        raise UsageError(f"A status is one of {', '.join(get_args(Status))}, not {status!r}.")
-    opened = open_store(store)
-    rows = (row for row in opened.runs() if status in (None, status_of(row)))
-    return [Run(StoredRun(opened, row)) for row in rows]
 
 
 def save_session(session: Session, *, store: StoreSpec = None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, TypedDict, TypeVar, Unpack
 
@@ -25,6 +25,7 @@ from anabranch._tracebacks import shorten
 from anabranch.errors import Diverged, UsageError
 from anabranch.models._model import Model, restore_model
 from anabranch.stores import open_store
+from anabranch.stores._index import checked_tags
 
 T = TypeVar("T")
 
@@ -35,11 +36,11 @@ class Engine(Protocol):
     async def _run(self, order: Order) -> Run[Any]: ...
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments that `run` and `stream` share."""
+class TurnOptions(TypedDict, total=False):
+    """The keyword arguments of a run that a thread's turn takes too."""
 
     id: str | None
-    store: StoreSpec
+    tags: Mapping[str, str] | None
     model: str | Model | None
     budget: Budget | None
     deps: object
@@ -47,6 +48,12 @@ class Options(TypedDict, total=False):
     redo: Sequence[str]
     upgrade: bool
     on_event: Listener | None
+
+
+class Options(TurnOptions, total=False):
+    """The keyword arguments that `run` and `stream` share."""
+
+    store: StoreSpec
 
 
 def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Order:
@@ -77,6 +84,7 @@ def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Orde
         redo=options.get("redo", ()),
         upgrade=options.get("upgrade", False),
         announcer=Announcer(listener),
+        tags=checked_tags(options.get("tags")),
     )
 
 
@@ -88,7 +96,10 @@ async def arun(
     **options: Unpack[Options],
 ) -> Run[T]:
     """The async form of `run`."""
-    order = plan(flow, session, options)
+    return await carry_out(plan(flow, session, options), engine)
+
+
+async def carry_out(order: Order, engine: Engine | None) -> Run[Any]:
     if engine is not None and not hasattr(engine, "_run"):
         raise UsageError('engine is an object, such as anabranch.temporal.Temporal("host:7233").')
     try:
@@ -116,6 +127,7 @@ def run(
         session: The input. Leave it out to resume, or to rerun on the same input.
         engine: A cluster to run it on, as `Temporal("host:7233")`; else this process.
         id: The run's name. Calling again with it resumes the run.
+        tags: What it is found and erased by, such as `{"user": "ada"}`. They never change.
         store: A folder or a `postgresql://` URL; else `ANABRANCH_STORE`, else `./.anabranch`.
         model: The model of agents that name none.
         budget: Limits on tokens, requests, cost and time.

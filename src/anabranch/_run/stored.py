@@ -20,7 +20,7 @@ from anabranch._session.session import Session, session_of, with_decoder
 from anabranch._session.values import decoder
 from anabranch.errors import NotFound, RunBusy, UsageError
 from anabranch.stores import open_store
-from anabranch.stores._protocol import Batch, RunRow, Status, Store
+from anabranch.stores._protocol import Batch, Lease, RunRow, Status, Store
 from anabranch.stores._transfer import reader
 
 StoreSpec: TypeAlias = "str | os.PathLike[str] | Store | None"
@@ -105,14 +105,17 @@ class StoredRun:
             return
         try:
             if self.refresh().status not in FINISHED:
-                state = self.state
-                state.pending = ()
-                state.fault = None
-                state.refusal = None
-                ended: tuple[Status, bytes] = "cancelled", record.encode(state)
-                self.store.write(Batch(run=self.id, lease=lease, state=ended))
+                self.end_as_cancelled(lease)
         finally:
             self.store.release(lease)
+
+    def end_as_cancelled(self, lease: Lease) -> None:
+        state = self.state
+        state.pending = ()
+        state.fault = None
+        state.refusal = None
+        ended: tuple[Status, bytes] = "cancelled", record.encode(state)
+        self.store.write(Batch(run=self.id, lease=lease, state=ended, cancel=True))
 
 
 def short_id(entry: Entry) -> str:

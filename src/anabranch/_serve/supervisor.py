@@ -235,6 +235,7 @@ class Supervisor:
     def _order(self, id: str, session: Session | None, on_event: Callable[[Event], None]) -> Order:
         terms = self.terms
         options = Options(id=id, store=self.store, upgrade=terms.upgrade, on_event=on_event)
+        options["deps"] = terms.deps
         if session is not None:  # a run keeps those that it started with
             options["model"] = terms.model
             options["budget"] = terms.budget

@@ -39,6 +39,7 @@ class Terms:
     cluster: Cluster | None
     max_runs: int
     upgrade: bool = False
+    deps: object = None
 
 
 class RunIds:

@@ -21,6 +21,7 @@ from typing import TypeVar
 from weakref import WeakSet
 
 from anabranch.errors import Error, StoreError
+from anabranch.stores import _sqlite_index
 from anabranch.stores._format import VERSION, Damaged, check_version
 from anabranch.stores._transfer import WouldWait
 
@@ -46,6 +47,7 @@ _SCHEMA = (
     "CREATE TABLE pins (id BLOB PRIMARY KEY) WITHOUT ROWID",
     "CREATE TABLE leases (run TEXT, part BLOB, epoch INTEGER, PRIMARY KEY (run, part))"
     " WITHOUT ROWID",
+    *_sqlite_index.SCHEMA,
 )
 
 _open: dict[StoreConnection, None] = {}

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 
 from anabranch._objects import TAG, digest
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
+from anabranch.stores._index import terms_of
 from anabranch.stores._protocol import Batch, Lease, MissingObjects, Row
 
-VERSION = 1
+VERSION = 2
 MAX_OBJECT = 256 << 20
 """An object is read and written whole, in memory."""
 
@@ -54,6 +55,13 @@ def busy(run: str) -> RunBusy:
 
 def fenced(lease: Lease) -> RunBusy:
     return RunBusy(f"Run {lease.run!r} is no longer owned by this process, which must leave it.")
+
+
+def overtaken(thread: str) -> RunBusy:
+    return RunBusy(
+        f"Thread {thread!r} was left as it is, since another turn got there first. "
+        "Try again when that has ended."
+    )
 
 
 def missing(link: bytes) -> MissingObjects:
@@ -142,6 +150,11 @@ def open_object(id: str, head: bytes, body: bytes) -> bytes:
     raise Damaged(f"object {id} has changed")
 
 
+def open_objects(found: Iterable[tuple[bytes, bytes, bytes]]) -> dict[str, bytes]:
+    """By id, from each one's key, head and body."""
+    return {name(key): open_object(name(key), head, body) for key, head, body in found}
+
+
 def seal(data: bytes, context: bytes) -> bytes:
     """An encoding that no id vouches for, behind a checksum that also covers where it belongs."""
     stored = b"".join(split(data))
@@ -180,7 +193,7 @@ def open_state(run: str, status: str, sealed: bytes) -> bytes:
 class Prepared:
     """A batch as it will be stored, worked out before any lock is taken."""
 
-    __slots__ = ("needs", "objects", "pin", "rows", "state")
+    __slots__ = ("needs", "objects", "pin", "rows", "state", "terms")
 
     def __init__(self, batch: Batch) -> None:
         keys = raw_ids(batch.objects)
@@ -213,5 +226,8 @@ class Prepared:
             status, data = batch.state
             self.state = status, seal(data, (run + status).encode())
             needs.update(links(data))
+        if batch.thread:
+            needs.update(raw_ids([batch.thread.head]))
+        self.terms = terms_of(batch.card.text) if batch.card else []
         self.needs = list(needs.difference(keys))
         """The links that the store must already hold."""

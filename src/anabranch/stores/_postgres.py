@@ -12,9 +12,12 @@ from anabranch._session.usage import Usage
 from anabranch.errors import RunBusy, StoreError
 from anabranch.stores import _format
 from anabranch.stores import _postgres_schema as schema
-from anabranch.stores._format import Prepared
+from anabranch.stores._cards import card_of
+from anabranch.stores._finding import Filter, Finder, Sql, thread_columns
+from anabranch.stores._format import Damaged, Prepared
+from anabranch.stores._index import Query, Tags, spelled, terms_of
 from anabranch.stores._postgres_pool import StorePool
-from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status
+from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status, ThreadRow
 from anabranch.stores._reading import ReadAhead
 from anabranch.stores._upkeep import Marks, audit
 
@@ -46,17 +49,20 @@ SELECT id, status, state, created, updated, cancel,
         SELECT FROM anabranch_leases WHERE run = r.id AND anabranch_alive(owner) OFFSET 0) END,
     requests, input_tokens, cached_tokens, output_tokens, cost
 FROM anabranch_runs r """
-_WRITE = f"SELECT anabranch_write({', '.join(['%b'] * 24)})"
+_WRITE = f"anabranch_write({', '.join(['%b'] * 24)})"
 
 
 class PostgresStore:
     """A store in the `anabranch_*` tables of a database's current schema."""
+
+    _is_indexed = True
 
     def __init__(self, url: str) -> None:
         self._pool = StorePool(url)
         self.url = self._pool.url
         self._full_url = url
         self._tables = tables = _LazyTables(self._pool)
+        self._finder = Finder(tables.answer, _with_terms)
         self._claims: dict[Lease, int] = {}
         self._objects = ReadAhead(
             lambda keys: [row for part in _parts(keys) for row in tables.ask(_EXACTLY, part)],
@@ -87,9 +93,19 @@ class PostgresStore:
         )
 
         def work(db: Db, slot: PoolSlot) -> set[str]:
+            call = _WRITE
+            arguments: list[object] = [slot.name, slot.serial, *values]
+            if card := batch.card:
+                call = f"anabranch_index({call}, %s, %s, %s, %s)"
+                arguments += [batch.run, card.thread, spelled(card.tags), prepared.terms]
+            if thread := batch.thread:
+                call = f"anabranch_move({call}, %s, %b, %s, %s, %s, %s, %s, %s, %s)"
+                arguments += [*thread_columns(thread), spelled(thread.tags), slot.name, slot.serial]
             try:
-                found = db.execute(_WRITE, (slot.name, slot.serial, *values), binary=True)
+                found = db.execute(f"SELECT {call}", arguments, binary=True)
             except psycopg.Error as error:
+                if error.sqlstate == schema.OVERTAKEN and thread:
+                    raise _format.overtaken(thread.name) from None
                 if error.sqlstate == schema.FENCED and lease:
                     raise _format.fenced(lease) from None
                 if error.sqlstate == schema.NO_RUN:
@@ -124,6 +140,23 @@ class PostgresStore:
         return [
             self._run(*row) for row in self._tables.ask(_RUNS + "ORDER BY created DESC, n DESC")
         ]
+
+    def find(self, query: Query) -> list[RunRow] | None:
+        if not self._tables.are_current():
+            return None
+        ids = self._finder.runs(query)
+        rows = {row[0]: row for row in self._tables.ask(_RUNS + "WHERE id = ANY(%s)", ids)}
+        return [self._run(*rows[id]) for id in ids if id in rows]
+
+    def thread(self, name: str) -> ThreadRow | None:
+        return self._finder.thread(name) if self._tables.are_current() else None
+
+    def threads(self, tags: Tags, before: ThreadRow | None, limit: int | None) -> list[ThreadRow]:
+        return self._finder.threads(tags, before, limit) if self._tables.are_current() else []
+
+    def remove_thread(self, name: str) -> None:
+        sql = "DELETE FROM anabranch_threads WHERE name = %s"
+        self._tables.use(lambda db, _: db.execute(sql, (name,)))
 
     def _run(self, *row: Any) -> RunRow:
         if row[6]:
@@ -178,7 +211,15 @@ class PostgresStore:
                 audit(_Tables(db), problems.append)
             return problems
 
-        return self._tables.use(work) if self._tables.exist() else []
+        return self._pool.use(work) if self._tables.exist() else []
+
+
+def _with_terms(terms: Sequence[str]) -> Filter:
+    values = [" & ".join(f"'{term}':*" for term in terms)]
+    matches = "terms @@ ?::text::tsquery"
+    source = Sql(f"SELECT run, created FROM {{t}}words WHERE {matches}", values)
+    check = Sql(f"(SELECT {matches} FROM {{t}}words WHERE run = r.n)", values)
+    return Filter(source, check, is_in_order=False)
 
 
 def _part(part: str) -> bytes:
@@ -227,7 +268,7 @@ def _collect(db: Db, _: PoolSlot) -> Collected:
 
 
 class _LazyTables:
-    """The way to the tables, which are made by the first write and not by a read."""
+    """The way to the tables, which are made or migrated by the first write and not by a read."""
 
     def __init__(self, pool: StorePool) -> None:
         self._pool = pool
@@ -236,9 +277,10 @@ class _LazyTables:
     def exist(self) -> bool:
         if self._version != _format.VERSION:
             self._version = self._pool.use(lambda db, _: self._read_version(db))
-            if self._version:
-                self.prepare()
         return bool(self._version)
+
+    def are_current(self) -> bool:
+        return self.exist() and self._version == _format.VERSION
 
     def prepare(self) -> None:
         if self._version != _format.VERSION:
@@ -253,9 +295,12 @@ class _LazyTables:
         if not self.exist():
             return []
         # Not prepared, since a plan that suited empty tables would outlast them.
-        return self.use(
+        return self._pool.use(
             lambda db, _: db.execute(sql, values, binary=True, prepare=False).fetchall()
         )
+
+    def answer(self, sql: Sql) -> list[Any]:
+        return self.ask(sql.text.format(t="anabranch_").replace("?", "%s"), *sql.values)
 
     def _read_version(self, db: Db) -> int:
         sql = "SELECT FROM pg_tables WHERE schemaname = current_schema() AND tablename = %s"
@@ -270,9 +315,26 @@ class _LazyTables:
             return
         with db.transaction():
             db.execute(f"SELECT pg_advisory_xact_lock({schema.LOCKS}, 0)")
-            for migration in schema.MIGRATIONS[self._read_version(db) :]:
+            found = self._read_version(db)
+            for migration in schema.MIGRATIONS[found:]:
                 db.execute(migration)
+            if found == 1:
+                _index_old_runs(db)
             db.execute("UPDATE anabranch_format SET version = %s", (_format.VERSION,))
+
+
+def _index_old_runs(db: Db) -> None:
+    """Runs of format 1 have no tags and no thread, so only their words are missing."""
+
+    def read(ids: Sequence[str]) -> dict[str, bytes]:
+        return _format.open_objects(db.execute(_EXACTLY, [_format.raw_ids(ids)], binary=True))
+
+    sql = "SELECT id, status, state FROM anabranch_runs"
+    for id, status, state in db.execute(sql, binary=True).fetchall():
+        with suppress(Damaged):  # which `verify` lists
+            card = card_of(id, _format.open_state(id, status, state), read)
+            values = id, terms_of(card.text)
+            db.execute("SELECT anabranch_index(NULL, %s, NULL, NULL, %s)", values)
 
 
 class _Tables:
@@ -295,7 +357,10 @@ class _Tables:
         return self._all(sql + " ORDER BY seq", run, after)
 
     def pins(self) -> list[bytes]:
-        return [key for (key,) in self._all("SELECT id FROM anabranch_pins")]
+        sql = "SELECT id FROM anabranch_pins"
+        if self._all("SELECT max(version) FROM anabranch_format")[0][0] > 1:
+            sql += " UNION SELECT head FROM anabranch_threads"
+        return [key for (key,) in self._all(sql)]
 
     def since(self, after: int) -> Iterable[tuple[int, bytes, bytes, bytes | None]]:
         sql = "SELECT n, id, head, CASE WHEN head <> %b THEN body END FROM anabranch_objects"

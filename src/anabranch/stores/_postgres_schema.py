@@ -11,6 +11,7 @@ RUN_LOCKS = LOCKS + 1
 """With the hash of a run's id, the advisory lock that keeps `remove` and `acquire` apart."""
 
 FENCED, NO_RUN, MISSING, BUSY = "AB001", "AB002", "AB003", "AB004"
+OVERTAKEN = "AB005"
 
 MIGRATIONS = (
     f"""
@@ -153,6 +154,71 @@ BEGIN
         UPDATE anabranch_receipts SET skipped = taken WHERE writer = _writer;
     END IF;
     RETURN taken;
+END $$;
+""",
+    f"""
+ALTER TABLE anabranch_runs ADD thread text;
+CREATE INDEX ON anabranch_runs (created, n);
+CREATE INDEX ON anabranch_runs (status, created, n);
+CREATE INDEX ON anabranch_runs (thread, created, n) WHERE thread IS NOT NULL;
+
+CREATE TABLE anabranch_tags (
+    run bigint REFERENCES anabranch_runs ON DELETE CASCADE, tag text, created float8 NOT NULL,
+    PRIMARY KEY (run, tag));
+CREATE INDEX ON anabranch_tags (tag, created, run);
+
+CREATE TABLE anabranch_words (
+    run bigint PRIMARY KEY REFERENCES anabranch_runs ON DELETE CASCADE,
+    created float8 NOT NULL, terms tsvector NOT NULL);
+CREATE INDEX ON anabranch_words USING gin (terms) WITH (gin_pending_list_limit = 256);
+
+CREATE TABLE anabranch_threads (
+    name text PRIMARY KEY, head bytea NOT NULL, turn text, tags text NOT NULL,
+    version bigint NOT NULL, updated float8 NOT NULL);
+CREATE INDEX ON anabranch_threads (updated, name);
+
+CREATE TABLE anabranch_thread_tags (
+    thread text REFERENCES anabranch_threads ON DELETE CASCADE, tag text,
+    PRIMARY KEY (thread, tag));
+CREATE INDEX ON anabranch_thread_tags (tag);
+
+-- The next two follow anabranch_write in one statement, and pass its answer on.
+CREATE FUNCTION anabranch_index(
+    _skipped bytea[], _run text, _thread text, _tags text[], _terms text[])
+RETURNS bytea[] LANGUAGE plpgsql
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE number bigint; moment float8;
+BEGIN
+    SELECT n, created INTO number, moment FROM anabranch_runs WHERE id = _run;
+    IF NOT FOUND THEN RETURN _skipped; END IF;
+    IF _thread IS NOT NULL THEN UPDATE anabranch_runs SET thread = _thread WHERE n = number; END IF;
+    INSERT INTO anabranch_tags SELECT number, unnest(_tags), moment ON CONFLICT DO NOTHING;
+    INSERT INTO anabranch_words VALUES (number, moment, array_to_tsvector(_terms))
+    ON CONFLICT DO NOTHING;
+    RETURN _skipped;
+END $$;
+
+CREATE FUNCTION anabranch_move(
+    _skipped bytea[], _name text, _head bytea, _turn text, _json text, _version bigint,
+    _updated float8, _tags text[], _writer bigint, _serial bigint)
+RETURNS bytea[] LANGUAGE plpgsql
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+BEGIN
+    -- As in anabranch_write, a batch that is sent again counts once.
+    INSERT INTO anabranch_receipts AS r VALUES (~_writer, _serial, '{{}}', now())
+    ON CONFLICT (writer) DO UPDATE SET serial = _serial, written = now() WHERE r.serial < _serial;
+    IF NOT FOUND THEN RETURN _skipped; END IF;
+    IF _version = 1 THEN
+        INSERT INTO anabranch_threads VALUES (_name, _head, _turn, _json, _version, _updated)
+        ON CONFLICT DO NOTHING;
+    ELSE
+        UPDATE anabranch_threads
+        SET head = _head, turn = _turn, tags = _json, version = _version, updated = _updated
+        WHERE name = _name AND version = _version - 1;
+    END IF;
+    IF NOT FOUND THEN RAISE SQLSTATE '{OVERTAKEN}'; END IF;
+    INSERT INTO anabranch_thread_tags SELECT _name, unnest(_tags) ON CONFLICT DO NOTHING;
+    RETURN _skipped;
 END $$;
 """,
 )

@@ -62,6 +62,27 @@ class RunRow(msgspec.Struct, frozen=True):
     """Whether somebody has asked for it to stop."""
 
 
+class Card(msgspec.Struct, frozen=True):
+    """What a run is found by."""
+
+    tags: dict[str, str]
+    thread: str | None
+    text: str
+    """Its id, workflow and prompt."""
+
+
+class ThreadRow(msgspec.Struct, frozen=True):
+    """A thread. `head` is the id of its Session, and `turn` that of the run that may move it."""
+
+    name: str
+    head: str
+    turn: str | None
+    tags: dict[str, str]
+    version: int
+    """Counts its changes, from 1."""
+    updated: float
+
+
 class Batch(msgspec.Struct):
     """One transaction: all of it is written, or none."""
 
@@ -83,6 +104,10 @@ class Batch(msgspec.Struct):
     """Whether the write must outlast a power cut, and not only the process."""
     times: tuple[float, float] | None = None
     """The run's `created` and `updated`, where it comes from another store."""
+    card: Card | None = None
+    """Of a run that this batch creates. A store with no index ignores it."""
+    thread: ThreadRow | None = None
+    """A thread's next version. It is only given to a store that keeps threads."""
 
 
 class Collected(msgspec.Struct, frozen=True):

@@ -7,6 +7,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from sqlite3 import Connection as Db
 from typing import Any
@@ -15,12 +16,14 @@ import msgspec
 
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import StoreError
-from anabranch.stores import _format, _locks
+from anabranch.stores import _format, _locks, _sqlite_index
+from anabranch.stores._cards import card_of
 from anabranch.stores._connection import StoreConnection
 from anabranch.stores._format import Damaged, Prepared
-from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status
+from anabranch.stores._index import Query, Tags, terms_of
+from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status, ThreadRow
 from anabranch.stores._reading import ReadAhead
-from anabranch.stores._transfer import Hurried
+from anabranch.stores._transfer import Hurried, WouldWait
 from anabranch.stores._upkeep import Marks, audit
 
 _AT_ONCE = 256
@@ -96,6 +99,7 @@ class SqliteStore:
     """A store in a folder on a local disk."""
 
     _takes_hurried = True
+    _is_indexed = True
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.url = os.path.realpath(folder)
@@ -130,9 +134,11 @@ class SqliteStore:
         return (self._writer.use_at_once if type(batch) is Hurried else self._writer.use)(work)
 
     def _write(self, db: Db, batch: Batch, prepared: Prepared) -> set[str]:
-        db.execute("BEGIN IMMEDIATE")
+        _begin_writing(db, hurried=type(batch) is Hurried)
         if batch.lease and self._epoch(db, batch.lease.run, batch.lease.part) != batch.lease.epoch:
             raise _format.fenced(batch.lease)
+        if batch.thread:
+            _sqlite_index.move_thread(db, batch.thread)
         skipped = set() if batch.run is None else self._write_run(db, batch.run, batch, prepared)
         counts = _among(db, "SELECT count(*) FROM objects WHERE id IN", prepared.needs)
         if sum(count for (count,) in counts) < len(prepared.needs):
@@ -152,8 +158,13 @@ class SqliteStore:
         if found := db.execute("SELECT n, tally FROM runs WHERE id = ?", (run,)).fetchone():
             number, tally = found[0], _open_tally(run, found[1])
         elif prepared.state:
-            number = db.execute("INSERT INTO runs (id) VALUES (?)", (run,)).lastrowid
-            tally = _Tally(now, now)
+            tally = _Tally(*batch.times or (now, now))
+            row = run, tally.created, batch.card and batch.card.thread
+            sql = "INSERT INTO runs (id, created, thread) VALUES (?, ?, ?)"
+            number = db.execute(sql, row).lastrowid
+            assert number is not None
+            if batch.card:
+                _sqlite_index.add_run(db, number, tally.created, batch.card, prepared.terms)
         else:
             raise _format.unknown_run(run, self.url)
         sql = "SELECT key FROM journal WHERE run = ? AND key IN"
@@ -163,6 +174,8 @@ class SqliteStore:
         _insert(db, "INSERT INTO journal", rows)
         tally.rows += len(rows)
         tally.usage += batch.usage
+        if batch.times and batch.times[0] != tally.created:
+            _sqlite_index.date_run(db, number, batch.times[0])
         tally.created, tally.updated = batch.times or (tally.created, now)
         if batch.cancel is not None:
             tally.cancel = batch.cancel
@@ -211,6 +224,37 @@ class SqliteStore:
 
         return sorted(filter(None, self._reader.use(work)), key=lambda run: -run.created)
 
+    def find(self, query: Query) -> list[RunRow] | None:
+        def work(db: Db) -> list[RunRow] | None:
+            if not _sqlite_index.exists(db):
+                return None
+            rows = [self._run(db, id) for id in _sqlite_index.finder(db).runs(query)]
+            return [row for row in rows if row is not None]
+
+        return self._reader.use(work)
+
+    def thread(self, name: str) -> ThreadRow | None:
+        def work(db: Db) -> ThreadRow | None:
+            return _sqlite_index.finder(db).thread(name) if _sqlite_index.exists(db) else None
+
+        return self._reader.use(work)
+
+    def threads(self, tags: Tags, before: ThreadRow | None, limit: int | None) -> list[ThreadRow]:
+        def work(db: Db) -> list[ThreadRow]:
+            if not _sqlite_index.exists(db):
+                return []
+            return _sqlite_index.finder(db).threads(tags, before, limit)
+
+        return self._reader.use(work)
+
+    def remove_thread(self, name: str) -> None:
+        def work(db: Db) -> None:
+            _begin_writing(db)
+            _sqlite_index.remove_thread(db, name)
+            db.commit()
+
+        self._carer.use(work)
+
     def _epoch(self, db: Db, run: str, part: str) -> int:
         sql = "SELECT epoch FROM leases WHERE run = ? AND part = ?"
         found = db.execute(sql, (run, _format.scope_bytes(part))).fetchone()
@@ -224,7 +268,7 @@ class SqliteStore:
         _format.check_run(run)
 
         def work(db: Db) -> Lease:
-            db.execute("BEGIN IMMEDIATE")
+            _begin_writing(db)
             last = self._epoch(db, run, part)
             if last and not steal and _locks.alive(self._locks, last):
                 raise _format.busy(run)
@@ -254,10 +298,12 @@ class SqliteStore:
 
     def remove(self, id: str) -> bool:
         def work(db: Db) -> bool:
-            db.execute("BEGIN IMMEDIATE")
+            _begin_writing(db)
             if self._live(db, id):
                 raise _format.busy(id)
-            db.execute("DELETE FROM journal WHERE run = (SELECT n FROM runs WHERE id = ?)", (id,))
+            for (number,) in db.execute("SELECT n FROM runs WHERE id = ?", (id,)).fetchall():
+                db.execute("DELETE FROM journal WHERE run = ?", (number,))
+                _sqlite_index.remove_run(db, number)
             db.execute("DELETE FROM leases WHERE run = ?", (id,))
             removed = db.execute("DELETE FROM runs WHERE id = ?", (id,)).rowcount
             if not removed:
@@ -271,6 +317,7 @@ class SqliteStore:
     def collect(self) -> Collected:
         def work(db: Db) -> Collected:
             marks, collected = Marks(), Collected(0, 0)
+            _migrate(db)
             db.execute("BEGIN")
             sweeps = db.execute("SELECT count FROM sweeps").fetchall()
             suspects = marks.update(_Tables(db))
@@ -311,6 +358,53 @@ class SqliteStore:
         return problems
 
 
+def _begin_writing(db: Db, *, hurried: bool = False) -> None:
+    if hurried and _is_outdated(db):
+        raise WouldWait
+    if not hurried:
+        _migrate(db)
+    db.execute("BEGIN IMMEDIATE")
+
+
+def _is_outdated(db: Db) -> bool:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    return version < _format.VERSION
+
+
+def _migrate(db: Db) -> None:
+    """Takes a store of format 1 to 2, in one transaction. No object or row is rewritten.
+
+    A process of format 1 that still has the store open may set its number back, so this can be
+    done again.
+    """
+    if not _is_outdated(db):
+        return
+    db.execute("BEGIN IMMEDIATE")
+    if _is_outdated(db):  # or another process has just done it
+        for statement in () if _sqlite_index.exists(db) else _sqlite_index.SCHEMA:
+            db.execute(statement)
+        sql = "SELECT n FROM runs WHERE n NOT IN (SELECT rowid FROM words)"
+        for (number,) in db.execute(sql).fetchall():
+            _index_old_run(db, number)
+        db.execute(f"PRAGMA user_version={_format.VERSION}")
+    db.commit()
+
+
+def _index_old_run(db: Db, number: int) -> None:
+    sql = "SELECT id, status, state, tally FROM runs WHERE n = ?"
+    id, status, state, tally = db.execute(sql, (number,)).fetchone()
+    created = 0.0
+    with suppress(Damaged):  # which `verify` lists
+        created = _open_tally(id, tally).created
+        card = card_of(id, _format.open_state(id, status, state), partial(_read, db))
+        _sqlite_index.add_run(db, number, created, card, terms_of(card.text))
+    _sqlite_index.date_run(db, number, created)
+
+
+def _read(db: Db, ids: Sequence[str]) -> dict[str, bytes]:
+    return _format.open_objects(_among(db, _EXACTLY, _format.raw_ids(ids)))
+
+
 def _shrink(db: Db) -> None:
     """Gives free pages back to the disk, in steps between which others can write."""
     for _ in range(0, db.execute("PRAGMA freelist_count").fetchone()[0], 2048):
@@ -337,7 +431,8 @@ class _Tables:
         return _rows(self._db, run, after, b"")
 
     def pins(self) -> list[bytes]:
-        return [key for (key,) in self._query("SELECT id FROM pins")]
+        heads = " UNION SELECT head FROM threads" if _sqlite_index.exists(self._db) else ""
+        return [key for (key,) in self._query(f"SELECT id FROM pins{heads}")]
 
     def since(self, after: int) -> Iterable[tuple[int, bytes, bytes, bytes | None]]:
         body = "CASE WHEN head IS NOT x'62000000' THEN body END"

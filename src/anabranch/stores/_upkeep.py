@@ -28,7 +28,9 @@ class Tables(Protocol):
         """Seq, key, scope and sealed data, in order."""
         ...
 
-    def pins(self) -> Iterable[bytes]: ...
+    def pins(self) -> Iterable[bytes]:
+        """The keys of the saved Sessions, and of the heads of threads."""
+        ...
 
     def since(self, after: int) -> Iterable[tuple[int, bytes, bytes, bytes | None]]:
         """Number, key, head and body of later objects. A file, which has no links, has no body."""
@@ -98,7 +100,7 @@ def _label(key: Any) -> str:
 def audit(tables: Tables, report: Callable[[str], None]) -> None:
     """Reports every changed byte, lost row and dangling link."""
     held: set[bytes] = set()
-    wanted: dict[bytes, str] = dict.fromkeys(tables.pins(), "a saved Session")
+    wanted: dict[bytes, str] = dict.fromkeys(tables.pins(), "a saved Session or a thread")
 
     @contextmanager
     def reporting() -> Iterator[None]:

@@ -15,7 +15,7 @@ from anabranch._bridge import in_thread
 from anabranch._objects import Stored
 from anabranch._session.usage import Usage
 from anabranch.errors import RunBusy
-from anabranch.stores._protocol import Batch, Lease, Row, Status, Store
+from anabranch.stores._protocol import Batch, Lease, Row, Status, Store, ThreadRow
 from anabranch.stores._transfer import commit, commit_at_once
 
 
@@ -44,6 +44,7 @@ class Writer:
         *,
         usage: Usage | None = None,
         state: tuple[Status, bytes] | None = None,
+        thread: ThreadRow | None = None,
         sync: bool = False,
     ) -> asyncio.Future[None]:
         """Queues a write. It goes ahead even if whoever awaits it is cancelled."""
@@ -51,6 +52,7 @@ class Writer:
         self.has_written = True
         batch = self._batch
         batch.state = state or batch.state
+        batch.thread = thread or batch.thread
         batch.sync = sync or batch.sync
         if usage is not None:
             batch.usage += usage
@@ -121,7 +123,9 @@ class Writer:
         """Keeps a batch for the next write. Its results may be of effects that happened."""
         later = self._batch
         later.rows[:0] = batch.rows
-        later.state = later.state or batch.state
+        if later.state is None:
+            later.state = batch.state
+            later.thread = batch.thread
         later.sync = later.sync or batch.sync
         self._roots[:0] = roots
 
