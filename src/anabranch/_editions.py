@@ -36,6 +36,8 @@ class Edition:
     """Whether a diff, which a workflow may show to a model, has an `index` line for each file."""
     tools_suit_models: bool = True
     """Whether built-in tools have their present schemas, and results that are made for models."""
+    messages_keep_citations: bool = True
+    """Whether `from_messages` reads the sources that an assistant's turn cites."""
 
 
 NEWEST = Edition()
@@ -43,6 +45,7 @@ NEWEST = Edition()
 _EDITIONS = {
     1: Edition(
         number=1,
+        messages_keep_citations=False,
         merges_by_histogram=False,
         merges_follow_renames=False,
         wrappers_may_use_files=False,

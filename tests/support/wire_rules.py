@@ -104,7 +104,7 @@ def steps(api, body):
                 yield "call", (item["call_id"], json.loads(item["arguments"]))
             elif item["type"] == "function_call_output":
                 yield "result", item["call_id"]
-            else:
+            elif item["type"] == "message":
                 yield "user" if item["role"] == "user" else "said", item["content"]
     elif api == "messages":
         yield from _anthropic_steps(body)

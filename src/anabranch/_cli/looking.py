@@ -131,6 +131,7 @@ def _say_conversation(heading: dict[str, Any], session: Session) -> None:
         calls = [f"{call.name} {call.arguments}" for call in chunk.detail.calls]
         lines = [chunk.text, *calls] if chunk.kind == "tool_call" else [*calls, chunk.text]
         lines += [f"(attached: {file.name})" for file in chunk.files]
+        lines += [f"(source: {one.title} {one.url})" for one in chunk.detail.citations]
         say(f"\n{one_line(chunk.author)} ({chunk.kind})")
         say(indented("\n".join(filter(None, lines))))
 
@@ -141,7 +142,14 @@ def _say_with_chunks(facts: dict[str, Any], session: Session) -> None:
 
 def _chunk(chunk: ChunkData) -> dict[str, object]:
     calls = [{"tool": call.name, "arguments": call.arguments} for call in chunk.detail.calls]
-    said = {"id": chunk.id, "kind": chunk.kind, "author": chunk.author, "text": chunk.text}
+    said: dict[str, object] = {
+        "id": chunk.id,
+        "kind": chunk.kind,
+        "author": chunk.author,
+        "text": chunk.text,
+    }
+    if cited := chunk.detail.citations:
+        said["citations"] = [{"url": one.url, "title": one.title} for one in cited]
     return {**said, "calls": calls, "files": [file.name for file in chunk.files]}
 
 

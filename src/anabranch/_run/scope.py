@@ -199,7 +199,7 @@ class Scope:
         if not announcer.listeners or (self.withhold and self.withhold(type, fields)):
             return
         if type in OF_A_CALL:
-            fields["call"] = self.call[:SHORT_ID]
+            fields["call"] = fields.get("call", self.call)[:SHORT_ID]
         fields["internal"] = self.internal and type != "pause"  # a person must hear of a pause
         announcer.emit(type, self.context.id, self.agent, self.branch, self.path, **fields)
 

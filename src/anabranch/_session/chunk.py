@@ -10,7 +10,7 @@ import msgspec
 from anabranch import _objects
 from anabranch._objects import Blob, Read, Stored, canonical
 from anabranch._session.attachment import File, blob_of, file_of
-from anabranch._session.message import Reasoning, ToolCall
+from anabranch._session.message import Citation, HostedCall, Reasoning, ToolCall
 from anabranch.errors import UsageError
 
 Kind: TypeAlias = Literal[
@@ -36,6 +36,9 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     """The digest of the request that `reasoning` answered."""
     handoff: bool = False
     """A turn whose only calls are a team's transfers, or the result of one."""
+    citations: tuple[Citation, ...] = ()
+    hosted: tuple[HostedCall, ...] = ()
+    """What the provider's own tools did during a model's turn. No model is shown it."""
 
 
 PLAIN = Detail()
@@ -145,6 +148,16 @@ class Chunk:
     def files(self) -> tuple[File, ...]:
         """Its attachments."""
         return self._data.files
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        """The tool calls of a model's turn, each with `name`, and `arguments` as JSON text."""
+        return self._data.detail.calls if self.kind == "tool_call" else ()
+
+    @property
+    def citations(self) -> tuple[Citation, ...]:
+        """The sources that the model cited, each once, with `url` and `title`."""
+        return self._data.detail.citations
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Chunk) and self.id == other.id

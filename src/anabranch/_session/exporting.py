@@ -10,7 +10,7 @@ from anabranch._session import rendering
 from anabranch._session.attachment import File
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import PlacedChunk
-from anabranch._session.message import ToolCall
+from anabranch._session.message import Citation, ToolCall
 
 
 def write_messages(entries: Iterable[PlacedChunk]) -> list[dict[str, Any]]:
@@ -29,7 +29,8 @@ def write_messages(entries: Iterable[PlacedChunk]) -> list[dict[str, Any]]:
     for chunk, _, block in entries:
         index = chunk.detail.index
         if index in open_calls and caller == (chunk.author, block):
-            messages.append(_result(open_calls.pop(index), _content(chunk.text, chunk.files)))
+            content = _content(rendering.with_sources(chunk, chunk.text), chunk.files)
+            messages.append(_result(open_calls.pop(index), content))
             continue
         close_calls()
         message = _message(chunk, block)
@@ -56,10 +57,17 @@ def _message(chunk: ChunkData, block: str) -> dict[str, Any]:
     elif chunk.kind not in ("message", "feedback"):
         text = rendering.attributed(chunk, text, block)
     message: dict[str, Any] = {"role": role, "content": _content(text, chunk.files)}
+    if role == "assistant" and chunk.detail.citations:
+        message["annotations"] = [_annotation(one, text) for one in chunk.detail.citations]
     came_from_outside = chunk.kind == "message" or chunk.detail.imported
     if came_from_outside and chunk.author != role:
         message["name"] = chunk.author
     return message
+
+
+def _annotation(citation: Citation, text: str) -> dict[str, Any]:
+    cited = {"url": citation.url, "title": citation.title, "start_index": 0, "end_index": len(text)}
+    return {"type": "url_citation", "url_citation": cited}
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

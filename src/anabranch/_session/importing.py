@@ -14,9 +14,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from anabranch._editions import in_force
 from anabranch._objects import canonical
 from anabranch._session.attachment import MAX_BYTES, File
 from anabranch._session.chunk import PLAIN, ChunkData, Detail, Kind
+from anabranch._session.citing import citations_in
 from anabranch._session.message import ToolCall
 from anabranch._text import folded
 from anabranch.errors import UsageError
@@ -31,7 +33,9 @@ _KEYS = {
         *("tool_calls", "tool_call_id", "function_call"),
     )
 }
-_NOT_CONTENT = re.compile("reason|think|usage|meta|created|time|model|status|^type$|id$")
+_NOT_CONTENT = re.compile(
+    "annotations|reason|think|usage|meta|created|time|model|status|^type$|id$"
+)
 
 
 def read_messages(messages: Iterable[Mapping[str, object]]) -> list[ChunkData]:
@@ -219,7 +223,9 @@ class _Importer:
             arguments = _first(function, "arguments", "args", "input", "parameters")
             calls.append((_first(call, "id", "toolCallId"), _call(name, arguments)))
         text, files = _content(part for part in parts if part["type"] != "tool_use")
-        detail = Detail(calls=tuple(call for _, call in calls), imported=True)
+        notes = [one.get("annotations") or one.get("citations") for one in (message, *parts)]
+        cited = citations_in(notes) if in_force.get().messages_keep_citations else ()
+        detail = Detail(calls=tuple(call for _, call in calls), imported=True, citations=cited)
         kind: Kind = "tool_call" if calls else "answer"
         self.chunks.append(ChunkData(kind, author, text, detail, files))
         self._caller = author

@@ -33,6 +33,22 @@ class Reasoning(msgspec.Struct, frozen=True, array_like=True):
     data: Any = None
 
 
+class Citation(msgspec.Struct, frozen=True):
+    """A source that a model's turn rests on. An uploaded file has only a `title`."""
+
+    url: str = ""
+    title: str = ""
+
+
+class HostedCall(msgspec.Struct, frozen=True):
+    """A call of a tool that the provider ran itself, such as a web search."""
+
+    name: str
+    arguments: str = "{}"
+    result: str = ""
+    failed: bool = False
+
+
 class Message(msgspec.Struct, eq=False):
     """One turn of a request. Requests share these objects, so never change one.
 

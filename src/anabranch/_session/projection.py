@@ -22,7 +22,7 @@ from anabranch._session import graph, rendering
 from anabranch._session.attachment import file_key
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node, PlacedChunk
-from anabranch._session.message import Message, ToolCall
+from anabranch._session.message import Citation, Message, ToolCall
 
 LARGE = 500
 """Text of this many characters is sent once, however often it repeats."""
@@ -118,6 +118,9 @@ class Prompt(msgspec.Struct, eq=False):
     """The number of tool calls, from which the next one gets its id."""
     open: tuple[tuple[int, ToolCall], ...] = ()
     """The latest turn's calls that have no result yet, each with its index in that turn."""
+    cited: tuple[Citation, ...] = ()
+    """Sources of the agent's own turns. They wait for the next user turn: inside its own, a model
+    would copy their form, and between calls they would end its reasoning."""
     has_references: bool = False
     """Whether any text was replaced by a reference, which the agent needs a tool to follow."""
     shared: int = 0
@@ -161,6 +164,10 @@ class Prompt(msgspec.Struct, eq=False):
             self._push(Message("user", rendering.CONTINUE))
 
     def _push(self, message: Message, digest: bytes | None = None) -> None:
+        if self.cited and message.role == "user":
+            note = rendering.sources(self.cited, "Sources that you cited above")
+            self.cited = ()
+            self._push(Message("user", note))
         self.chain = (self.chain, message)
         self.digest = sha256(self.digest + (digest or _digest(message))).digest()
         self.first_digest = self.first_digest or self.digest
@@ -215,6 +222,7 @@ class Prompt(msgspec.Struct, eq=False):
         if reasoning is not None and detail.prefix != self.prefix():
             reasoning = None
         self._push(Message("assistant", text, calls=calls, reasoning=reasoning))
+        self.cited += detail.citations
         self.calls += len(calls)
         self.open = tuple(enumerate(calls))
 
@@ -222,6 +230,7 @@ class Prompt(msgspec.Struct, eq=False):
         self._close_calls(before=index)
         if not text.strip():
             text = "(no output)"
+        text = rendering.with_sources(chunk, text)
         call = self._next_call()
         self._push(Message("tool", text, chunk.files, call=call, failed=chunk.detail.failed))
 

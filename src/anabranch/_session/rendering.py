@@ -9,7 +9,7 @@ import json
 import re
 
 from anabranch._session.chunk import ChunkData
-from anabranch._session.message import ToolCall
+from anabranch._session.message import Citation, ToolCall
 
 MAX_OUTPUT = 30_000
 """The most characters of a tool's result that a model is shown at once."""
@@ -57,6 +57,16 @@ def conflicts(paths: tuple[str, ...]) -> str:
     return f"[The merge left {len(paths):,} file(s) in conflict: {json.dumps(paths[:20])}]"
 
 
+def sources(citations: tuple[Citation, ...], heading: str = "Sources") -> str:
+    listed = [{"title": one.title, "url": one.url} for one in dict.fromkeys(citations)]
+    return _TAG.sub("&lt;", f"[{heading}: {json.dumps(listed, ensure_ascii=False)}]")
+
+
+def with_sources(chunk: ChunkData, text: str) -> str:
+    citations = chunk.detail.citations
+    return f"{text}\n\n{sources(citations)}".lstrip() if citations else text
+
+
 def valid_arguments(raw: str) -> str:
     """A call's arguments as a JSON object, whatever the model wrote: bad JSON fails a request."""
     try:
@@ -92,6 +102,7 @@ def attributed(chunk: ChunkData, text: str, block: str) -> str:
         return text if text.strip() or chunk.files else "(empty)"
     if kind in _NOTES:
         return _element(kind, text, note=_NOTES[kind], branch=block)
+    text = with_sources(chunk, text)
     who = {"from": chunk.author, "branch": block}
     # The result of a `tool.call` step carries its call. Its author is the workflow around it,
     # which must not show: moving the step would change every later request.

@@ -11,6 +11,7 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._hosted import hosted_call
 from anabranch.models._profiles import Profile
 from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
@@ -196,6 +197,26 @@ class MessagesReader(_wire.Reader):
     def _add(self, block: Json) -> None:
         self._blocks.append(block)
         self._hear(block["type"], block.get(block["type"]))
+        if block["type"].endswith("_tool_result"):
+            self._hosted_result(block)
+
+    def _hosted_result(self, block: Json) -> None:
+        self._join_deltas()
+        # The call is in an earlier reply if one of our own tools ran in between.
+        id = block.get("tool_use_id")
+        use = next((other for other in self._blocks if id and other.get("id") == id), {})
+        name = use.get("name") or block["type"].removesuffix("_tool_result")
+        result = block.get("content")
+        failed = bool(block.get("is_error")) or (
+            isinstance(result, dict) and "error_code" in result
+        )
+        arguments = use.get("partial_json") or use.get("input")
+        self.ran(hosted_call(name, arguments, result, failed=failed))
+
+    def _join_deltas(self) -> None:
+        for block, field, pieces in self._deltas:
+            block[field] = (block.get(field) or "") + "".join(pieces)
+        self._deltas.clear()
 
     def _hear(self, field: str, piece: Any) -> None:
         if field in _STREAMED:
@@ -246,9 +267,8 @@ class MessagesReader(_wire.Reader):
 
     def finish(self) -> Reply:
         self._check_stop()
-        for block, field, pieces in self._deltas:
-            block[field] = (block.get(field) or "") + "".join(pieces)
-        self._deltas.clear()
+        self._join_deltas()
+        self.cited = [block.get("citations") for block in self._blocks]
         draft = _wire.Draft()
         for block in self._blocks:
             if block["type"] == "text":

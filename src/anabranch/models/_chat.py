@@ -12,6 +12,7 @@ from anabranch._session.message import Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._gemini import FOREIGN_SIGNATURE
+from anabranch.models._hosted import hosted_call
 from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
 
@@ -215,6 +216,8 @@ class ChatReader(_wire.Reader):
         # Running totals, where a server sends several.
         self.counts = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self.counts
         self.note(event, model="model", service_tier="service_tier")
+        # Perplexity and xAI list their sources beside the choices.
+        self.cited += filter(None, map(event.get, ("search_results", "citations")))
         if event.get("error"):
             raise _faults.Reported(event)
         for choice in event.get("choices") or ():
@@ -232,6 +235,9 @@ class ChatReader(_wire.Reader):
                 self._field = field
                 self._thought.append(self.hear("reasoning", delta[field]))
                 break
+        for tool in delta.get("executed_tools") or ():
+            if tool.get("output") is not None:  # Groq streams the call first without it
+                self.ran(hosted_call(tool["type"], tool.get("arguments"), tool["output"]))
         if isinstance(content := delta.get("content"), list):
             for part in content:
                 if part.get("type") == "thinking":
@@ -243,6 +249,8 @@ class ChatReader(_wire.Reader):
                     self._text.append(self.hear("text", part.get("text")))
         elif content:
             self._text.append(self.hear("text", content))
+        if delta.get("annotations"):
+            self.cited.append(delta["annotations"])
         if delta.get("refusal"):
             self._refusal.append(delta["refusal"])
         if delta.get("extra_content"):

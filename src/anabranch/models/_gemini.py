@@ -12,6 +12,7 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._hosted import hosted_call
 from anabranch.models._profiles import Profile
 from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
@@ -137,7 +138,10 @@ class GeminiReader(_wire.Reader):
     def __init__(self, origin: str, *, pays_by_prompt: bool) -> None:
         super().__init__(origin)
         self._pays_by_prompt = pays_by_prompt
-        self._queries: set[str] = set()
+        self._queries: dict[str, None] = {}
+        self._pages: list[Json] = []
+        self._hosted_arguments: dict[Any, Any] = {}
+        """Of the calls of Google's own tools, by their ids."""
         self._draft = _wire.Draft()
         self._thought: list[str] = []
         self._reason = self._explanation = ""
@@ -166,11 +170,40 @@ class GeminiReader(_wire.Reader):
         for candidate in event.get("candidates") or ():
             if not candidate.get("index"):
                 self._reason = candidate.get("finishReason") or self._reason
-                grounding = candidate.get("groundingMetadata") or {}
-                self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
+                self._note_sources(candidate)
                 self._explanation = candidate.get("finishMessage") or self._explanation
                 for part in (candidate.get("content") or {}).get("parts") or ():
                     self._part(part)
+
+    def _note_sources(self, candidate: Json) -> None:
+        grounding = candidate.get("groundingMetadata") or {}
+        self._queries |= dict.fromkeys(filter(None, grounding.get("webSearchQueries") or ()))
+        self._pages += (candidate.get("urlContextMetadata") or {}).get("urlMetadata") or ()
+        recited = (candidate.get("citationMetadata") or {}).values()
+        self.cited += [grounding.get("groundingChunks"), *recited]
+
+    def _note_hosted(self, part: Json) -> None:
+        if code := part.get("executableCode"):
+            self._hosted_arguments[code.get("id")] = {"code": code.get("code")}
+        elif call := part.get("toolCall"):
+            self._hosted_arguments[call.get("id")] = call.get("args")
+        elif ran := part.get("codeExecutionResult"):
+            arguments = self._hosted_arguments.get(ran.get("id"))
+            failed = ran.get("outcome") != "OUTCOME_OK"
+            self.ran(hosted_call("code_execution", arguments, ran.get("output"), failed=failed))
+        elif answer := part.get("toolResponse"):
+            name = answer.get("toolType", "tool").lower()
+            arguments = self._hosted_arguments.get(answer.get("id"))
+            self.ran(hosted_call(name, arguments, answer.get("response")))
+
+    def _note_unshown_calls(self) -> None:
+        """Unless it is asked to show its calls, Gemini only says afterwards what it looked up."""
+        shown = {call.name for call in self.hosted}
+        if self._queries and "google_search_web" not in shown:
+            self.ran(hosted_call("google_search_web", {"queries": list(self._queries)}, None))
+        if self._pages and "url_context" not in shown:
+            urls = [page.get("retrievedUrl") for page in self._pages]
+            self.ran(hosted_call("url_context", {"urls": urls}, self._pages))
 
     def _part(self, part: Json) -> None:
         draft = self._draft
@@ -180,6 +213,7 @@ class GeminiReader(_wire.Reader):
             draft.call(call["name"], call.get("args"), signed)
         elif "text" not in part:
             draft.opaque(part)
+            self._note_hosted(part)
         elif part.get("thought"):
             self._thought.append(self.hear("reasoning", part["text"]))
             if signed:
@@ -211,5 +245,6 @@ class GeminiReader(_wire.Reader):
         if reason != "STOP":
             kind = Transient if reason in _SLIPS else ModelError
             raise kind(f"The reply failed ({_faults.shown(said)}).")
+        self._note_unshown_calls()
         self._draft.thoughts = ["".join(self._thought)]
         return self._draft.reply(self.origin)

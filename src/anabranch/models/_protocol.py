@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
-from anabranch._session.message import Message, Reasoning, ToolCall
+from anabranch._session.message import Citation, HostedCall, Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 
@@ -55,6 +55,9 @@ class Reply(msgspec.Struct, frozen=True):
     served: dict[str, str] | None = None
     """What the reply says of how it was served, which bears on the price too: the `model`, the
     `service_tier` and the `speed`."""
+    citations: tuple[Citation, ...] = ()
+    hosted: tuple[HostedCall, ...] = ()
+    """What the provider's own tools did on the way. Each becomes a pair of events."""
 
 
 Emit: TypeAlias = Callable[[Literal["text", "reasoning", "retry"], str], None]

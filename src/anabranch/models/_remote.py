@@ -22,9 +22,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from anabranch._secrets import scrub_json
-from anabranch._session.message import Message
+from anabranch._session.citing import citations_in
+from anabranch._session.message import HostedCall, Message
 from anabranch.errors import ModelError
-from anabranch.models import _faults, _lessons, _wire
+from anabranch.models import _faults, _hosted, _lessons, _wire
 from anabranch.models._anthropic import Messages
 from anabranch.models._chat import Chat, rejected_generation
 from anabranch.models._gemini import Gemini
@@ -247,8 +248,7 @@ class RemoteBackend:
             else:
                 _guarded(_take_document, reader, b"".join(document))
             if emit:
-                for kind, piece in reader.heard:
-                    emit(kind, piece)
+                _pass_on(reader, emit)
             reader.heard.clear()
             if not chunk:
                 return
@@ -282,6 +282,14 @@ class RemoteBackend:
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+
+def _pass_on(reader: _wire.Reader, emit: Emit) -> None:
+    for piece in reader.heard:
+        if not isinstance(piece, HostedCall):
+            emit(*piece)
+        elif listener := _hosted.listener.get():
+            listener(piece)
 
 
 def _guarded(step: Any, *arguments: Any) -> Any:
@@ -328,5 +336,11 @@ def _finish(reader: _wire.Reader) -> Reply:
     if reasoning:
         reasoning = replace(reasoning, data=scrub_json(_wire.mended(reasoning.data)))
     return replace(
-        reply, reasoning=reasoning, usage=usage, billed=billed or None, served=reader.served or None
+        reply,
+        reasoning=reasoning,
+        usage=usage,
+        billed=billed or None,
+        served=reader.served or None,
+        citations=citations_in(reader.cited),
+        hosted=tuple(reader.hosted),
     )

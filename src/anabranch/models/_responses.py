@@ -12,6 +12,7 @@ from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _schemas, _wire
 from anabranch.models._endpoint import Endpoint
+from anabranch.models._hosted import hosted_call
 from anabranch.models._profiles import Profile
 from anabranch.models._protocol import Reply, Request
 from anabranch.models._wire import Json, count
@@ -139,6 +140,7 @@ class ResponsesReader(_wire.Reader):
             self.hear("reasoning", event["delta"])
         elif kind == "response.output_item.done":
             self._items.append(event["item"])
+            self._note_hosted(event["item"])
         elif kind == "response.failed" and not event["response"].get("error"):
             # Azure gives the cause in the next event.
             self._response = {**event["response"], "status": "failed"}
@@ -160,6 +162,21 @@ class ResponsesReader(_wire.Reader):
         self.counts = response.get("usage") or {}
         if response.get("error") or response.get("status") == "failed":
             raise _faults.Reported(response.get("error") or "The response failed.")
+        if not self._items:
+            for item in response.get("output") or ():
+                self._note_hosted(item)
+
+    def _note_hosted(self, item: Json) -> None:
+        kind = item["type"]
+        # A call with a `call_id` waits for a result from us.
+        if not kind.endswith("_call") or kind == "function_call" or item.get("call_id"):
+            return
+        given = {key: item[key] for key in ("queries", "code", "revised_prompt") if item.get(key)}
+        arguments = item.get("arguments") or item.get("action") or given
+        result = next(filter(None, map(item.get, ("error", "output", "outputs", "results"))), None)
+        name = item.get("name") or kind.removesuffix("_call")
+        failed = item.get("status") == "failed" or bool(item.get("error"))
+        self.ran(hosted_call(name, arguments, result, failed=failed))
 
     def usage(self) -> tuple[Usage, dict[str, int]]:
         counts = self.counts
@@ -204,6 +221,7 @@ class ResponsesReader(_wire.Reader):
                 parts = item.get("content") or ()
                 if refusal := "".join(part.get("refusal") or "" for part in parts):
                     raise _faults.refused(refusal)
+                self.cited += [part.get("annotations") for part in parts]
                 draft.text("".join(part.get("text") or "" for part in parts), fields)
         return draft.reply(self.origin)
 

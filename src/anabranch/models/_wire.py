@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from anabranch._session.attachment import File, is_marked_as_text, text_of
-from anabranch._session.message import Message, Reasoning, ToolCall
+from anabranch._session.message import HostedCall, Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
 from anabranch.errors import ModelError
 from anabranch.models._endpoint import Endpoint
@@ -295,8 +295,11 @@ class Reader(ABC):
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
-        self.heard: list[tuple[Literal["text", "reasoning"], str]] = []
+        self.heard: list[tuple[Literal["text", "reasoning"], str] | HostedCall] = []
         """Pieces that the listener has not been given yet."""
+        self.hosted: list[HostedCall] = []
+        self.cited: list[Any] = []
+        """Lists of annotations, as the protocol has them."""
         self.done = False
         """Whether the stream's last event has come."""
         self.paused = False
@@ -318,6 +321,11 @@ class Reader(ABC):
             raise TypeError("A piece of a reply is text.")
         self.heard.append((kind, piece))
         return piece
+
+    def ran(self, call: HostedCall) -> None:
+        """Takes a call that the provider's own tool has finished."""
+        self.hosted.append(call)
+        self.heard.append(call)
 
     def mark_end(self) -> None:  # noqa: B027
         """Takes "[DONE]". Gateways add it to any stream, but only in Chat does it mean success."""

@@ -26,7 +26,7 @@ class Draft:
         return self
 
     def _withhold(self, type: EventType, fields: dict[str, Any]) -> bool:
-        if type == "retry" or fields.get("error"):
+        if type == "retry" or (type == "usage" and fields.get("error")):
             self._events = [event for event in self._events if event[0] == "usage"]
             return False
         if type not in ("text", "reasoning", "usage"):

@@ -7,10 +7,13 @@ from typing import Any
 from anabranch._flow.agent.intercept import Interception
 from anabranch._objects import canonical
 from anabranch._run import allowance, faults
-from anabranch._run.record import Record
+from anabranch._run.record import Record, fingerprint
 from anabranch._run.scope import Scope
 from anabranch._secrets import Scrubber, scrub
+from anabranch._session.chunk import ChunkData
+from anabranch._session.message import HostedCall
 from anabranch.errors import Error
+from anabranch.models import _hosted
 from anabranch.models._model import Model
 from anabranch.models._protocol import Reply, Request
 
@@ -26,6 +29,7 @@ async def reply_to(scope: Scope, model: Model, request: Request, record: Record)
     scope.emit("request", name=model.spec)
     emit = pieces.emit if context.announcer.listeners else None
     allowance.count_in_flight(scope, 1)
+    listening = _hosted.listener.set(pieces.hosted)
     try:
         if scope.wrappings:
             reply = await Interception(scope, model, request, record, emit).reply()
@@ -36,11 +40,32 @@ async def reply_to(scope: Scope, model: Model, request: Request, record: Record)
         scope.emit("usage", name=model.spec, usage=usage, error=faults.describe(error))
         raise
     finally:
+        _hosted.listener.reset(listening)
         allowance.count_in_flight(scope, -1)
+    for call in reply.hosted[pieces.hosted_in_try :]:
+        pieces.hosted(call)
     if reply.text and not pieces.has_text and context.announcer.listeners:
         pieces.emit("text", reply.text)
     pieces.finish()
     return reply
+
+
+def retell(scope: Scope, turn: ChunkData) -> None:
+    """Tells the listeners of a reply that came from the record."""
+    for number, call in enumerate(turn.detail.hosted):
+        _tell_hosted(scope, call, number, replayed=True)
+    if turn.text:
+        scope.emit("text", text=turn.text, replayed=True)
+
+
+def _tell_hosted(scope: Scope, call: HostedCall, number: int, *, replayed: bool) -> None:
+    id = fingerprint(scope.call, number).hex()
+    about = {"name": call.name, "call": id, "replayed": replayed}
+    scope.emit("tool_call", text=scrub(call.arguments), **about)
+    if call.failed:
+        scope.emit("tool_result", error=scrub(call.result) or "The call failed.", **about)
+    else:
+        scope.emit("tool_result", text=scrub(call.result), **about)
 
 
 class _Pieces:
@@ -49,12 +74,20 @@ class _Pieces:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.has_text = False
+        self.hosted_in_try = 0
+        self._hosted_in_all = 0
         self._scrubbers: dict[Any, Scrubber] = {}
+
+    def hosted(self, call: HostedCall) -> None:
+        _tell_hosted(self._scope, call, self._hosted_in_all, replayed=False)
+        self.hosted_in_try += 1
+        self._hosted_in_all += 1
 
     def emit(self, kind: Any, text: str) -> None:
         if kind in ("text", "retry"):  # a retry voids the pieces so far
             self.has_text = kind == "text"
         if kind == "retry":
+            self.hosted_in_try = 0
             self._scrubbers.clear()
             self._scope.emit(kind, text=scrub(canonical(text)))
             return

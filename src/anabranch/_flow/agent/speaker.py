@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from anabranch._flow.agent.examples import NO_EXAMPLES, Shown
 from anabranch._flow.agent.output import Output
-from anabranch._flow.agent.reply import reply_to
+from anabranch._flow.agent.reply import reply_to, retell
 from anabranch._flow.agent.view import View, choose_cut
 from anabranch._flow.tools import delegate
 from anabranch._flow.tools.builtin import EXPAND
@@ -23,7 +23,7 @@ from anabranch._run.scope import Scope
 from anabranch._run.states import Kind
 from anabranch._secrets import scrub
 from anabranch._session.chunk import ChunkData, Detail
-from anabranch._session.message import Message, Reasoning, ToolCall
+from anabranch._session.message import Citation, HostedCall, Message, Reasoning, ToolCall
 from anabranch._session.projection import Audience, Cut, Prompt, project
 from anabranch._session.session import Session, node_of
 from anabranch._session.step import Step
@@ -172,8 +172,8 @@ class Speaker:
             error.session = session
             raise
         assert outcome.session is not None
-        if outcome.replayed and (text := node_of(outcome.session).step.chunks[0].text):
-            scope.emit("text", text=text, replayed=True)
+        if outcome.replayed:
+            retell(scope, node_of(outcome.session).step.chunks[0])
         scope.emit("usage", name=effect.record.name, usage=outcome.usage, replayed=outcome.replayed)
         return outcome.session
 
@@ -222,6 +222,11 @@ class Speaker:
             reasoning=reasoning,
             prefix=prompt.prefix() if reasoning else "",
             handoff=only_transfers(self._scope, calls),
+            citations=tuple(Citation(_clean(c.url), _clean(c.title)) for c in reply.citations),
+            hosted=tuple(
+                HostedCall(_clean(c.name), _clean(c.arguments), _clean(c.result), c.failed)
+                for c in reply.hosted
+            ),
         )
         return ChunkData("tool_call" if calls else "answer", self._name, text, detail)
 

@@ -83,4 +83,6 @@ class _Delegate(Responder):
         tree = node_of(done).tree
         changed = tree if tree.id != node_of(session).tree.id else None
         meta = noted(node_of(session).state, node_of(done).state) or None
-        return apply(session, replace(use.result(done.text), tree=changed, meta=meta), done)
+        cited = done.chunks[-1].citations if done.chunks else ()
+        result = use.result(done.text, citations=cited)
+        return apply(session, replace(result, tree=changed, meta=meta), done)

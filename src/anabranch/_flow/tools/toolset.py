@@ -9,6 +9,7 @@ from typing import NamedTuple
 from anabranch._run.scope import Scope
 from anabranch._run.upgrade.alignment import LAYER, Sketch
 from anabranch._session.chunk import ChunkData, Detail
+from anabranch._session.message import Citation
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch._session.values import Codec
@@ -27,9 +28,18 @@ class ToolUse(NamedTuple):
     index: int | None  # type: ignore[assignment]
     """Its place among the calls of the agent's turn. None for a step."""
 
-    def result(self, text: str, *, failed: bool = False, handoff: bool = False) -> Step:
+    def result(
+        self,
+        text: str,
+        *,
+        failed: bool = False,
+        handoff: bool = False,
+        citations: tuple[Citation, ...] = (),
+    ) -> Step:
         """A result that needs no record, since it follows from the Session alone."""
-        detail = Detail(tool=self.tool, index=self.index, failed=failed, handoff=handoff)
+        detail = Detail(
+            tool=self.tool, index=self.index, failed=failed, handoff=handoff, citations=citations
+        )
         return Step("tool", (ChunkData("tool_result", self.author, text, detail),))
 
 
