@@ -38,6 +38,8 @@ class Edition:
     """Whether built-in tools have their present schemas, and results that are made for models."""
     messages_keep_citations: bool = True
     """Whether `from_messages` reads the sources that an assistant's turn cites."""
+    mcp_gives_context: bool = True
+    """Whether an agent gets an MCP server's instructions, and tools that read its resources."""
 
 
 NEWEST = Edition()
@@ -46,6 +48,7 @@ _EDITIONS = {
     1: Edition(
         number=1,
         messages_keep_citations=False,
+        mcp_gives_context=False,
         merges_by_histogram=False,
         merges_follow_renames=False,
         wrappers_may_use_files=False,

@@ -58,6 +58,8 @@ def _tools(mode, cursor):
 def _call(name, args, mode):
     if name == "die":
         sys.exit("out of memory")
+    if name == "data" and args.get("bare"):
+        return {"structuredContent": {"a": 1}}
     if name == "data":
         return {"content": [], "structuredContent": {"a": 1}}
     texts = {"pid": str(os.getpid()), "env": json.dumps(dict(os.environ))}

@@ -334,7 +334,7 @@ def _approval(settled: Entry, asked: Entry, node: Node) -> Step:
     info = asked.record.info or {}
     tool = settled.record.name
     arguments = word.get("args", info.get("args", ""))
-    subject = f"{tool}({arguments})" if tool else info["question"]
+    subject = info["question"] if asked.phase.topic == "question" else f"{tool}({arguments})"
     return Step(
         kind="approval",
         by=word["by"] or "a person",

@@ -83,6 +83,8 @@ def describe_pending(args: Args, run: str, item: Pending) -> str:
         "question": [["answer", "VALUE"]],
         "unknown": [["approve"], ["reject"], ["answer", "RESULT"]],
     }[item.kind]
+    if item.kind == "question" and item.tool:
+        ways.append(["reject"])
     commands = [f"  {spell(args, verb, run, item.id, *rest)}" for verb, *rest in ways]
     if item.kind == "unknown":
         commands[0] += "  # runs it again"

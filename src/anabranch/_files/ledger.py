@@ -44,7 +44,12 @@ def note(folder: str, topic: Topic, first: str, second: str) -> None:
         )
 
 
-def _path(folder: str, topic: Topic) -> str:
+def state_folder() -> str:
+    """For what this user's Anabranch remembers outside any store."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(state, "anabranch")
+
+
+def _path(folder: str, topic: Topic) -> str:
     name = sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
-    return os.path.join(state, "anabranch", f"{topic}s", name)
+    return os.path.join(state_folder(), f"{topic}s", name)

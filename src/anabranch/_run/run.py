@@ -178,7 +178,7 @@ class Run(Generic[T_co]):
         self._stored.settle(entry, verdict, by)
 
     def reject(self, id: str, reason: str = "", *, by: str | None = None) -> None:
-        """Refuses a call. The agent gets the reason as the tool's error."""
+        """Refuses a call, and the agent is told the reason. Or declines a tool's question."""
         verdict = {"action": "reject", "reason": json.loads(dump(str(reason)))}
         self._stored.settle(_find(self._stored, id, "reject"), verdict, by)
 
@@ -230,7 +230,8 @@ def _find(stored: StoredRun, id: str, action: str) -> Entry:
         waiting = f"It waits for: {ids}." if ids else "It waits for nothing."
         raise NotFound(f"Run {stored.id} has no pending item {id!r}.{settled} {waiting}")
     kind = entry.phase.topic
-    if action not in _ACTIONS[kind]:
+    declines_a_tools_question = action == "reject" and bool(entry.record.name)
+    if action not in _ACTIONS[kind] and not declines_a_tools_question:
         raise UsageError(f"{id} is of kind {kind}: {' or '.join(_ACTIONS[kind])} it.")
     return entry
 

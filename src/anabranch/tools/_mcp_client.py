@@ -1,4 +1,4 @@
-"""One connection through the official SDK. Only this module imports it.
+"""One connection through the official SDK, which is imported only by way of this module.
 
 The SDK's errors and logs hold whole URLs, which may hold tokens, and its errors come wrapped in
 exception groups. So none leaves this module: each is put into words of our own.
@@ -7,43 +7,41 @@ exception groups. So none leaves this module: each is put into words of our own.
 from __future__ import annotations
 
 import asyncio
-import base64
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
-from typing import IO, Any, NamedTuple, TypeVar, cast
+from contextlib import AsyncExitStack, suppress
+from typing import IO, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import anyio
 import httpx2
 import mcp_types as types
-import msgspec
 from mcp import Client, StdioServerParameters
+from mcp.client.oauth import OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import exceptions
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from anabranch._secrets import only_hosts, scrub
-from anabranch._session.attachment import File
 from anabranch._session.values import dump
 from anabranch.errors import ToolError
+from anabranch.tools._mcp_auth import SIGN_IN_SECONDS, auth_of, hide_token
+from anabranch.tools._mcp_held import HeldCalls
+from anabranch.tools._mcp_replies import CallResult, Forgotten, Reply, Request
+from anabranch.tools._mcp_requests import allow_missing_content, listing_of, send
 from anabranch.tools._mcp_server import Server
 
 T = TypeVar("T")
 
 CONNECT_SECONDS = 120
 """Long, since `npx` and `uvx` download a server when it is first started."""
-MAX_PAGES = 200
+_SUBSCRIBE_SECONDS = 5
 _MAX_LOG = 1 << 20
-
-
-class CallResult(NamedTuple):
-    text: str
-    files: tuple[File, ...]
-    failed: bool
 
 
 class Connection:
@@ -53,7 +51,15 @@ class Connection:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._client: Client | None = None
+        self._auth = auth_of(server.auth)
+        self._patience = CONNECT_SECONDS + (SIGN_IN_SECONDS if self._auth else 0)
+        self._calls = HeldCalls()
         self._listing: str | None = None
+        self._listing_expires = 0.0
+        self._changes = 0
+        """How often the server has said that its tools changed."""
+        self._changes_listed = 0
+        self._hears_of_changes = True
         self._status = 0
         self._log: IO[bytes] | None = None
         self._problem = "The connection was closed."
@@ -99,19 +105,39 @@ class Connection:
     async def _hold(self, stack: AsyncExitStack) -> None:
         transport = await self._transport(stack)
         _guard_logs()
-        self._life.deadline = anyio.current_time() + CONNECT_SECONDS
+        self._life.deadline = anyio.current_time() + self._patience
         # Results go to a model, which can read one that strays from its declared schema.
         client = Client(
-            transport, cache=None, validate_tool_results=False, message_handler=self._notified
+            transport,
+            cache=None,
+            validate_tool_results=False,
+            message_handler=self._notified,
+            elicitation_callback=self._calls.elicit,
+            middleware=[allow_missing_content],
         )
         with self._life:
             async with client:
                 self._life.deadline = float("inf")
                 self._client = client
+                if client.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                    await self._listen(client)
                 self._settled.set()
                 await anyio.sleep_forever()
         if anyio.current_time() >= self._life.deadline:
-            raise TimeoutError(f"It did not answer within {CONNECT_SECONDS} seconds")
+            raise TimeoutError(f"It did not answer within {self._patience} seconds")
+
+    async def _listen(self, client: Client) -> None:
+        """From protocol 2026-07-28 on, a server tells of changes only to those who subscribe."""
+        tools = client.server_capabilities.tools
+        if tools is not None and tools.list_changed:
+            with suppress(Exception), anyio.move_on_after(_SUBSCRIBE_SECONDS) as waiting:
+                async with client.listen(tools_list_changed=True) as changes:
+                    waiting.deadline = float("inf")
+                    self._hears_of_changes = bool(changes.honored.tools_list_changed)
+                    self._settled.set()
+                    async for _ in changes:  # `_notified` has had it already
+                        pass
+        self._hears_of_changes = False
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
         server: Any = self._server
@@ -126,13 +152,17 @@ class Connection:
         speaks_sse = server.sse
         if speaks_sse is None:
             speaks_sse = urlsplit(server.url).path.rstrip("/").endswith("/sse")
-        if speaks_sse:
-            return sse_client(server.url, server.headers, 30, float("inf"))
         http = httpx2.AsyncClient(
             headers=server.headers,
+            auth=self._auth,
             timeout=httpx2.Timeout(30, read=None, pool=None),  # a call has its own time-out
-            event_hooks={"response": [self._note_status]},
+            event_hooks={
+                "request": [hide_token] if self._auth else [],
+                "response": [self._note_status],
+            },
         )
+        if speaks_sse:
+            return sse_client(server.url, httpx_client_factory=lambda *_, **__: http)
         await stack.enter_async_context(http)
         return streamable_http_client(
             server.url,
@@ -142,12 +172,13 @@ class Connection:
         )
 
     async def _note_status(self, response: httpx2.Response) -> None:
-        if response.request.method == "POST":
+        # An older server may refuse a stream of notifications, which is no failure.
+        if response.request.method == "POST" or response.status_code in (401, 403):
             self._status = response.status_code
 
     async def _notified(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
-            self._listing = None
+            self._changes += 1
 
     def _explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
@@ -157,8 +188,11 @@ class Connection:
         if isinstance(error, exceptions.ConnectionClosedError):
             error = error.__cause__ or error
         text = f"{str(error).rstrip('.') or type(error).__name__}."
-        if self._status >= 400:
-            way = " Check its token or headers." if self._status in (401, 403) else ""
+        if isinstance(error, OAuthError):
+            text = f"Signing in failed: {text}"
+        elif self._status >= 400:
+            way = ' Check its token or headers, or sign in with auth="oauth".'
+            way = way if self._status in (401, 403) else ""
             text += f" It answered HTTP {self._status}.{way}"
         elif isinstance(error, httpx2.TransportError):
             text += " Check its URL, and that it is running."
@@ -175,10 +209,13 @@ class Connection:
         assert self._client is not None
         if self._log is not None and os.fstat(self._log.fileno()).st_size > _MAX_LOG:
             self._log.truncate(0)
-        failure = ToolError
+        failure: type[ToolError] = ToolError
         name = self._server.name
         try:
             return await request(self._client)
+        except Forgotten as error:
+            failure = Forgotten
+            problem = f"The MCP server {name} has forgotten the call: {only_hosts(str(error))}"
         except exceptions.SessionNotFoundError:
             self._life.cancel()
             failure = self.Expired
@@ -192,51 +229,37 @@ class Connection:
         raise failure(problem)
 
     async def listing(self) -> str:
-        async with self._listing_lock:
-            if self._listing is None:
-                self._listing = dump(await self._ask(_list))
+        asked = time.monotonic()
+        async with self._listing_lock:  # those who wait here share one answer
+            if self._listing is None or self._changes > self._changes_listed:
+                self._listing = await self._list_afresh()
+            elif not self._hears_of_changes and self._listing_expires < asked:
+                with suppress(ToolError):  # if the server is gone, a call will say so
+                    self._listing = await self._list_afresh()
             return self._listing
 
-    async def call(self, tool: str, args: dict[str, Any]) -> CallResult:
-        doubt = " The call may or may not have taken effect."
-        return _read(await self._ask(lambda client: client.call_tool(tool, args), doubt))
+    async def _list_afresh(self) -> str:
+        changes = self._changes
+        listing, lifetime = await self._ask(self._list)
+        self._listing_expires = time.monotonic() + lifetime
+        self._changes_listed = changes
+        return dump(listing)
 
+    async def _list(self, client: Client) -> tuple[dict[str, object], float]:
+        async with asyncio.timeout(self._patience):
+            return await listing_of(client)
 
-async def _list(client: Client) -> dict[str, object]:
-    tools: dict[str, object] = {}
-    cursor: str | None = None
-    seen: set[str | None] = set()
-    async with asyncio.timeout(CONNECT_SECONDS):
-        while cursor not in seen and client.server_capabilities.tools is not None:
-            if len(seen) >= MAX_PAGES:
-                raise ToolError(f"its list of tools has more than {MAX_PAGES} pages.")
-            seen.add(cursor)
-            page = await client.list_tools(cursor=cursor)
-            for tool in page.tools:
-                tools[tool.name] = tool.name, tool.description or "", tool.input_schema
-            cursor = page.next_cursor or None
-    # Sorted, since another order would be another prompt, for a rerun and for a provider's cache.
-    ordered = [tools[name] for name in sorted(tools)]
-    return {"server": client.server_info.name if client.server_info else "", "tools": ordered}
+    async def call(self, request: Request) -> Reply:
+        def make(client: Client) -> Awaitable[Reply]:
+            if request.bookmark.held is not None:
+                return self._calls.go_on(request.bookmark.held, request.responses or {})
+            return self._calls.start(send(client, request))
 
-
-def _read(result: types.CallToolResult) -> CallResult:
-    texts: list[str] = []
-    files: list[File] = []
-    for block in result.content:
-        part = block.resource if isinstance(block, types.EmbeddedResource) else block
-        if isinstance(part, types.TextContent | types.TextResourceContents):
-            texts.append(part.text)
-        elif isinstance(part, types.ResourceLink):
-            texts.append(f"{part.name}: {part.uri}")
-        else:
-            data = part.blob if isinstance(part, types.BlobResourceContents) else part.data
-            name = f"attachment-{len(files) + 1}"
-            files.append(File(base64.b64decode(data), media_type=part.mime_type, name=name))
-    if not any(texts) and result.structured_content is not None:
-        texts = [msgspec.json.encode(result.structured_content).decode()]
-    texts += [f"{file.name} is attached." for file in files]
-    return CallResult("\n".join(texts), tuple(files), bool(result.is_error))
+        known = self._changes_listed
+        reply = await self._ask(make, " The call may or may not have taken effect.")
+        if isinstance(reply, CallResult):
+            return reply._replace(tools_changed=self._changes > known)
+        return reply
 
 
 def _redact_record(record: logging.LogRecord) -> bool:

@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from anabranch import _plugins
 from anabranch._bridge import background_loop, in_thread
+from anabranch.tools._mcp_replies import Reply, Request
 from anabranch.tools._mcp_server import Server
 
 if TYPE_CHECKING:
-    from anabranch.tools._mcp_client import CallResult, Connection
+    from anabranch.tools._mcp_client import Connection
 
 T = TypeVar("T")
 
@@ -40,11 +41,11 @@ class Link:
         return Link(self.server)  # which never changes, and whose Secrets cannot be copied
 
     async def listing(self) -> str:
-        """The server's name and tools, as JSON."""
+        """The server's name, tools and instructions, as JSON."""
         return await _there(self._listing())
 
-    async def call(self, tool: str, args: dict[str, Any]) -> CallResult:
-        return await _there(self._call(tool, args))
+    async def call(self, request: Request) -> Reply:
+        return await _there(self._call(request))
 
     async def close(self) -> None:
         if self._connection is not None:
@@ -54,13 +55,13 @@ class Link:
         connection = await self._connected()
         return await connection.listing()
 
-    async def _call(self, tool: str, args: dict[str, Any]) -> CallResult:
+    async def _call(self, request: Request) -> Reply:
         connection = await self._connected()
         try:
-            return await connection.call(tool, args)
+            return await connection.call(request)
         except connection.Expired:  # the server did nothing, so the call is safe to make again
             connection = await self._connected()
-            return await connection.call(tool, args)
+            return await connection.call(request)
 
     async def _connected(self) -> Connection:
         if self._connection is None:

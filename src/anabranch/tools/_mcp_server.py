@@ -37,15 +37,21 @@ class Server:
     """Whether `${NAME}` stands for an environment variable, as it does in a settings file."""
     included: frozenset[str] | None = None
     excluded: frozenset[str] = frozenset()
+    auth: object = None
+    """The word "oauth", or an `httpx2.Auth`."""
 
     def __post_init__(self) -> None:
         values = [*self.command, self.url, *self.env.values(), *self.headers.values()]
         if not all(isinstance(value, str | Secret) for value in values):
             raise UsageError("An MCP server's command, env and headers hold text or ab.Secrets.")
         is_url_with_a_commands_options = self.url and (self.env or self.cwd)
-        is_command_with_headers = self.command and self.headers
+        is_command_with_headers = self.command and (self.headers or self.auth)
         if is_url_with_a_commands_options or is_command_with_headers:
-            raise UsageError("An MCP server's env and cwd go with a command, headers with a URL.")
+            raise UsageError(
+                "An MCP server's env and cwd go with a command; auth and headers with a URL."
+            )
+        if isinstance(self.auth, str | bool | Secret) and self.auth != "oauth":
+            raise UsageError('An MCP server\'s auth is "oauth". A token goes in its headers.')
         if self.url and self._is_plain(self.url):
             _check_url(self.url)
         unnamed = [("", value) for value in values]

@@ -117,11 +117,19 @@ def _is_on(entry: dict[str, Any]) -> bool:
     return all(_fields(entry, bool, *_ON)) and not any(_fields(entry, bool, *_OFF))
 
 
+def _asks_for_oauth(key: str, value: object) -> bool:
+    if folded(key) == "auth":
+        return isinstance(value, str) and folded(value) == "oauth"
+    return folded(key) == "oauth" and value in (True, {}, {"enabled": True})
+
+
 def _check_keys(entry: dict[str, Any], where: str) -> None:
     """A key that was meant to switch something off must not be passed over."""
     for key, value in entry.items():
         name = folded(key)
-        if name in _READ or name in _HARMLESS or value in (None, [], {}):
+        if name in _READ or name in _HARMLESS or _asks_for_oauth(key, value):
+            continue
+        if value in (None, [], {}):
             continue
         if _RESTRICTS.search(name) or get_close_matches(name, _SWITCHES, cutoff=0.85):
             raise UsageError(
@@ -153,6 +161,7 @@ def _server(name: str, entry: dict[str, Any]) -> Server:
     if any(value for _, value in _spelt(entry, "envFile")):
         raise UsageError('"envFile" is not read. Put its variables in "env", as ${NAME}')
     included = [names for names in _lists(entry, *_INCLUDE) if "*" not in names]
+    signs_in = url and any(_asks_for_oauth(*pair) for pair in entry.items())
     return Server(
         name,
         (command, *map(_text, _field(entry, list, "args") or ())) if command else (),
@@ -164,4 +173,5 @@ def _server(name: str, entry: dict[str, Any]) -> Server:
         expands=True,
         included=frozenset.intersection(*included) if included else None,
         excluded=frozenset().union(*_lists(entry, *_EXCLUDE)),
+        auth="oauth" if signs_in else None,
     )

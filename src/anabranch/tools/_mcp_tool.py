@@ -19,7 +19,9 @@ from anabranch._run.record import fingerprint
 from anabranch._session.values import Invalid
 from anabranch.errors import ToolError
 from anabranch.models import ToolSpec
+from anabranch.tools._mcp_dialogue import Dialogue
 from anabranch.tools._mcp_link import Link
+from anabranch.tools._mcp_replies import Request
 
 
 class ListedTool(NamedTuple):
@@ -35,6 +37,8 @@ class Policy(NamedTuple):
     approve: bool | Callable[..., bool]
     timeout: float | None
     version: str | int | None
+    guidance: str
+    is_for_resources: bool
 
 
 def legal_name(*parts: str) -> str:
@@ -53,6 +57,7 @@ class RemoteTool(Action):
         self._server = server
         self._link = link
         self._policy = policy
+        self.guidance = policy.guidance
         # A resume may find the server at another address; a rerun must not take it for the same.
         self.variant = fingerprint(json.dumps(link.server.identity))[:6]
         schema = fingerprint(json.dumps(listed.schema, sort_keys=True)).hex()
@@ -89,16 +94,22 @@ class RemoteTool(Action):
             raise Invalid(f"Invalid arguments: {'; '.join(problems)}")
         return dict(args)
 
+    def check_answer(self, schema: dict[str, Any], text: str) -> None:
+        if problems := _problems(schema, json.loads(text)):
+            raise Invalid(f"That answer does not fit: {'; '.join(problems)}")
+
     async def execute(self, attempt: Attempt, args: dict[str, Any]) -> object:
+        request = Request(self._listed.name, args, self._policy.is_for_resources)
         async with attempt.timed():
-            result = await self._link.call(self._listed.name, args)
+            result = await Dialogue(self._link, request, attempt).result()
         attempt.attached = result.files
+        attempt.tools_changed = result.tools_changed
         if result.failed:
             raise ToolError(result.text or f"{self.name} failed, and gave no reason.")
         return result.text
 
 
-def _problems(schema: dict[str, Any], args: Mapping[str, object]) -> list[str]:
+def _problems(schema: dict[str, Any], args: object) -> list[str]:
     """Checked here so that neither a person nor a predicate is asked about a malformed call."""
     with extra("mcp", "MCP"):
         from jsonschema import Draft202012Validator, validators

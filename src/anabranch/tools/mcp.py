@@ -6,12 +6,14 @@ import asyncio
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
 from anabranch._bridge import wait
+from anabranch._editions import in_force
 from anabranch._flow.tools.invocation import ActionResponder
 from anabranch._flow.tools.toolset import Responder, Toolset
 from anabranch._objects import Blob
@@ -38,11 +40,15 @@ class _ToolOptions(TypedDict, total=False):
     approve: bool | Collection[str] | Mapping[str, bool | Callable[..., bool]]
     timeout: float | None
     version: str | int | None
+    instructions: bool
 
 
 class _Listing(msgspec.Struct):
     server: str
     tools: list[ListedTool]
+    instructions: str = ""
+    resources: list[ListedTool] = []
+    """Our tools for reading its resources, if it has any."""
 
 
 class MCP(Toolset):
@@ -57,12 +63,14 @@ class MCP(Toolset):
         env: For a command, which inherits only `PATH`, `HOME` and the like.
         cwd: The folder in which a command starts.
         headers: For a URL.
+        auth: For a URL: "oauth" to sign in with a browser, or an object of `mcp.client.oauth`.
         only: The tools to offer; by default all.
         repeatable: True, or the tools that are harmless to run twice. By default none is.
         approve: True, or the tools that wait for a person, or a mapping of tool to a predicate
             on its arguments.
         timeout: Seconds after which a call counts as failed; 600 by default.
         version: Change it to keep a rerun from reusing earlier results.
+        instructions: False to keep the server's own instructions from the model.
     """
 
     def __init__(
@@ -73,9 +81,10 @@ class MCP(Toolset):
         env: Mapping[str, str | Secret] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str | Secret] | None = None,
+        auth: object = None,
         **options: Unpack[_ToolOptions],
     ) -> None:
-        self._set_up([Server.at(server, name, env, headers, cwd)], options)
+        self._set_up([replace(Server.at(server, name, env, headers, cwd), auth=auth)], options)
 
     @classmethod
     def from_file(
@@ -97,6 +106,7 @@ class MCP(Toolset):
             raise UsageError(f"MCP has no option {min(unknown)!r}.")
         self._links = [Link(server) for server in servers]
         self._version = options.get("version")
+        self._passes_instructions = options.get("instructions", True)
         self._timeout = options.get("timeout", _TIMEOUT)
         if self._timeout is not None and not _is_positive(self._timeout):
             raise UsageError(f"timeout is a number of seconds above zero, not {self._timeout!r}.")
@@ -117,10 +127,12 @@ class MCP(Toolset):
 
     async def _offer(self, scope: Scope) -> Sequence[Responder]:
         blob = await scope.child("mcp").enter(self._listing)
-        if self._built[0] != blob.id:
+        key = f"{blob.id} {in_force.get().number}"
+        built = self._built
+        if built[0] != key:
             listings = msgspec.json.decode(blob.read(), type=dict[str, list[_Listing]])
-            self._built = blob.id, self._build(listings["servers"])
-        return self._built[1]
+            built = self._built = key, self._build(listings["servers"])
+        return built[1]
 
     async def _listing(self, scope: Scope) -> Blob:
         """The servers' tools, through the journal, so that a replay starts no server."""
@@ -153,17 +165,23 @@ class MCP(Toolset):
         known: set[str] = set()
         for link, listing in zip(self._links, listings, strict=True):
             server = link.server
-            for listed in listing.tools:
+            if not in_force.get().mcp_gives_context:
+                listing = _Listing(listing.server, listing.tools)
+            guidance = _guidance(server, listing) if self._passes_instructions else ""
+            for listed in [*listing.tools, *listing.resources]:
+                is_for_resources = listed in listing.resources
                 name = legal_name(server.name, listed.name)
                 known |= {name, listed.name}
                 chosen = partial(self._chosen, name, listed.name)
                 if not (chosen("only") and server.offers(listed.name)):
                     continue
                 policy = Policy(
-                    repeatable=bool(chosen("repeatable")),
+                    repeatable=is_for_resources or bool(chosen("repeatable")),
                     approve=chosen("approve") or False,
                     timeout=self._timeout,
                     version=self._version,
+                    guidance=guidance,
+                    is_for_resources=is_for_resources,
                 )
                 tool = RemoteTool(name, listed, server.name or listing.server, link, policy)
                 tools.append(ActionResponder(tool))
@@ -200,6 +218,13 @@ class MCP(Toolset):
 
     async def __aexit__(self, *details: object) -> None:
         await self.aclose()
+
+
+def _guidance(server: Server, listing: _Listing) -> str:
+    text = listing.instructions.strip()
+    name = server.name or listing.server
+    source = f"The MCP server {name}" if name else "An MCP server"
+    return text and f"{source} says this about its tools:\n{text}"
 
 
 def _is_positive(seconds: Any) -> bool:

@@ -14,7 +14,7 @@ from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.speaker import Speaker
 from anabranch._flow.agent.view import View
 from anabranch._flow.tools.handoff import handoffs_of
-from anabranch._flow.tools.toolbox import Toolbox
+from anabranch._flow.tools.toolbox import Toolbox, tools_changed
 from anabranch._flow.tools.toolset import Toolset
 from anabranch._run.calls import call_in_scope
 from anabranch._run.scope import Scope
@@ -50,17 +50,21 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
     toolsets = (*role.tools, handoffs) if handoffs else role.tools
     tools = await Toolbox.of(scope, toolsets, role.descriptions)
     examples = await role.examples.shown(scope, session, name) if role.examples else NO_EXAMPLES
-    speaker = Speaker(
-        scope,
-        name,
-        role.instructions,
-        role.model,
-        tools.specs,
-        role.output,
-        role.view,
-        role.known_by,
-        examples,
-    )
+
+    def speaker_with(tools: Toolbox) -> Speaker:
+        return Speaker(
+            scope,
+            name,
+            "\n\n".join([role.instructions, *tools.guidance]),
+            role.model,
+            tools.specs,
+            role.output,
+            role.view,
+            role.instructions if role.known_by is None else role.known_by,
+            examples,
+        )
+
+    speaker = speaker_with(tools)
     rejections = 0
     for _ in range(role.max_steps):
         session, objection = await _checked_turn(role, scope, speaker.answer, session)
@@ -70,6 +74,9 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
             if handoffs and handoffs.made(turn, session):
                 return session
             if (final := final_result(tools, turn, session)) is None:
+                if tools_changed(turn, session):
+                    tools = await Toolbox.of(scope, toolsets, role.descriptions)
+                    speaker = speaker_with(tools)
                 continue
             answer = partial(final.answer, scope)
             session, objection = await _checked_turn(role, scope, answer, session)

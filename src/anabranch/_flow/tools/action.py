@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from anabranch._flow.tools.questions import Answer
 from anabranch._objects import Blob, canonical
 from anabranch._run.deps import deps_of
 from anabranch._run.effect import Effect
@@ -51,7 +52,22 @@ class Attempt:
         """What the tool raised."""
         self.thread: Future[object] | None = None
         """The outcome of a plain function, for when nobody awaits it any more."""
+        self.answers: list[Answer] = []
+        """To the questions that this call has raised so far."""
+        self.goes_on = False
+        """Whether it is to go on from the last of those, and not to begin."""
+        self.tools_changed = False
+        """Whether the source of this tool now has other tools to offer."""
         self._clock: asyncio.Timeout | None = None
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self._effect.repeatable
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether there is a run that can pause for a `Question`."""
+        return self.scope.context.writer is not None
 
     @cached_property
     def workspace(self) -> Workspace:
@@ -120,6 +136,8 @@ class Action:
 
     variant = b""
     """What must also be the same for a rerun to reuse a result, though a resume may change it."""
+    guidance = ""
+    """Text for the instructions of an agent that has this tool."""
 
     def __init__(
         self,
@@ -194,6 +212,9 @@ class Action:
 
     def check_result(self, text: str) -> None:
         """Raises `Invalid` unless this JSON could be its result."""
+
+    def check_answer(self, schema: dict[str, Any], text: str) -> None:
+        """Raises `Invalid` unless this JSON answers a `Question` of this schema."""
 
     def renamed(self, taken: Container[str]) -> Action | None:
         """This action under a free name, if its own was not the user's choice."""

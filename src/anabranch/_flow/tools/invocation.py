@@ -11,8 +11,9 @@ import asyncio
 import inspect
 import json
 from collections.abc import Container, Mapping
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -20,8 +21,10 @@ from anabranch._flow import identity
 from anabranch._flow.tools import once
 from anabranch._flow.tools.action import Action, Attempt
 from anabranch._flow.tools.intercept import Interception
+from anabranch._flow.tools.questions import Answer, CannotGoOn, Question
 from anabranch._flow.tools.result import BEYOND_THE_MODEL, ToolResult, log_exception
 from anabranch._flow.tools.toolset import Responder, ToolUse
+from anabranch._objects import canonical
 from anabranch._run import faults, retry
 from anabranch._run.deps import lent
 from anabranch._run.effect import Effect, Outcome, receipt
@@ -31,6 +34,7 @@ from anabranch._run.scope import Scope
 from anabranch._run.states import Kind, Phase, Topic
 from anabranch._run.upgrade.alignment import Sketch, Sort
 from anabranch._run.verdicts import Check, Verdict
+from anabranch._secrets import scrub
 from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.message import ToolCall
 from anabranch._session.placement import describe_sandbox
@@ -53,6 +57,10 @@ class ActionResponder(Responder):
     @property
     def spec(self) -> ToolSpec:
         return self._action.spec
+
+    @property
+    def guidance(self) -> str:
+        return self._action.guidance
 
     @property
     def may_use_files(self) -> bool:
@@ -197,7 +205,10 @@ class Invocation:
             await ready()
         if repeatable:
             self.effect.record.unsure = False
-            return await self._execute(args)
+            attempt = 0
+            while await self._take_answer(attempt):
+                attempt += 1
+            return await self._execute(args, attempt)
         return await self._execute_once(args)
 
     def _timed_out_try(self) -> Step | None:
@@ -272,13 +283,30 @@ class Invocation:
             details["changed"] = "by middleware"
         return await self._ask("approval", self._edited, 0, details)
 
-    async def _ask_what_happened(self, attempt: int) -> Verdict:
+    async def _ask_what_happened(self, attempt: int, why: str = "") -> Verdict:
         name = self._action.name
         question = f"{name} was started, but no result was recorded. Did it take effect?"
-        if attempt == 0 and not (self.effect.trail and self.effect.trail.once):
+        if why:
+            question = why
+        elif attempt == 0 and not (self.effect.trail and self.effect.trail.once):
             question += " If it timed out, it may still be running."
         check = self._action.check_result if self._use.index is None else json.loads
         return await self._ask("unknown", check, attempt, {"question": question})
+
+    async def _ask_question(self, attempt: int, details: dict[str, str]) -> Verdict:
+        check = partial(self._action.check_answer, json.loads(details["schema"]))
+        return await self._ask("question", check, attempt, details)
+
+    async def _take_answer(self, attempt: int) -> bool:
+        """Whether this try ended in a question. If so, it waits for the answer."""
+        asked = self.effect.noted(Phase.pending("question", attempt, 0))
+        if asked is None:
+            return False
+        details = dict(asked.info or {})
+        word = await self._ask_question(attempt, details)
+        self.attempt.answers.append(Answer(details["memo"], word.get("value")))
+        self.attempt.goes_on = True
+        return True
 
     async def _ask(
         self, topic: Topic, check: Check, attempt: int, details: dict[str, str]
@@ -305,6 +333,8 @@ class Invocation:
         """Records the intent first, and asks a person about any earlier try with no outcome."""
         effect = self.effect
         for attempt in count():
+            if await self._take_answer(attempt):
+                continue
             if not once.may_have_happened(effect, attempt):
                 break
             word = await self._ask_what_happened(attempt)
@@ -312,6 +342,7 @@ class Invocation:
                 effect.record.once = True
                 effect.record.unsure = word["action"] == "reject"
                 return _supplied(word)
+            self.attempt.goes_on = False
         if self._action.may_use_deps:
             self.attempt.deps()  # if they are missing, it must not begin
 
@@ -321,24 +352,36 @@ class Invocation:
         try:
             await once.record_intent(effect, attempt)
             effect.record.unsure = True  # until the tool itself returns or raises
-            return await self._execute(args)
+            return await self._execute(args, attempt)
         except asyncio.CancelledError:
             stragglers = self._scope.context.stragglers
             if self.attempt.thread is not None and stragglers is not None:
                 stragglers.add(self.attempt.thread, self._finish_late)
             raise
 
-    async def _execute(self, args: dict[str, Any]) -> ToolResult:
+    async def _execute(self, args: dict[str, Any], attempt: int) -> ToolResult:
         self._scope.loosen()
         try:
             value = await self._action.execute(self.attempt, args)
         except BEYOND_THE_MODEL:
             raise
+        except (Question, CannotGoOn) as need:
+            await self._pause_for(need, attempt)
         except (Exception, SystemExit) as error:
             if error is self._scope.context.fatal:
                 raise
             return self._raised(error)
         return self._returned(value)
+
+    async def _pause_for(self, need: Question | CannotGoOn, attempt: int) -> NoReturn:
+        text = scrub(canonical(str(need)))
+        if isinstance(need, Question):
+            schema = scrub(json.dumps(need.schema))
+            details = {"question": text, "schema": schema, "memo": scrub(need.memo)}
+            await self._ask_question(attempt, details)
+        else:
+            await self._ask_what_happened(attempt, text)
+        raise AssertionError("Nobody can have settled what is asked for the first time.")
 
     def _finish_late(self) -> None:
         assert self.attempt.thread is not None
@@ -383,6 +426,8 @@ class Invocation:
             result = result.with_note(f"A person changed the arguments to {self._meta['args']}.")
         if self.attempt.attached:
             result = result._replace(files=self.attempt.attached)
+        if self.attempt.tools_changed:
+            self._meta["tools_changed"] = True
         state = self.attempt.workspace_state
         self.effect.record.files = NO_FILES if state is None else self._files
         tree = None

@@ -33,6 +33,7 @@ class Toolbox:
         self.specs = tuple(specs)
         self.final = {name: codec for name, tool in tools.items() if (codec := tool.final)}
         """By name, the type of the result of each tool that ends the agent's turn."""
+        self.guidance = list(dict.fromkeys(filter(None, [one.guidance for one in tools.values()])))
 
     @classmethod
     async def of(
@@ -100,6 +101,14 @@ class Toolbox:
         for result in results:
             session = _follow(session, result)
         return session
+
+
+def tools_changed(turn: Session, answered: Session) -> bool:
+    """Whether a call of this turn learned that there are other tools to offer."""
+    node = node_of(answered)
+    while node.id != turn.id and not node.meta.get("tools_changed"):
+        node = node.parents[0]
+    return node.id != turn.id
 
 
 async def _in_turn(

@@ -51,6 +51,11 @@ class Responder:
         raise NotImplementedError
 
     @property
+    def guidance(self) -> str:
+        """Text for the agent's instructions. What several tools share is given once."""
+        return ""
+
+    @property
     def may_use_files(self) -> bool:
         """Calls that may are made one after another, each on the files that the one before left."""
         return False

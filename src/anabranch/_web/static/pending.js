@@ -149,7 +149,11 @@ class Card {
     return [
       input,
       !isText && h("details", h("summary", "Its schema"), shape),
-      h(".actions", this.#button("button.primary", "Answer", answerUnlessEmpty)),
+      h(
+        ".actions",
+        this.#button("button.primary", "Answer", answerUnlessEmpty),
+        this.#item.tool && this.#button("button", "Decline", () => this.#send("reject", {})),
+      ),
     ];
   }
 
