@@ -26,4 +26,5 @@ def default_store(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("default") / "store"
     monkeypatch.setenv("ANABRANCH_STORE", str(path))
     monkeypatch.setenv("XDG_STATE_HOME", str(path.with_name("state")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path.with_name("cache")))
     return path

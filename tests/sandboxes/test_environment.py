@@ -9,7 +9,8 @@ import venv
 import msgspec
 import pytest
 from support.confinement import require
-from support.folders import contents
+from support.folders import Script, contents, make
+from support.packages import EDITABLE
 
 import anabranch as ab
 from anabranch.tools import shell
@@ -83,34 +84,18 @@ def test_imports_find_the_code_of_the_branch(sandbox, project, installer):
     assert out(branch, "cd ~; python -c 'import app'") == "the branch\n"
 
 
-BACKEND = """
-import os, zipfile
-
-def build_editable(folder, config_settings=None, metadata_directory=None):
-    name, info = "app-1-py3-none-any.whl", "app-1.dist-info"
-    with zipfile.ZipFile(f"{folder}/{name}", "w") as wheel:
-        wheel.writestr("app.pth", os.getcwd())
-        wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\\nName: app\\nVersion: 1\\n")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
-        wheel.writestr(f"{info}/entry_points.txt", "[console_scripts]\\napp = app:main\\n")
-        wheel.writestr(f"{info}/RECORD", "")
-    return name
-"""
-
-
-def test_an_unconfined_install_leaves_the_users_environment_alone(tmp_path):
+def test_an_install_leaves_the_users_environment_alone(sandbox, tmp_path):
     project = tmp_path / "my project"
-    venv.create(project / ".venv", symlinks=True, with_pip=True)
-    build = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
-    code = "def main(): print('the folder')"
-    write(project, {"pyproject.toml": build, "backend.py": BACKEND, "app.py": code})
+    venv.create(project / ".venv", symlinks=True)
+    write(project, EDITABLE)
     install = "pip install -q --no-index --no-build-isolation --disable-pip-version-check -e ."
-    subprocess.run(f".venv/bin/{install}", shell=True, cwd=project, check=True)
+    from_outside = install.replace("pip", f"{sys.executable} -m pip --python .venv/bin/python", 1)
+    subprocess.run(from_outside, shell=True, cwd=project, check=True)
     before = contents(project)
 
-    session = ab.Session("Go.", files=project, sandbox="local:unconfined")
-    session = session.write("app.py", code.replace("folder", "branch"))
-    done = shell.call(session, command=f"app && {install} && . .venv/bin/activate && {install}")
+    session = ab.Session("Go.", files=project, sandbox=ab.Sandbox(sandbox, network=True))
+    session = session.write("app.py", EDITABLE["app.py"].replace("folder", "branch"))
+    done = shell.call(session, command=f"app && . .venv/bin/activate && {install}")
     assert (done.output.exit_code, done.output.stdout) == (0, "the branch\n"), done.output
     assert out(done, "cd ~; env -u PYTHONPATH app") == "the branch\n"
     assert contents(project) == before
@@ -154,3 +139,68 @@ def test_node_modules_are_used_and_own_packages_are_the_branch(sandbox, tmp_path
     assert done.output.stdout == "tool\ninstalledthe branch\n"
     assert list(done.files) == ["packages/own/index.js"]
     assert not (tmp_path / "node_modules/.cache").exists()
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="Node.js is not installed.")
+def test_npm_installs_beside_the_users_packages_and_grep_finds_them(sandbox, tmp_path):
+    def package(name, **more):
+        return json.dumps({"name": name, "version": "1.0.0", **more})
+
+    files = {
+        "package.json": package("app", dependencies={"old": "1.0.0"}),
+        "node_modules/old/package.json": package("old"),
+        "node_modules/old/index.js": "// needle",
+        "extra/package.json": package("extra"),
+        "extra/index.js": "module.exports = 'added'",
+    }
+    before = contents(make(tmp_path, files))
+    session = ab.Session("Go.", files=tmp_path, sandbox=sandbox)
+    assert out(session, "grep -rl needle node_modules") == "node_modules/old/index.js\n"
+    install = "npm install --silent --offline --no-audit --install-links ./extra"
+    online = session.to(ab.Sandbox(sandbox, network=True))
+    done = shell.call(online, command=f"{install} && echo >node_modules/old/index.js")
+    assert out(done, """node -p 'require("extra")'""") == "added\n"
+    assert out(done.fork("other"), "ls node_modules; cat node_modules/old/*.js") == "old\n// needle"
+    assert contents(tmp_path) == before
+
+
+def test_a_toolchain_in_the_home_folder(sandbox, tmp_path, monkeypatch):
+    home = make(
+        tmp_path / "home",
+        {
+            ".cargo/bin/rustup": Script(b"#!/bin/sh\ncat $RUSTUP_HOME/*; echo $A $B $A_TOKEN"),
+            ".cargo/credentials.toml": "canary",
+            ".rustup/toolchain": "stable\n",
+        },
+    )
+    for name, value in {"HOME": home, "A": "a", "B": "b", "A_TOKEN": "t0ken-of-theirs"}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("RUSTUP_HOME", raising=False)
+    placed = ab.Sandbox(sandbox, path=["~/.cargo/bin"], inherit=["A", "A_TOKEN", "UNSET"])
+    session = ab.Session("Go.", sandbox=placed)
+    assert out(session, "rustup") == "stable\na [secret]\n"
+    if sandbox != "local:unconfined":
+        assert out(session, f"cat {home}/.cargo/credentials.toml || :") == ""
+    with pytest.raises(ab.SandboxError, match="path list"):
+        out(session.to(ab.Sandbox(sandbox, path=["~/missing"])), "true")
+
+
+def test_a_path_variable_does_not_lose_python(sandbox):
+    session = ab.Session("Go.", sandbox=ab.Sandbox(sandbox, env={"PATH": "/opt/mine:/usr/bin"}))
+    assert out(session, "python3 -c 'import msgspec'; echo ${PATH%%:*}") == "/opt/mine\n"
+
+
+def test_proxies_and_certificates_reach_commands_with_the_network(tmp_path, monkeypatch):
+    files = {
+        "ca.pem": "certificate\n",
+        ".npmrc": "registry=https://npm.example/\n//npm.example/:_authToken=canary\n",
+        ".config/pip/pip.conf": "[global]\ncert = ~/ca.pem\nindex-url = https://u:canary@pip.example",
+    }
+    monkeypatch.setenv("HOME", str(make(tmp_path, files)))
+    monkeypatch.setenv("https_proxy", "http://me:pr0xy-password@proxy.example:3128")
+    for name in ("PIP_CERT", "PIP_CONFIG_FILE", "NPM_CONFIG_REGISTRY", "npm_config_registry"):
+        monkeypatch.delenv(name, raising=False)
+    look = "cat $PIP_CERT; echo $https_proxy $NPM_CONFIG_REGISTRY; env | grep -c canary; :"
+    assert out(ab.Session("Go."), look) == "\n0\n"
+    seen = out(ab.Session("Go.", sandbox=ab.Sandbox(network=True)), look)
+    assert seen == "certificate\nhttp://me:[secret]@proxy.example:3128 https://npm.example/\n0\n"

@@ -7,12 +7,11 @@ import random
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from support.commands import sleepers, wait_until
 from support.confinement import require
 
 import anabranch as ab
@@ -128,21 +127,6 @@ async def test_cancelling_does_not_wait_for_a_box_to_open_and_runs_nothing(monke
     may_open.set()
     assert (await workspace.arun("ls -A . ~ | grep -c ran")).stdout == "0\n"
     assert len(list(Path(disk.root()).glob("*/workspace"))) == 1
-
-
-def sleepers(mark):
-    found = 0
-    for file in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            found += file.read_bytes() == f"sleep\0{mark}\0".encode()
-    return found
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize("mechanism", ["bubblewrap", "landlock"])

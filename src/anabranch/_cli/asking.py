@@ -13,7 +13,7 @@ from anabranch._cli.reports import what_is_asked
 from anabranch._cli.settling import parse_answer, parse_arguments, user
 from anabranch._run.run import Pending, Run
 from anabranch._session.graph import Node
-from anabranch._session.placement import Sandbox
+from anabranch._session.placement import Sandbox, settings_of
 from anabranch._session.session import Session, node_of, session_of
 from anabranch.errors import UsageError
 
@@ -63,7 +63,8 @@ def offer_unconfined(args: Args, session: Session) -> Session:
             return session
     except EOFError:
         return session
-    placed = replace(node_of(session).step, sandbox=Sandbox("local:unconfined"))
+    unconfined = Sandbox("local:unconfined", **settings_of(node_of(session).sandbox))
+    placed = replace(node_of(session).step, sandbox=unconfined)
     return session_of(Node((), placed))
 
 

@@ -1,4 +1,4 @@
-"""Commands that look after a store: rm, gc, verify, pack and unpack."""
+"""Commands that look after a store: rm, gc, clean, verify, pack and unpack."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from anabranch.errors import NotFound
 def register(commands: Commands) -> None:
     commands.add("rm", rm, "remove a run, or let go of a saved Session", json=False)
     commands.add("gc", gc, "delete what no run or saved Session uses", run=False)
+    commands.add("clean", clean, "delete the cached results of sandboxes' setups", run=False)
     commands.add("verify", verify, "check every byte of the store", run=False)
     packed = commands.add("pack", pack, "write a run as one portable file", json=False)
     unpacked = commands.add("unpack", unpack, "add a packed run to the store", run=False)
@@ -35,6 +36,16 @@ def gc(args: Args) -> None:
         say_json({"objects": freed.objects, "bytes": freed.bytes})
     else:
         say(f"Deleted {count(freed.objects, 'object')}, {count(freed.bytes, 'byte')}.")
+
+
+def clean(args: Args) -> None:
+    from anabranch.sandboxes import clean_cache
+
+    removed = clean_cache()
+    if args.json:
+        say_json({"setups": removed})
+    else:
+        say(f"Deleted {count(removed, 'cached setup')}.")
 
 
 def verify(args: Args) -> int:

@@ -9,7 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from anabranch import _plugins, _text_input
+from anabranch import _text_input
+from anabranch._cli import placing
 from anabranch._cli.commands import Args
 from anabranch._run.budget import Budget
 from anabranch._session.chunk import turn
@@ -25,12 +26,12 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add("prompt", metavar="PROMPT", nargs="?", help="the first turn; - reads standard input")
     add("--prompt-file", metavar="FILE", help="read the prompt from this file")
     add("--files", metavar="FOLDER", help="work on a copy of this folder")
-    add("--sandbox", help="local (the default), local:unconfined or opensandbox:IMAGE")
+    placing.add_flags(parser)
     add("--id", dest="new_id", metavar="ID", help="a name for the new run")
 
 
 def gives_input(args: Args) -> bool:
-    return {args.prompt, args.prompt_file, args.files, args.sandbox} != {None}
+    return {args.prompt, args.prompt_file, args.files} != {None} or placing.is_given(args)
 
 
 def _prompt(args: Args) -> str | None:
@@ -50,13 +51,10 @@ def _prompt(args: Args) -> str | None:
 def new_session(args: Args) -> Session:
     if args.files == "":  # an unset shell variable, which would mean the current folder
         raise UsageError("--files is empty. Name a folder; the current one is `.`.")
-    if args.sandbox is not None:
-        from anabranch.sandboxes._pool import BUILTIN
-
-        _plugins.find("sandboxes", args.sandbox.partition(":")[0], BUILTIN)
+    sandbox = placing.sandbox(args)
     prompt = _prompt(args)
     parts = [] if prompt is None else [prompt]
-    return Session(*parts, files=args.files, sandbox=args.sandbox)
+    return Session(*parts, files=args.files, sandbox=sandbox)
 
 
 def changed_session(args: Args, old: Session) -> Session:
@@ -74,8 +72,8 @@ def changed_session(args: Args, old: Session) -> Session:
         if old.parents or node.step.op != "root":
             raise UsageError("That run's input has a history, so its files cannot be swapped.")
         changes |= {"tree": new.tree, "base": new.base, "meta": new.meta}
-    if args.sandbox is not None:
-        changes["sandbox"] = new.sandbox
+    if placing.is_given(args):
+        changes["sandbox"] = placing.sandbox(args, node.sandbox)
     return session_of(Node(node.parents, replace(node.step, **changes)))
 
 

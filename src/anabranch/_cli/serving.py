@@ -10,7 +10,7 @@ import secrets
 
 from anabranch import _plugins, _secrets, _text_input
 from anabranch._bridge import wait
-from anabranch._cli import cluster, inputs
+from anabranch._cli import cluster, inputs, placing
 from anabranch._cli.commands import Args, Commands, add_upgrade_flag
 from anabranch._cli.loading import add_deps_flag, add_parameters_flag, load_deps, load_flow
 from anabranch._cli.output import note
@@ -31,7 +31,7 @@ def register(commands: Commands) -> None:
     add("--token-file", metavar="FILE", help=f"bearer tokens, one a line (default: ${_VARIABLE})")
     add("--name", help="the start of its runs' ids (default: from FLOW and where that is)")
     add("--model", help="for agents that name none, such as openai:gpt-5")
-    add("--sandbox", help="local (the default), local:unconfined or opensandbox:IMAGE")
+    placing.add_flags(parser)
     add(
         "--budget",
         metavar="NAME=LIMIT",
@@ -103,7 +103,6 @@ def serve(args: Args) -> None:
     tokens = given or [secrets.token_urlsafe(24)]
     for token in tokens:
         _secrets.hide(token)
-    inputs.new_session(args)  # a misspelt sandbox is refused here, and not by every run
     frontend = None if args.temporal is None else cluster.frontend_at(args.temporal)
     terms = Terms(
         flow=load_flow(args.flow, args.parameters),
@@ -111,7 +110,7 @@ def serve(args: Args) -> None:
         name=args.name,
         model=inputs.model(args),
         budget=inputs.budget(args, None),
-        sandbox=args.sandbox,
+        sandbox=placing.sandbox(args),
         cluster=frontend,
         max_runs=args.max_runs,
         upgrade=args.upgrade,

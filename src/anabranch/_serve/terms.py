@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from anabranch._run.budget import Budget
 from anabranch._run.order import Order, Runnable, source_of
 from anabranch._run.stored import StoredRun
+from anabranch._session.placement import Sandbox
 from anabranch.errors import UsageError
 from anabranch.models import Model
 from anabranch.stores import Store
@@ -35,7 +36,7 @@ class Terms:
     name: str | None
     model: Model | None
     budget: Budget | None
-    sandbox: str | None
+    sandbox: str | Sandbox | None
     cluster: Cluster | None
     max_runs: int
     upgrade: bool = False

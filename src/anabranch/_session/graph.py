@@ -59,6 +59,7 @@ class Node(Stored):
         "generation",
         "output",
         "parents",
+        "processes",
         "prompt",
         "root",
         "sandbox",
@@ -78,6 +79,8 @@ class Node(Stored):
     state: State
     branch: str
     sandbox: Sandbox
+    processes: tuple[str, ...]
+    """The background processes that ran after the latest command. They may be gone by now."""
     output: ChunkData | None
     """The chunk that holds the value of the latest agent, tool or question."""
     entries: tuple[PlacedChunk, ...] | None
@@ -105,6 +108,7 @@ class Node(Stored):
             self.state = first.state
             self.branch = first.branch
             self.sandbox = first.sandbox
+            self.processes = first.processes
             self.output = first.output
         else:
             self.generation = 0
@@ -113,12 +117,15 @@ class Node(Stored):
             self.state = NO_STATE
             self.branch = MAIN
             self.sandbox = LOCAL
+            self.processes = ()
             self.output = None
 
         if step.tree is not None:
             self.tree = step.tree
         if step.meta and "state" in step.meta:
             self.state = applied(self.state, step.meta["state"])
+        if step.meta and "processes" in step.meta:
+            self.processes = tuple(step.meta["processes"])
         if step.branch is not None:
             self.branch = step.branch
         if step.sandbox is not None:

@@ -14,6 +14,7 @@ from anabranch._audit.report import Spent
 from anabranch._run.states import Topic
 from anabranch._run.summary import Summary, output_of
 from anabranch._session.attachment import File
+from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session, node_of
 from anabranch.errors import UsageError
 from anabranch.stores import Status
@@ -58,7 +59,7 @@ class Start(_Body):
     files: dict[str, str | Binary] = {}
     attachments: list[Attachment] = []
 
-    def session(self, sandbox: str | None) -> Session:
+    def session(self, sandbox: str | Sandbox | None) -> Session:
         parts: list[str | File] = [self.prompt] if self.prompt else []
         for one in self.attachments:
             parts.append(File(one.decoded(one.name), media_type=one.media_type, name=one.name))

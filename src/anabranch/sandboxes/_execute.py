@@ -9,20 +9,24 @@ from __future__ import annotations
 
 import errno
 import math
+import os
 from dataclasses import dataclass, field
 
 from anabranch import _bridge
 from anabranch._files import walk
 from anabranch._files.entry import Entry
-from anabranch._files.tree import Tree
+from anabranch._files.tree import EMPTY, Tree
 from anabranch._objects import canonical
-from anabranch._secrets import Secret, scrub
+from anabranch._secrets import Secret, hide_suspected, scrub
 from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, ToolError
+from anabranch.sandboxes._background import Processes, lost
+from anabranch.sandboxes._furnish import Furnisher
+from anabranch.sandboxes._mirror import Mirror
 from anabranch.sandboxes._options import Limits, check_variable, parse, repeatable
-from anabranch.sandboxes._output import Capture, CommandResult
+from anabranch.sandboxes._output import Capture, Collected, CommandResult
 from anabranch.sandboxes._pool import BoxSlot, Loan, pool_for
-from anabranch.sandboxes._protocol import Chain, Command, Lost
+from anabranch.sandboxes._protocol import Box, Chain, Command, Lost, Nearby
 from anabranch.sandboxes._scrubbing import Scrubber
 
 MAX_COMMAND_BYTES = 100_000
@@ -41,6 +45,13 @@ class CommandExecution:
     env: dict[str, str]
     sandbox: Sandbox
     origin: str | None
+    imported: Tree = EMPTY
+    """The files that the Session began with."""
+    in_background: bool = False
+    processes: tuple[str, ...] = ()
+    """The background processes that the Session has a note of, and afterwards those that run."""
+    seen: Collected | None = None
+    """Takes the output, if this is only a look of ours at the sandbox."""
     confinement: str = ""
     edits: dict[str, Entry | None] = field(default_factory=dict)
     scrubbed: list[str] = field(default_factory=list)
@@ -65,15 +76,18 @@ class CommandExecution:
             raise ToolError(f"stdin is text or bytes, not {type(stdin).__name__}.")
         given = {k: v for k, v in sandbox.options.items() if k in Limits.__struct_fields__}
         allowed = parse(Limits, given, sandbox.spec)
-        env = {k: v.reveal() if isinstance(v, Secret) else v for k, v in sandbox.env.items()}
-        for name, value in env.items():
-            check_variable(name, value)
+        env = _variables(sandbox)
         seconds = min(timeout or math.inf, allowed.timeout)
         return cls(text, data, seconds, allowed.max_output, env, sandbox, origin)
 
     async def run(self, tree: Tree, chain: Chain) -> CommandResult:
         # On a thread: the first use imports an SDK or tries out a mechanism.
         pool = await _bridge.in_thread(lambda: pool_for(self.sandbox))
+        if self.in_background and not getattr(pool.backend, "keeps_processes", False):
+            raise ToolError(
+                f"The sandbox {self.sandbox.spec} keeps no process from one command to the next. "
+                "Start the server and its client in one command."
+            )
         loan = Loan()
         try:
             return await pool.use(chain, loan, lambda slot: self._run_in(slot, loan, tree, chain))
@@ -93,14 +107,16 @@ class CommandExecution:
             started = False
             code = None
             try:
-                mirror = slot.enter(chain, self.sandbox)
-                mirror.bring_to(tree)
+                mirror, has = slot.enter(chain, self.sandbox)
+                command = self._command(out, err, loan)
+                Furnisher(slot.backend, mirror, has, command, self.imported, notes).bring_to(tree)
+                news = list(lost(self.processes, has.processes))
                 started = loan.begin()
                 if started:
                     self.confinement = slot.backend.confinement(self.sandbox)
                     starts += 1
-                    code = mirror.box.execute(self._command(out, err, loan))
-                changed, refused = mirror.snapshot(rules)
+                    code = self._execute(mirror.box, has.processes, command, news)
+                changed, refused = self._collect(mirror, has.processes, rules)
                 break
             except Lost as error:
                 slot.close()
@@ -116,13 +132,40 @@ class CommandExecution:
                     notes.append("The sandbox was replaced: installs and ignored files are gone.")
             except SandboxError as error:
                 raise SandboxError(f"{scrub(str(error))} {err.text()[-300:]}".strip()) from None
+        if started:
+            self.processes = has.processes.labels
+        # A file that only the setup had made cannot be deleted from the Session.
+        changed = {path: new for path, new in changed.items() if new or tree.get(path)}
         scrubber = Scrubber(tree)
         self.edits = scrubber.edits(changed)
         self.scrubbed = scrubber.notes
-        stderr = _with_notes(err.text(), [*notes, *refused[:5]])
+        stderr = _with_notes(err.text(), [*notes, *news, *refused[:5]])
         if code is None:
             return CommandResult(_TIMED_OUT, out.text(), stderr, timed_out=True)
         return CommandResult(code, out.text(), stderr)
+
+    def _execute(
+        self, box: Box, processes: Processes, command: Command, news: list[str]
+    ) -> int | None:
+        code = box.execute(processes.starting(command) if self.in_background else command)
+        if processes.labels and self.seen is None:
+            news += processes.news(box, command)
+        return code
+
+    def _collect(
+        self, mirror: Mirror, processes: Processes, rules: walk.Rules
+    ) -> tuple[dict[str, Entry | None], list[str]]:
+        """What changed. No process runs meanwhile, where the box can see to that."""
+        box = mirror.box if isinstance(mirror.box, Nearby) else None
+        if not processes.labels:
+            if box:
+                box.leave(running=False)
+            return mirror.snapshot(rules)
+        # What a background process wrote is left for the next command that keeps its changes.
+        found = mirror.snapshot(rules) if self.seen is None else ({}, [])
+        if box:
+            box.leave(running=True)
+        return found
 
     def _command(self, out: Capture, err: Capture, loan: Loan) -> Command:
         return Command(
@@ -132,10 +175,23 @@ class CommandExecution:
             timeout=self.timeout,
             sandbox=self.sandbox,
             origin=self.origin,
-            stdout=out,
+            stdout=out if self.seen is None else self.seen,
             stderr=err,
             stop=loan.stop,
         )
+
+
+def _variables(sandbox: Sandbox) -> dict[str, str]:
+    env = {}
+    for name in sandbox.inherit:
+        check_variable(name, "")
+        if name in os.environ:
+            env[name] = os.environ[name]
+            hide_suspected(name, env[name])
+    env |= {k: v.reveal() if isinstance(v, Secret) else v for k, v in sandbox.env.items()}
+    for name, value in env.items():
+        check_variable(name, value)
+    return env
 
 
 def _with_notes(stderr: str, notes: list[str]) -> str:

@@ -9,7 +9,7 @@ Whatever else is in the workspace is scratch. It is listed, so that it can leave
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from stat import S_IFLNK, S_IFREG, S_ISDIR, S_ISLNK, S_ISREG, S_IXUSR
 
 from anabranch._files import limits, walk
@@ -32,7 +32,9 @@ class Mirror:
         self._tree = EMPTY
         self._known: dict[str, dict[str, Stat]] = {}
         """The state of each tracked file, by folder."""
-        self._untracked: list[str] = []
+        self.untracked: list[str] = []
+        self.installed: Set[str] = frozenset()
+        """What a setup left. It counts as ignored, whatever the rules say by now."""
         self._touched: set[str] = set()
         """Files that the chain's commands changed in any way, if only their mode or time."""
         self._stale: set[str] = set()
@@ -44,10 +46,10 @@ class Mirror:
         """Hands the box to another chain, without the scratch of the one that had it."""
         # A folder with no tracked file is scratch as a whole.
         bare = {folder for folder in self._known if self._tree.folder(folder) is None}
-        scratch = [path for path in (*self._untracked, *bare) if _split(path)[0] not in bare]
+        scratch = [path for path in (*self.untracked, *bare) if _split(path)[0] not in bare]
         self.box.switch(chain, scratch)
         self._stale |= self._touched
-        self._untracked = []
+        self.untracked = []
         self._touched = set()
         self._known = {f: files for f, files in self._known.items() if f not in bare}
 
@@ -67,6 +69,13 @@ class Mirror:
         self._tree = tree
         self._stale = set()
 
+    def rewrite(self, paths: Iterable[str]) -> None:
+        """Writes the tracked files at and below these paths afresh."""
+        for path in paths:
+            folder = self._tree.folder(path)
+            self._stale |= {name for name, _ in folder.items(f"{path}/")} if folder else {path}
+        self.bring_to(self._tree)
+
     def snapshot(self, rules: walk.Rules = ()) -> tuple[dict[str, Entry | None], list[str]]:
         """What the last command changed, and why any file that it wrote could not be kept.
 
@@ -75,8 +84,9 @@ class Mirror:
         before = self._known
         notes: list[str] = []
         changed = dict(self._scan(before, rules, set(), notes))
-        if self._untracked and (deleted := self._missing(before, changed)):
-            moved, left = find_moved(self.box, self._tree, deleted, self._untracked)
+        scratch = [path for path in self.untracked if path != ".git"]
+        if scratch and (deleted := self._missing(before, changed)):
+            moved, left = find_moved(self.box, self._tree, deleted, scratch)
             if moved:
                 notes.clear()
                 changed = dict(self._scan(before, rules, moved, notes))
@@ -118,7 +128,7 @@ class Mirror:
         Those in `moved` are tracked whatever the rules say.
         """
         self._known = {}
-        self._untracked = []
+        self.untracked = []
         on_the_way = {folder for path in moved for folder in limits.parents(path)}
         stack: list[tuple[str, walk.Rules | None]] = [("", outer)]
         while stack:
@@ -142,6 +152,7 @@ class Mirror:
                 mode = state[0]
                 slash = "/" if S_ISDIR(mode) else ""
                 ignored = rules is None or walk.ignored(rules, path, name, slash)
+                ignored = ignored or path in self.installed
                 if not ignored and not _fits(path + slash):
                     notes.append(f"{path[:100]}... was not kept: its path is too long or deep.")
                     ignored = True
@@ -151,7 +162,7 @@ class Mirror:
                 elif (S_ISREG(mode) or S_ISLNK(mode)) and is_tracked:
                     yield path, state
                 else:
-                    self._untracked.append(path)
+                    self.untracked.append(path)
 
     def _with_rules(self, folder: str, state: Stat, rules: walk.Rules) -> walk.Rules:
         """The rules with those of a folder's .gitignore, which is in this state."""
@@ -182,7 +193,7 @@ class Mirror:
                 count += 1
                 size += own
         if refused:
-            self._untracked += refused
+            self.untracked += refused
             more = f" and {len(refused) - 1:,} more" if refused[1:] else ""
             notes.append(
                 f"Not kept: {refused[-1]!r}{more}. A file may have {limits.MAX_FILE_BYTES >> 20} "

@@ -189,7 +189,9 @@ class Container:
         self._renew(command.timeout)
         self._commands += 1
         stop = f"stop-{self._commands}"
-        exports = (f"export {name}={shlex.quote(value)}\n" for name, value in command.env.items())
+        exports = [f"export {name}={shlex.quote(value)}\n" for name, value in command.env.items()]
+        if command.sandbox.path:
+            exports.append(f'export PATH={shlex.quote(":".join(command.sandbox.path))}:"$PATH"\n')
         given = {"command": raw(command.text), "stdin": command.stdin, "env": raw("".join(exports))}
         script = f"set -- {command.timeout:f} {stop} {command.stdout.keeps}\n{_scripts.EXECUTE}"
         job: Future[dict[str, bytes]] = Future()

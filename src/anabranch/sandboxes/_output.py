@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 from dataclasses import dataclass
 
 from anabranch._secrets import scrub_bytes
+from anabranch.errors import SandboxError
 
 _MARGIN = 16_384
 """Kept beyond each cut until secrets are scrubbed, so that no cut leaves half of one."""
@@ -25,6 +27,19 @@ class CommandResult:
             if text:
                 parts += f"{name}:", text.removesuffix("\n")
         return "\n".join(parts)
+
+
+class Collected(io.BytesIO):
+    """Keeps all of a stream, whose command sees to it that it is bounded."""
+
+    keeps = 1 << 40
+
+    def write(self, data: bytes) -> None:  # type: ignore[override]
+        super().write(data)
+
+    def skip(self, size: int) -> None:
+        if size:
+            raise SandboxError("The sandbox left out a part of what it was asked to send.")
 
 
 class Capture:

@@ -1,7 +1,8 @@
 """Lends boxes to commands: few of them, kept warm, and replaced when they die.
 
 A run may have a thousand branches, and a box is dear to open. So a branch owns no box. It borrows
-one for each command, preferably the one that still has its chain's scratch.
+one for each command, preferably the one that still has its chain's scratch. Only a box with
+background processes is set aside for its chain, and it is closed when that cannot go on.
 
 Boxes block, so each command has a thread, and a thread cannot be cancelled. A caller that is
 cancelled asks it to stop instead. It waits only if the command has begun, since then there are
@@ -18,14 +19,16 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 from anabranch import _bridge, _plugins
 from anabranch._net.gate import Gate
 from anabranch._session.placement import Sandbox
+from anabranch.sandboxes._furnish import Belongings
 from anabranch.sandboxes._mirror import Mirror
 from anabranch.sandboxes._options import Limits
-from anabranch.sandboxes._protocol import Backend, Chain
+from anabranch.sandboxes._protocol import Backend, Chain, Nearby
 
 T = TypeVar("T")
 
@@ -34,8 +37,11 @@ BUILTIN = {
     "opensandbox": "anabranch.sandboxes._opensandbox:OpenSandbox",
 }
 
+MAX_SET_ASIDE = 64
+
 _lock = threading.Lock()
 _pools: dict[Sandbox, BoxPool] = {}
+_belongings: weakref.WeakKeyDictionary[Chain, Belongings] = weakref.WeakKeyDictionary()
 
 
 class Loan:
@@ -68,18 +74,30 @@ class BoxSlot:
         """The chain whose scratch is here, if it can still go on."""
         return self._served() if self._served else None
 
-    def enter(self, chain: Chain, sandbox: Sandbox) -> Mirror:
+    @property
+    def has_processes(self) -> bool:
+        chain = self.chain
+        has = _belongings.get(chain) if chain else None
+        return bool(has and has.processes.labels)
+
+    def enter(self, chain: Chain, sandbox: Sandbox) -> tuple[Mirror, Belongings]:
         """The box, opened if need be, with the scratch of this chain and no other."""
         if self._mirror is None:
             self._mirror = Mirror(self.backend.open(sandbox))
-        self._mirror.box.ready(sandbox)
+        box = self._mirror.box
+        box.ready(sandbox)
         if self.chain is not chain:
             self._mirror.switch(chain)
             self._served = weakref.ref(chain)
+            is_kept = box.has_scratch() if isinstance(box, Nearby) else self.backend.keeps_scratch
+            if not is_kept:
+                _belongings.pop(chain, None)
         self.switched.set()
-        return self._mirror
+        return self._mirror, _belongings.setdefault(chain, Belongings())
 
     def close(self) -> None:
+        if chain := self.chain:
+            _belongings.pop(chain, None)
         mirror = self._mirror
         self._mirror = None
         self._served = None
@@ -100,6 +118,9 @@ class BoxPool:
         self._slots: list[BoxSlot] = []
         self._idle: list[BoxSlot] = []
         """Longest unused first."""
+        self._aside: dict[BoxSlot, weakref.ref[Chain]] = {}
+        """Those with background processes, longest unused first. They are not among `_slots`."""
+        self._orphans: SimpleQueue[object] | None = None
 
     async def use(self, chain: Chain, loan: Loan, work: Callable[[BoxSlot], T]) -> T:
         """Runs `work` on a thread. Cancelling stops it, and waits if its command has begun."""
@@ -133,13 +154,49 @@ class BoxPool:
             raise
         finally:
             slot.switched.set()
-            with self._lock:
-                self._idle.append(slot)
+            self._give_back(slot, chain)
             self._gate.release()
             loan.ended.set_result(None)
 
+    def _give_back(self, slot: BoxSlot, chain: Chain) -> None:
+        with self._lock:
+            is_surplus = len(self._slots) > self.backend.concurrency
+            if not slot.has_processes:
+                # One that is back from being set aside may be one too many.
+                spare = [each for each in self._idle if is_surplus and each.chain is None]
+                if spare:
+                    self._idle.remove(spare[0])
+                    self._slots.remove(spare[0])
+                    spare[0].close()
+                self._idle.append(slot)
+                return
+            if self._orphans is None:
+                self._orphans = SimpleQueue()
+                threading.Thread(target=self._reap, name="anabranch-reaper", daemon=True).start()
+            self._slots.remove(slot)
+            # A chain may be freed at any point of any thread, where only this queue is safe to use.
+            self._aside[slot] = weakref.ref(chain, self._orphans.put)
+            if len(self._aside) > MAX_SET_ASIDE:
+                oldest = next(iter(self._aside))
+                del self._aside[oldest]
+                oldest.close()
+
+    def _reap(self) -> None:
+        """Closes the boxes that are set aside for chains that have ended."""
+        assert self._orphans
+        while self._orphans.get():
+            with self._lock:
+                for slot in [each for each in self._aside if each.chain is None]:
+                    del self._aside[slot]
+                    slot.close()
+
     def _choose(self, chain: Chain) -> BoxSlot:
         """The chain's own box, else one that no chain needs, else another chain's or a new one."""
+        for slot in self._aside:
+            if slot.chain is chain:
+                del self._aside[slot]
+                self._slots.append(slot)
+                return slot
         own = [slot for slot in self._idle if slot.chain is chain]
         spare = [slot for slot in reversed(self._idle) if slot.chain is None]
         full = len(self._slots) >= self.backend.concurrency
@@ -157,8 +214,13 @@ class BoxPool:
         for loan in loans:
             loan.stop.set()
         wait([loan.ended for loan in loans], timeout=10)
-        for slot in self._slots:
+        with self._lock:
+            slots = [*self._slots, *self._aside]
+            self._aside.clear()
+        for slot in slots:
             slot.close()
+        if self._orphans:
+            self._orphans.put(None)
 
 
 def pool_for(sandbox: Sandbox) -> BoxPool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError
@@ -70,6 +70,13 @@ class Command:
     stderr: Output
     stop: threading.Event
     """Set when the caller no longer wants the command to run."""
+    lingers: bool = False
+    """Whether its processes are to run on, through later commands, until `switch` or `close`.
+
+    Only a back end with `keeps_processes = True` is asked for that.
+    """
+    is_setup: bool = False
+    """Whether it is the sandbox's `setup`, which has a box to itself."""
 
 
 class Box(Protocol):
@@ -109,6 +116,29 @@ class Box(Protocol):
         """Frees the box and all that is in it."""
 
 
+@runtime_checkable
+class Nearby(Protocol):
+    """What more a box on this machine does: it is shown folders, and need not be sent them."""
+
+    def has_scratch(self) -> bool:
+        """Whether the chain that it serves has what its earlier commands left."""
+
+    def share(self, folders: Sequence[str]) -> Sequence[str]:
+        """Lets the chain's commands read these folders, and says where they find them."""
+
+    def basis(self, origin: str | None) -> str:
+        """Changes when a setup would build on something else, such as another Python."""
+
+    def save(self, folder: str, scratch: Sequence[str]) -> Sequence[str]:
+        """Moves this scratch and the home folder there. Returns the scratch that it kept."""
+
+    def restore(self, folder: str) -> None:
+        """Gives the chain a private copy of what was saved there."""
+
+    def leave(self, *, running: bool) -> None:
+        """Called after each use. Background processes go on, or else are ended."""
+
+
 class Backend(Protocol):
     """Opens boxes. It is built from the text after the colon of the spec, and the options."""
 
@@ -123,5 +153,5 @@ class Backend(Protocol):
     def open(self, sandbox: Sandbox) -> Box:
         """A new box with an empty workspace.
 
-        It serves placements that differ from this one at most in `env`, `network` and `read_only`.
+        It serves placements that differ from this one only in what a `Command` carries.
         """

@@ -15,16 +15,19 @@ from dataclasses import dataclass, field
 from anabranch import _bridge
 from anabranch._files import limits
 from anabranch._files.entry import Entry
-from anabranch._files.tree import Tree
+from anabranch._files.tree import EMPTY, Tree
 from anabranch._files.view import Files
 from anabranch._net.gate import Gate
 from anabranch._secrets import scrub
 from anabranch._session.placement import Sandbox
 from anabranch.errors import ToolError, UsageError
 from anabranch.sandboxes._execute import CommandExecution
-from anabranch.sandboxes._output import CommandResult
+from anabranch.sandboxes._output import Collected, CommandResult
 from anabranch.sandboxes._protocol import ROOT, Chain
 from anabranch.sandboxes._scrubbing import Scrubber
+
+TEMPORARY = "$TMPDIR"
+"""The name under which the sandbox's `/tmp` is in the tree, while a file tool reaches it."""
 
 _MAX_LINKS = 40
 
@@ -45,10 +48,28 @@ class WorkspaceState:
     """The folder that the files were imported from."""
     scratch: str | None
     """The token for the ignored files that the latest command left."""
+    imported: Tree = EMPTY
+    """The files that the Session began with."""
+    processes: tuple[str, ...] = ()
+    """The background processes that ran after the latest command."""
     confinement: str = ""
     """How the latest command was confined."""
     notes: list[str] = field(default_factory=list)
     """How files differ from what the tool wrote. The call's result says so."""
+    has_temporary: bool = False
+    """Whether paths may lead to `TEMPORARY`."""
+
+    async def look(self, script: str) -> tuple[int, bytes]:
+        """The exit code and exact output of a script of ours that changes nothing.
+
+        So it does not take the chain, which a later command on the same Session still finds.
+        """
+        chain = getattr(self.scratch, "chain", None) or self.take_chain()
+        execution = CommandExecution.of(script, None, None, self.sandbox, self.origin)
+        execution.imported = self.imported
+        execution.seen = Collected()
+        result = await execution.run(self.tree, chain)
+        return result.exit_code, execution.seen.getvalue()
 
     def take_chain(self) -> Chain:
         """The chain for the next command: the latest one's, unless another branch has taken it."""
@@ -65,10 +86,7 @@ class WorkspaceState:
             return entry
         if self.tree.folder(path) is not None:
             raise ToolError(f"{path or '.'!r} is a folder, not a file.")
-        raise ToolError(
-            f"There is no file {path!r}. (Ignored files, such as build output, are seen only by "
-            "commands.)"
-        )
+        raise ToolError(f"There is no file {path!r}.")
 
     def resolve(self, path: str | os.PathLike[str], *, follow: bool = True) -> str:
         """The path in the tree that the shell would reach; "" is the workspace itself."""
@@ -85,10 +103,13 @@ class WorkspaceState:
         def enter(text: str) -> None:
             parts = [part for part in text.split("/") if part not in ("", ".")]
             if text.startswith("/"):
-                if parts[:1] != [ROOT[1:]]:
-                    raise outside
                 names.clear()
-                del parts[0]
+                if parts[:1] == ["tmp"] and self.has_temporary and text is given:
+                    parts[0] = TEMPORARY
+                elif parts[:1] == [ROOT[1:]]:
+                    del parts[0]
+                else:
+                    raise outside
             ahead.extend(reversed(parts))
 
         enter(given)
@@ -96,7 +117,7 @@ class WorkspaceState:
         while ahead:
             name = ahead.pop()
             if name == "..":
-                if not names:
+                if not names or (self.has_temporary and names == [TEMPORARY]):
                     raise outside
                 names.pop()
                 continue
@@ -155,27 +176,45 @@ class Workspace:
         self._state.tree = self._state.tree.update({found: None})
 
     def run(
-        self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,
+        stdin: str | bytes | None = None,
+        background: bool = False,
     ) -> CommandResult:
         """Runs a shell command in the Session's sandbox, and keeps the files that it changed.
 
         A command that fails or times out is a result too. `timeout` is in seconds; the sandbox's
-        own `timeout` is its default and its limit.
+        own `timeout` is its default and its limit. With `background`, it runs on through this
+        branch's later commands, and the result says how to read its output and stop it.
         """
-        return _bridge.wait(self.arun(command, timeout=timeout, stdin=stdin), "workspace.arun")
+        running = self.arun(command, timeout=timeout, stdin=stdin, background=background)
+        return _bridge.wait(running, "workspace.arun")
 
     async def arun(
-        self, command: str, *, timeout: float | None = None, stdin: str | bytes | None = None
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,
+        stdin: str | bytes | None = None,
+        background: bool = False,
     ) -> CommandResult:
         """The async form of `run`. Cancelling it ends every process of the command."""
+        if background and stdin:
+            raise ToolError("A background process takes no stdin. Redirect a file to it.")
         state = self._state
         execution = CommandExecution.of(command, stdin, timeout, state.sandbox, state.origin)
+        execution.imported = state.imported
+        execution.in_background = background
         async with self._one_at_a_time:
+            execution.processes = state.processes
             try:
                 return await execution.run(state.tree, state.take_chain())
             finally:
                 state.tree = state.tree.update(execution.edits)
                 state.notes += execution.scrubbed
+                state.processes = execution.processes
                 state.confinement = execution.confinement or state.confinement
 
     def __repr__(self) -> str:

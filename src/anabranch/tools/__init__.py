@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from anabranch.tools import _edition_1  # noqa: F401 - importing it registers the old schemas
+from anabranch.tools import (
+    _edition_1,  # noqa: F401 - importing it registers the old schemas
+    _reach,  # noqa: F401 - importing it registers what it describes
+)
 from anabranch.tools._commands import python, shell
 from anabranch.tools._conflicts import resolve_conflict
 from anabranch.tools._find import list_files, search_files

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from anabranch._flow.tools.forms import edition_1_schema_of
 from anabranch._flow.tools.tool import ToolContext
-from anabranch.tools import _find, _text
+from anabranch.sandboxes import CommandResult
+from anabranch.tools import _commands, _find, _text
 
 
 @edition_1_schema_of(_text.read_file)
@@ -76,5 +77,16 @@ def search_files(
         glob: Only files that match, such as "*.py".
         ignore_case: Match either case.
         offset: How many matches to skip, to go on with a long list.
+    """
+    raise NotImplementedError
+
+
+@edition_1_schema_of(_commands.shell)
+async def shell(ctx: ToolContext, command: str, timeout: float | None = None) -> CommandResult:
+    """Run a shell command in the workspace. Changed files are kept; background processes are not.
+
+    Args:
+        command: The command. Each starts afresh in the workspace's top folder, with no input.
+        timeout: Seconds after which it is stopped.
     """
     raise NotImplementedError

@@ -57,7 +57,7 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
             name,
             "\n\n".join([role.instructions, *tools.guidance]),
             role.model,
-            tools.specs,
+            tools.specs_for(session),
             role.output,
             role.view,
             role.instructions if role.known_by is None else role.known_by,

@@ -71,11 +71,15 @@ class Attempt:
 
     @cached_property
     def workspace(self) -> Workspace:
-        from anabranch.sandboxes._workspace import Workspace
+        from anabranch.sandboxes._workspace import Workspace, state_of
 
         node = node_of(self._session)
         scratch = local_of(self._session).scratch
-        return Workspace(node.tree, node.sandbox, origin=node.folder, scratch=scratch)
+        workspace = Workspace(node.tree, node.sandbox, origin=node.folder, scratch=scratch)
+        state = state_of(workspace)
+        state.imported = node.root.base or node.root.tree or state.imported
+        state.processes = node.processes
+        return workspace
 
     @property
     def workspace_state(self) -> WorkspaceState | None:
@@ -172,6 +176,9 @@ class Action:
     @property
     def spec(self) -> ToolSpec:
         raise NotImplementedError
+
+    def about(self, sandbox: Sandbox) -> str:
+        return ""
 
     @property
     def has_context(self) -> bool:

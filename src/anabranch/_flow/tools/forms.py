@@ -14,12 +14,15 @@ from typing import Any, TypeAlias, TypeVar
 
 from anabranch import _editions
 from anabranch._flow import identity
+from anabranch._session.placement import Sandbox
 
 _Function: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=_Function)
 
 _for_models: dict[_Function, _Function] = {}
 _of_edition_1: dict[_Function, _Function] = {}
+_of_sandboxes: dict[_Function, _Function] = {}
+_surroundings: dict[_Function, _Function] = {}
 
 
 def answers_models_for(tool: _Function) -> Callable[[F], F]:
@@ -30,6 +33,16 @@ def answers_models_for(tool: _Function) -> Callable[[F], F]:
 def edition_1_schema_of(tool: _Function) -> Callable[[F], F]:
     """Registers the signature and docstring that the tool had in edition 1. It is never called."""
     return partial(_register, _of_edition_1, tool)
+
+
+def describes_sandbox_for(tool: _Function) -> Callable[[F], F]:
+    """Registers a function from a sandbox to more of the tool's description."""
+    return partial(_register, _of_sandboxes, tool)
+
+
+def surrounds_calls_of(tool: _Function) -> Callable[[F], F]:
+    """Registers a function from a call's workspace and arguments to an async context for it."""
+    return partial(_register, _surroundings, tool)
 
 
 def _register(forms: dict[_Function, _Function], tool: _Function, form: F) -> F:
@@ -46,6 +59,15 @@ def for_a_model(function: _Function) -> _Function:
 
 def as_declared_in(edition: _editions.Edition, function: _Function) -> _Function:
     return function if edition.tools_suit_models else _replaced(function, _of_edition_1)
+
+
+def about_sandbox(function: _Function, sandbox: Sandbox) -> str:
+    describe = _of_sandboxes.get(identity.underlying(function))
+    return str(describe(sandbox)) if describe and _editions.in_force.get().tools_suit_models else ""
+
+
+def surroundings_of(function: _Function) -> _Function | None:
+    return _surroundings.get(identity.underlying(function))
 
 
 def _replaced(function: _Function, forms: dict[_Function, _Function]) -> _Function:

@@ -37,7 +37,7 @@ from anabranch._run.verdicts import Check, Verdict
 from anabranch._secrets import scrub
 from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.message import ToolCall
-from anabranch._session.placement import describe_sandbox
+from anabranch._session.placement import Sandbox, describe_sandbox
 from anabranch._session.session import Session, node_of, with_scratch
 from anabranch._session.state import NO_STATE, noted
 from anabranch._session.step import Step
@@ -57,6 +57,9 @@ class ActionResponder(Responder):
     @property
     def spec(self) -> ToolSpec:
         return self._action.spec
+
+    def about(self, sandbox: Sandbox) -> str:
+        return self._action.about(sandbox)
 
     @property
     def guidance(self) -> str:
@@ -435,6 +438,8 @@ class Invocation:
             tree = state.tree
         if state is not None and state.confinement:
             self._meta["confinement"] = state.confinement
+        if state is not None and state.processes != node_of(self._session).processes:
+            self._meta["processes"] = list(state.processes)
         self._meta |= noted(node_of(self._session).state, self.attempt.state)
         if state is not None and state.notes:
             result = result.with_note(" ".join(state.notes))

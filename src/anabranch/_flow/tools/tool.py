@@ -172,6 +172,9 @@ class FunctionAction(Action):
             self._specs[number] = ToolSpec(self.name, scrub(description), schema)
         return self._specs[number]
 
+    def about(self, sandbox: Sandbox) -> str:
+        return "" if "description" in self.options else forms.about_sandbox(self.function, sandbox)
+
     # What a call did use is recorded. These say beforehand what it cannot use.
 
     @property
@@ -225,6 +228,13 @@ class FunctionAction(Action):
         self.signature.returns.load(text)
 
     async def execute(self, attempt: Attempt, args: dict[str, Any]) -> object:
+        surroundings = forms.surroundings_of(self.function)
+        if surroundings is None:
+            return await self._call(attempt, args)
+        async with surroundings(attempt.workspace, {**self.bound, **args}):
+            return await self._call(attempt, args)
+
+    async def _call(self, attempt: Attempt, args: dict[str, Any]) -> object:
         scope = attempt.scope
         if self.signature.context:
             args = {**args, self.signature.context: ToolContext(attempt)}

@@ -19,6 +19,7 @@ from anabranch._flow.control.together import Job, is_failure, together
 from anabranch._flow.tools.builtin import EXPAND, Expander, NoSuchTool
 from anabranch._flow.tools.toolset import Responder, Toolset, ToolUse, offer_of
 from anabranch._run.scope import HELD, Scope
+from anabranch._secrets import scrub
 from anabranch._session.session import Session, apply, local_of, node_of, with_scratch
 from anabranch.errors import UsageError
 from anabranch.models._protocol import ToolSpec
@@ -30,7 +31,7 @@ _Baton: TypeAlias = "asyncio.Future[Session | None]"
 class Toolbox:
     def __init__(self, tools: dict[str, Responder], specs: Iterable[ToolSpec] = ()) -> None:
         self._tools = tools
-        self.specs = tuple(specs)
+        self._specs = tuple(specs)
         self.final = {name: codec for name, tool in tools.items() if (codec := tool.final)}
         """By name, the type of the result of each tool that ends the agent's turn."""
         self.guidance = list(dict.fromkeys(filter(None, [one.guidance for one in tools.values()])))
@@ -63,6 +64,14 @@ class Toolbox:
             tools[name] = tool
             specs.append(tool.spec if tuned is None else replace(tool.spec, description=tuned))
         return cls(tools, specs)
+
+    def specs_for(self, session: Session) -> tuple[ToolSpec, ...]:
+        specs = []
+        for spec in self._specs:
+            if more := self._tools[spec.name].about(node_of(session).sandbox):
+                spec = ToolSpec(spec.name, f"{spec.description}\n\n{scrub(more)}", spec.parameters)
+            specs.append(spec)
+        return tuple(specs)
 
     def _find(self, name: str) -> Responder:
         if name in self._tools:

@@ -10,6 +10,7 @@ from anabranch._run.scope import Scope
 from anabranch._run.upgrade.alignment import LAYER, Sketch
 from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.message import Citation
+from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session
 from anabranch._session.step import Step
 from anabranch._session.values import Codec
@@ -49,6 +50,10 @@ class Responder:
     @property
     def spec(self) -> ToolSpec:
         raise NotImplementedError
+
+    def about(self, sandbox: Sandbox) -> str:
+        """What is added to its description for a Session with this placement."""
+        return ""
 
     @property
     def guidance(self) -> str:

@@ -70,6 +70,15 @@ def is_folder(path: str) -> bool:
         return False
 
 
+def is_real(base: str, folder: str) -> bool:
+    """Whether each part of `folder` is a folder, and none a link."""
+    for part in filter(None, folder.split("/")):
+        base = f"{base}/{part}"
+        if not is_folder(base):
+            return False
+    return True
+
+
 def remove(path: str) -> None:
     """Removes whatever is there, if anything."""
     if not is_folder(path):

@@ -19,6 +19,7 @@ from contextlib import suppress
 from functools import cache
 from glob import escape, glob
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from anabranch.sandboxes._local.disk import is_folder, within
@@ -33,9 +34,9 @@ _SYSTEM = """
     /etc/resolv.conf /etc/localtime /etc/os-release /etc/services /etc/protocols /etc/mime.types
     /etc/fonts /etc/java* /etc/python3* /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf
     /etc/ca-certificates /etc/pki/ca-trust /etc/pki/tls/certs /etc/pki/tls/cert.pem
-    /etc/crypto-policies
+    /etc/crypto-policies /etc/*-release /etc/*_version /etc/gai.conf
 """
-_VENVS = (".venv", "venv", "env")
+VENVS = (".venv", "venv", "env")
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*t?")
 _MAPPING = re.compile(r"^MAPPING\b[^=]*= (\{.*\})$", re.MULTILINE)
 
@@ -50,6 +51,15 @@ def system() -> tuple[str, ...]:
     )
 
 
+class Modules(NamedTuple):
+    """A `node_modules` of the user's, and links that stand for it, by path in the workspace."""
+
+    source: str
+    own: dict[str, str]
+    """To the project's own packages, which must be the branch's."""
+    others: dict[str, str]
+
+
 class Environment:
     """The interpreter and packages for a project, found without running any of its code."""
 
@@ -57,15 +67,20 @@ class Environment:
         self.origin = origin
         self.readable: dict[str, None] = {}
         self.path: list[str] = []
+        """Folders of programs. The first is Python's."""
         self.venv: str | None = None
+        self.has_own_venv = False
         self.programs: dict[str, str] = {}
         """Names that must be on the PATH, and the programs that they stand for."""
         self.imports: dict[str, None] = {}
         """Folders of the workspace that Python searches, where the project is installed."""
+        self.sources: list[str] = []
+        """The folders of the user's that the environment itself has Python search."""
         self.packages: dict[str, str] = {}
         """Installed packages whose folder in the workspace has another name."""
-        self.links: dict[str, str] = {}
-        """Links to make in the workspace, to the project's own environment."""
+        self.modules: dict[str, Modules] = {}
+        self.basis: list[object] = []
+        """What a setup builds on."""
         self._watched: dict[str, int | None] = {}
         self._find_python()
         if origin:
@@ -81,10 +96,11 @@ class Environment:
     def _find_python(self) -> None:
         if self.origin:
             self._watch(self.origin)
-            for name in _VENVS:
+            for name in VENVS:
                 venv = f"{self.origin}/{name}"
                 if os.path.isfile(f"{venv}/pyvenv.cfg") and os.path.isfile(f"{venv}/bin/python"):
-                    self.venv = self.links[name] = venv
+                    self.venv = venv
+                    self.has_own_venv = True
                     break
         if self.venv is None and sys.prefix != sys.base_prefix:
             self.venv = sys.prefix
@@ -92,30 +108,15 @@ class Environment:
             self.programs = dict.fromkeys(("python", "python3"), sys.executable)
         python = f"{self.venv}/bin/python" if self.venv else sys.executable
         self.path.append(os.path.dirname(python))
+        self.basis += python, os.path.realpath(python), _changed_at(python)
         for program in (*_hops(python), *_base_python(self.venv)):
             if _INTERPRETER.fullmatch(os.path.basename(program)):
-                self._allow_install(program)
+                self.readable |= dict.fromkeys(installation_of(program))
         if self.origin:
             for site in glob(f"{escape(self.venv or sys.prefix)}/lib/*/site-packages"):
                 self._watch(site)
                 self._find_imports(Path(site))
-
-    def _allow_install(self, program: str) -> None:
-        """Shows the installation that a program belongs to, and not what else lies beside it."""
-        folder = os.path.dirname(program)
-        if os.path.basename(folder) != "bin":
-            return
-        prefix = os.path.dirname(folder)
-        real = os.path.realpath(prefix)
-        parts = ["bin", "lib", "lib64", "include", "pyvenv.cfg"]
-        if os.path.exists(f"{prefix}/pyvenv.cfg") or os.path.exists(f"{prefix}/conda-meta"):
-            parts += ["share", "ssl"]
-        for part in parts:
-            target = os.path.realpath(f"{prefix}/{part}")
-            if os.path.exists(target) and within(os.path.dirname(target), real):
-                for path in (os.path.join(prefix, part), os.path.join(real, part)):
-                    if not any(within(path, shown) for shown in system()):
-                        self.readable[path] = None
+                self.basis += [self._watched[site]] if self.has_own_venv else []
 
     def _in_project(self, path: str) -> str | None:
         """Where in the workspace this path of the user's folder is, if it is the project's code."""
@@ -133,6 +134,7 @@ class Environment:
         for file in sorted(site.glob("*.pth")):
             for line in _text(file).splitlines():
                 if folder := self._in_project(line.strip()):
+                    self.sources.append(os.path.normpath(line.strip()))
                     self.imports[folder] = None
         for file in sorted(site.glob("__editable__*_finder.py")):
             with suppress(ValueError, SyntaxError, AttributeError, TypeError):
@@ -159,20 +161,41 @@ class Environment:
         # A link for each package, not one for the folder: tools can then write their caches
         # there, and the project's own packages can lead to the branch's code.
         for project in _node_projects(origin):
-            modules = f"{project}/node_modules"
-            self._watch(modules)
-            self.readable[modules] = None
-            for entry in _node_packages(modules):
+            modules = Modules(f"{project}/node_modules", {}, {})
+            self.modules[os.path.relpath(modules.source, origin)] = modules
+            self._watch(modules.source)
+            self.readable[modules.source] = None
+            for entry in _node_packages(modules.source):
                 path = os.path.relpath(entry, origin)
                 own = self._in_project(entry) if os.path.islink(entry) else None
                 if own and "node_modules" not in own.split("/"):
-                    self.links[path] = os.path.relpath(f"/{own}", f"/{os.path.dirname(path)}")
+                    modules.own[path] = os.path.relpath(f"/{own}", f"/{os.path.dirname(path)}")
                 else:
-                    self.links[path] = entry
-        if any("node_modules" in path for path in self.links) and (node := shutil.which("node")):
+                    modules.others[path] = entry
+        uses_node = self.modules or os.path.exists(f"{origin}/package.json")
+        if uses_node and (node := shutil.which("node")):
             node = os.path.realpath(node)
-            self._allow_install(node)
+            self.readable |= dict.fromkeys(installation_of(node))
             self.path.append(os.path.dirname(node))
+            self.basis += node, _changed_at(node)
+
+
+def installation_of(program: str) -> Iterator[str]:
+    """The installation that a program belongs to, and not what else lies beside it."""
+    folder = os.path.dirname(program)
+    if os.path.basename(folder) != "bin":
+        return
+    prefix = os.path.dirname(folder)
+    real = os.path.realpath(prefix)
+    parts = ["bin", "lib", "lib64", "libexec", "include", "pyvenv.cfg"]
+    if os.path.exists(f"{prefix}/pyvenv.cfg") or os.path.exists(f"{prefix}/conda-meta"):
+        parts += ["share", "ssl"]
+    for part in parts:
+        target = os.path.realpath(f"{prefix}/{part}")
+        if os.path.exists(target) and within(os.path.dirname(target), real):
+            for path in (os.path.join(prefix, part), os.path.join(real, part)):
+                if not any(within(path, shown) for shown in system()):
+                    yield path
 
 
 _known: dict[str | None, Environment] = {}

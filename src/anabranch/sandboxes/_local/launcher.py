@@ -3,6 +3,8 @@
 It runs in a `python -I -S` of its own for every command, so it imports next to nothing.
 Its arguments are two descriptors. From the first it reads what to do; a further byte, or the
 death of the writer, stops the command. To the second it writes why the command could not start.
+
+`serve` does the same for one command after another, from inside a sandbox. See `resident.py`.
 """
 
 import marshal
@@ -22,6 +24,7 @@ _ADD_RULE = 445
 _RESTRICT_SELF = 446
 
 # Options of prctl.
+_SET_NAME = 15
 _SET_SECCOMP = 22
 _SET_SUBREAPER = 36
 _NO_NEW_PRIVILEGES = 38
@@ -51,8 +54,11 @@ _DENIED = 13
 # Signals.
 _KILL = 9
 _PIPE = 13
+_TERMINATE = 15
 _FILE_SIZE = 25
 
+_LIFELINE = 9
+"""Where a background process finds a pipe that closes when the server ends."""
 
 Shape = tuple[int | None, int | None, int | bool]
 Shapes = dict[int, Shape]
@@ -190,10 +196,10 @@ def read(descriptor: int, size: int) -> bytes:
     return data
 
 
-def main(orders: int, faults: int) -> int:
+def main(orders: int, faults: int, lifeline: int = 0) -> int:
     signals = __import__("_signal")  # `signal` imports enum, which doubles the time to start.
     size = int.from_bytes(read(orders, 4))
-    argv, env, folder, confinement = marshal.loads(read(orders, size))
+    argv, env, folder, confinement, lingers = marshal.loads(read(orders, size))
     os.set_inheritable(orders, False)
     os.set_inheritable(faults, False)
     if LINUX:
@@ -214,8 +220,11 @@ def main(orders: int, faults: int) -> int:
         try:
             os.setsid()
             os.chdir(folder)
-            for number in (_PIPE, _FILE_SIZE):  # Python ignores these, and that is inherited.
+            for number in (_PIPE, _FILE_SIZE, _TERMINATE):  # To ignore one is inherited.
                 signals.signal(number, signals.SIG_DFL)
+            if lingers:
+                os.dup2(lifeline, _LIFELINE)
+                os.set_inheritable(_LIFELINE, True)
             if confinement:
                 confine(*confinement)
             os.execve(argv[0], argv, env)
@@ -238,10 +247,39 @@ def main(orders: int, faults: int) -> int:
                 guard.answer()
             else:
                 os.read(woken, 4096)
-    kill(-child)
-    end_descendants()
+    if not lingers:
+        kill(-child)
+        end_descendants()
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
+
+
+def serve() -> None:
+    import signal
+    import socket
+
+    host = socket.socket(fileno=int(sys.argv[1]))
+    lifeline, alive = os.pipe()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then leaves no zombies.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A command may well end every `python`.
+    if LINUX:
+        call("prctl", _SET_SUBREAPER, 1, 0, 0, 0)
+        call("prctl", _SET_NAME, b"sandbox", 0, 0, 0)
+    host.send(b".")
+    while descriptors := socket.recv_fds(host, 1, 5)[1]:
+        *streams, orders, faults = descriptors
+        if os.fork() == 0:
+            try:
+                host.close()
+                os.close(alive)
+                for number, stream in enumerate(streams):
+                    os.dup2(stream, number)
+                    os.close(stream)
+                os.write(faults, b"\0%d" % main(orders, faults, lifeline))
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def run() -> None:

@@ -16,9 +16,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, lru_cache
 from io import FileIO
 from typing import IO, NamedTuple
 
@@ -29,8 +29,7 @@ from anabranch.sandboxes._local.process import spawn, supervise
 from anabranch.sandboxes._protocol import ROOT, Command
 
 # Imported rather than run as a script, so that it is not compiled for every command.
-_LAUNCH = f"import sys; sys.path.append({os.path.dirname(__file__)!a}); "
-_LAUNCH += "import launcher; launcher.run()"
+LAUNCH = f"import sys; sys.path.append({os.path.dirname(__file__)!a}); import launcher; "
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 
@@ -44,15 +43,58 @@ class Places(NamedTuple):
     """Ours, and read-only."""
 
 
+class Overlay(NamedTuple):
+    """A shared folder under a chain's own, which takes every change."""
+
+    shared: str
+    own: str
+    work: str
+    """An empty folder that the kernel needs."""
+    inside: str
+
+    def arguments(self) -> tuple[str, ...]:
+        return "--overlay-src", self.shared, "--overlay", self.own, self.work, self.inside
+
+
 class Launch(NamedTuple):
     argv: Sequence[str]
     env: Mapping[str, str]
     places: Places
     readable: Sequence[str]
     """Further paths of this machine, besides the system's."""
+    shared: Mapping[str, str] = {}
+    """Yet more, by where commands see them."""
+    overlays: Sequence[Overlay] = ()
+    descriptors: Sequence[int] = ()
+    """Those that the command inherits."""
+    started: Callable[[int], None] = lambda pid: None
+    """Is told the process that all of the command's descend from."""
 
 
-def _pipe(stack: ExitStack) -> tuple[FileIO, FileIO]:
+class Orders:
+    """Our end of the pipe that a launcher listens to."""
+
+    def __init__(self, pipe: FileIO) -> None:
+        self._pipe = pipe
+
+    def start(self, launch: Launch, folder: str, rules: object, *, lingers: bool = False) -> None:
+        # As bytes: with no environment, the launcher may not share our idea of the encoding.
+        env = {os.fsencode(name): os.fsencode(value) for name, value in launch.env.items()}
+        argv = [os.fsencode(argument) for argument in launch.argv]
+        plan = (argv, env, os.fsencode(folder), rules, lingers)
+        encoded = marshal.dumps(plan)  # type: ignore[arg-type]
+        self._send(len(encoded).to_bytes(4) + encoded)
+
+    def stop(self) -> None:
+        self._send(b"!")
+
+    def _send(self, data: bytes) -> None:
+        with suppress(BrokenPipeError):
+            while data:
+                data = data[self._pipe.write(data) :]
+
+
+def pipe(stack: ExitStack) -> tuple[FileIO, FileIO]:
     reading, writing = os.pipe()
     return stack.enter_context(FileIO(reading)), stack.enter_context(FileIO(writing, "w"))
 
@@ -80,36 +122,29 @@ class Unconfined:
         """What the launcher is to confine the command with."""
         return None
 
+    def labels(self, places: Places) -> Mapping[str, str]:
+        """Outputs are recorded, so they must not depend on which folder was lent."""
+        return dict(zip(places, (".", "$TMPDIR", "~", "/sandbox/links"), strict=True))
+
+    def can_overlay(self, folder: str) -> bool:
+        return False
+
     def run(self, launch: Launch, command: Command) -> int | None:
-        places = launch.places
         faults = bytearray()
-        # Outputs are recorded, so they must not depend on which folder was lent.
-        labels = dict(zip(places, (".", "$TMPDIR", "~", "/sandbox/links"), strict=True))
+        labels = self.labels(launch.places)
         rules = self._rules(launch, command.sandbox.network)
-        # As bytes: with no environment, the launcher may not share our idea of the encoding.
-        env = {os.fsencode(name): os.fsencode(value) for name, value in launch.env.items()}
-        argv = [os.fsencode(argument) for argument in launch.argv]
-        plan = (argv, env, os.fsencode(places.workspace), rules)
         with ExitStack() as stack:
             # The launcher gets `heard` and `told`, and we keep the other end of each.
-            heard, orders = _pipe(stack)
-            ended, told = _pipe(stack)
+            heard, telling = pipe(stack)
+            ended, told = pipe(stack)
             with heard, told:
                 theirs = heard.fileno(), told.fileno()
-                process = spawn(
-                    [sys.executable, "-I", "-S", "-c", _LAUNCH, *map(str, theirs)], theirs
-                )
-
-            def send(data: bytes) -> None:
-                with suppress(BrokenPipeError):
-                    while data:
-                        data = data[orders.write(data) :]
-
-            encoded = marshal.dumps(plan)  # type: ignore[arg-type]
-            send(len(encoded).to_bytes(4) + encoded)
-            code = supervise(
-                process, ended.fileno(), command, lambda: send(b"!"), labels, faults.extend
-            )
+                argv = [sys.executable, "-I", "-S", "-c", f"{LAUNCH}launcher.run()"]
+                process = spawn([*argv, *map(str, theirs)], [*theirs, *launch.descriptors])
+            launch.started(process.pid)
+            orders = Orders(telling)
+            orders.start(launch, launch.places.workspace, rules)
+            code = supervise(process, ended.fileno(), command, orders.stop, labels, faults.extend)
         if faults:
             raise SandboxError(f"A command could not be started ({self.name}): {faults.decode()}")
         return code if code is None or code >= 0 else 128 - code
@@ -138,6 +173,7 @@ class Landlock(Unconfined):
             families.append(seccomp.UNIX)
         *writable, links = launch.places
         readable = [*system(), "/proc", "/sys/devices/system/cpu", links, *launch.readable]
+        readable += launch.shared.values()
         return (
             [os.fsencode(path) for path in readable],
             [os.fsencode(path) for path in (*writable, *_DEVICES)],
@@ -181,10 +217,33 @@ class Bubblewrap:
     def view(self, places: Places) -> Places:
         return Places(ROOT, "/tmp", "/sandbox/home", "/sandbox/links")
 
+    def labels(self, places: Places) -> Mapping[str, str]:
+        return {}
+
+    def can_overlay(self, folder: str) -> bool:
+        return self._can_overlay(folder)
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def _can_overlay(folder: str) -> bool:
+        """That takes version 0.11, and file systems that the kernel allows it on."""
+        trial = disk.new_folder()
+        overlay = Overlay(folder, f"{trial}/own", f"{trial}/work", ROOT)
+        os.mkdir(overlay.own)
+        os.mkdir(overlay.work)
+        argv = [*Bubblewrap._probe(), *overlay.arguments(), "/bin/sh", "-c", f": >{ROOT}/.trial"]
+        ran = subprocess.run(argv, env={}, input=b"", capture_output=True)
+        disk.remove(trial)
+        return ran.returncode == 0
+
     def _arguments(self, launch: Launch, network: bool) -> Iterator[str]:
         mounts = dict(zip(self.view(launch.places), launch.places, strict=True))
         for inside, real in mounts.items():
             yield from ("--ro-bind" if real == launch.places.links else "--bind", real, inside)
+        for overlay in launch.overlays:
+            yield from overlay.arguments()
+        for inside, real in launch.shared.items():
+            yield from ("--ro-bind-try", real, inside)
         shown: list[str] = []
         for path in sorted(launch.readable):
             if not any(disk.within(path, other) for other in (*system(), *shown)):
@@ -209,7 +268,7 @@ class Bubblewrap:
             "--seccomp": seccomp.program(everyday, ipc=True),
         }
         with ExitStack() as stack:
-            ended, told = _pipe(stack)
+            ended, told = pipe(stack)
             descriptors = {"--json-status-fd": told.fileno()}
             for flag, data in given.items():
                 if data:
@@ -220,7 +279,8 @@ class Bubblewrap:
             flags = [str(part) for pair in descriptors.items() for part in pair]
             with told:
                 argv = [*self._probe(), *flags, "--", *launch.argv]
-                process = spawn(argv, [*descriptors.values()])
+                process = spawn(argv, [*descriptors.values(), *launch.descriptors])
+            launch.started(process.pid)
 
             def kill() -> None:
                 """Ends process 1 inside, which bubblewrap names in its first line of status."""

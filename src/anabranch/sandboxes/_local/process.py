@@ -12,6 +12,7 @@ import selectors
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from anabranch.sandboxes._protocol import Command
 
@@ -57,7 +58,7 @@ def spawn(argv: Sequence[str], descriptors: Sequence[int]) -> subprocess.Popen[b
 
 
 def supervise(
-    process: subprocess.Popen[bytes],
+    process: Any,
     ended: int,
     command: Command,
     kill: Callable[[], object],
@@ -66,7 +67,8 @@ def supervise(
 ) -> int | None:
     """The exit code, or None if `kill` was needed.
 
-    `ended` is a pipe that closes when the process ends; what it carries goes to `report`.
+    `process` is a `subprocess.Popen`, or acts as one. `ended` is a pipe that closes when the
+    process ends; what it carries goes to `report`.
     """
     assert process.stdin and process.stdout and process.stderr
     deadline = time.monotonic() + command.timeout
@@ -85,7 +87,7 @@ def supervise(
             selector.register(pipe, selectors.EVENT_READ, stream.write)
         while (ready := selector.select(_POLL_SECONDS if running else 0)) or running:
             for key, _ in ready:
-                if key.fileobj is process.stdin:
+                if key.events == selectors.EVENT_WRITE:
                     unsent = _send(key.fd, unsent)
                     if not unsent:
                         selector.unregister(process.stdin)

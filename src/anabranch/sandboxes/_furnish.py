@@ -1,0 +1,110 @@
+"""What a chain of commands is given beside its files: git, and what the setup installed.
+
+Both are scratch. So they are given when a chain begins, and again whenever its scratch was lost.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from anabranch._files.tree import Tree
+from anabranch.errors import SandboxError, UsageError
+from anabranch.sandboxes._background import Processes
+from anabranch.sandboxes._git import Repository, repository_for
+from anabranch.sandboxes._mirror import Mirror
+from anabranch.sandboxes._protocol import Backend, Box, Command, Nearby
+from anabranch.sandboxes._setup import Layer, SetupFailed, key_for, layer_for
+
+_USES_GIT = re.compile(rb"\bgit\b")
+
+
+@dataclass(eq=False)
+class Belongings:
+    """What one chain has so far."""
+
+    was_offered_git: bool = False
+    repository: Repository | None = None
+    layer: Layer | None = None
+    failed_key: str | None = None
+    """Of the manifests with which the setup last failed. The chain was told, and does not retry."""
+    processes: Processes = field(default_factory=Processes)
+
+
+@dataclass
+class Furnisher:
+    """Makes a box ready for one command."""
+
+    backend: Backend
+    mirror: Mirror
+    has: Belongings
+    command: Command
+    imported: Tree
+    notes: list[str]
+
+    def bring_to(self, tree: Tree) -> None:
+        has = self.has
+        box = self.mirror.box
+        layer = self._layer(tree) if self.command.sandbox.setup else None
+        shown = layer.under(tree) if layer else tree
+        self.mirror.bring_to(shown)
+        self.mirror.installed = frozenset(layer.scratch if layer else ())
+        if layer and layer is not has.layer:
+            layer.give_to(box, self.command)
+            self.mirror.rewrite([*layer.scratch, *(has.layer.scratch if has.layer else ())])
+            has.layer = layer
+        # To send a history elsewhere is slow, so that waits for a command that names git.
+        text = self.command.text.encode() + b" " + self.command.stdin
+        if not has.was_offered_git and (isinstance(box, Nearby) or _USES_GIT.search(text)):
+            has.repository = self._add_git(box, [*layer.scratch, *layer.files] if layer else ())
+            has.was_offered_git = True
+
+    def _add_git(self, box: Box, excluded: Sequence[str] = ()) -> Repository | None:
+        origin = self.command.origin
+        if origin is None:
+            return None
+        is_nearby = isinstance(box, Nearby)
+        try:
+            stop = self.command.stop
+            repository = repository_for(origin, self.imported, may_borrow=is_nearby, stop=stop)
+        except (UsageError, SandboxError) as error:
+            # A damaged repository must not stop the commands that have no use for it.
+            logging.getLogger("anabranch.sandboxes").warning("Commands have no git: %s", error)
+            return None
+        if repository:
+            objects = box.share(repository.objects) if isinstance(box, Nearby) else None
+            box.put((), repository.files(objects, excluded))
+        return repository
+
+    def _layer(self, tree: Tree) -> Layer:
+        has = self.has
+        # With the network, a chain installs for itself, and a new layer would undo that.
+        if has.layer and (self.command.sandbox.network or has.processes.labels):
+            return has.layer
+        key = self._key(tree)
+        if has.layer and key in (has.layer.key, has.failed_key):
+            return has.layer
+        first_key = self._key(self.imported)
+        try:
+            # Where the manifests are as imported, no branch's other changes may be in the layer.
+            is_as_imported = key == first_key and self.imported.count > 0
+            layer = self._obtain(key, self.imported if is_as_imported else tree)
+        except SetupFailed as error:
+            if not has.layer and (key == first_key or not self.imported.count):
+                raise
+            # The branch broke a manifest. It needs its commands to mend that.
+            layer = has.layer or self._obtain(first_key, self.imported)
+            has.failed_key = key
+            self.notes.append(f"The earlier install is in use, not one of these manifests. {error}")
+            return layer
+        if has.layer:
+            self.notes.append("A manifest changed, so the setup was installed afresh.")
+        return layer
+
+    def _key(self, tree: Tree) -> str:
+        return key_for(self.backend, self.mirror.box, self.command, tree, self.imported)
+
+    def _obtain(self, key: str, tree: Tree) -> Layer:
+        return layer_for(key, self.backend, self.command, tree, self._add_git)

@@ -1,0 +1,143 @@
+"""Processes that live across one branch's calls."""
+
+import gc
+import os
+import re
+import subprocess
+import sys
+from itertools import count
+
+import pytest
+from support.commands import local, ok, out, sleepers, wait_until  # noqa: F401
+from support.opensandbox import opensandbox  # noqa: F401
+
+import anabranch as ab
+from anabranch.testing import ScriptedModel, call
+from anabranch.tools import read_file, shell
+
+LOST = "is not running here"
+_marks = count()
+
+
+@pytest.fixture
+def mark():
+    return f"88{os.getpid()}{next(_marks)}"
+
+
+def start(session, command):
+    """The Session, the process's log, and the command that stops it."""
+    started = ok(session, command, background=True)
+    return started, *re.search(r"goes to (\S+)\. To stop: (.*)]", started.output.stderr).groups()
+
+
+def test_a_process_lives_on_is_read_and_is_stopped(local, mark):  # noqa: F811
+    session = ab.Session("Go.", files={"ask": ""}, sandbox=ab.Sandbox(local, concurrency=1))
+    echo = f"sleep {mark} & until [ -s ask ]; do sleep 0.05; done; cat ask | tee answer"
+    session, log, stop = start(session, echo)
+    assert out(ab.Session("Other.", sandbox=session.sandbox), "ls") == "", "it blocks no other"
+    session = session.write("ask", "hello\n")
+    session = ok(session, f"sleep {mark} & until [ -s answer ]; do sleep 0.05; done")
+    assert session.files["answer"] == b"hello\n"
+    assert sleepers(mark) == 1, "an ordinary command's processes still end with it"
+    session = shell.call(session, command=f"sleep {mark}", timeout=0.2)
+    assert session.output.timed_out and sleepers(mark) == 1
+    session = read_file.call(session, path=log)
+    assert session.output == "hello\n"
+    session = ok(session, stop)
+    if "has ended" not in session.output.stderr:
+        session = ok(session, "sleep 1")
+    assert "has ended with exit code 143" in session.output.stderr
+    wait_until(lambda: sleepers(mark) == 0)
+    assert ok(session.fork("later"), "true").output.stderr == ""
+
+
+@pytest.mark.parametrize("local", ["local:bubblewrap"])
+def test_a_server_is_reached_by_its_own_branch_only(local):  # noqa: F811
+    session = ab.Session("Go.", files={"page": "one"}, sandbox=local)
+    session, _, _ = start(session, "python -m http.server 8123 -b 127.0.0.1")
+    get = "exec 3<>/dev/tcp/127.0.0.1/8123 && printf 'GET /page\\r\\n\\r\\n' >&3 && cat <&3"
+    fork = session.fork("other")
+    session = ok(session.write("page", "two"), f"until ({get}) 2>/dev/null; do sleep 0.1; done")
+    assert session.output.stdout.endswith("two")
+    missed = shell.call(fork, command=get)
+    assert missed.output.exit_code == 1
+    assert f"`python -m http.server 8123 -b 127.0.0.1` {LOST}" in missed.output.stderr
+    assert LOST not in ok(missed, "true").output.stderr, "it is said once"
+
+    killed = shell.call(session, command="kill -9 -1")
+    assert "has ended" in killed.output.stderr and out(killed, "cat page") == "two"
+
+
+def test_one_that_fails_at_once_gives_its_output(local):  # noqa: F811
+    done = shell.call(ab.Session("Go.", sandbox=local), command="echo no; exit 3", background=True)
+    if "has ended" in done.output.stderr:
+        assert (done.output.exit_code, done.output.stdout) == (3, "no\n")
+    else:
+        assert "exit code 3" in ok(done, "sleep 2").output.stderr
+
+
+def test_processes_end_with_their_branch(local, mark):  # noqa: F811
+    class Serve(ab.Workflow):
+        def forward(self, session):
+            return start(session, f"setsid sleep {mark} & sleep {mark}")[0]
+
+    class Both(ab.Workflow):
+        def forward(self, session):
+            branches = ab.parallel(session, [Serve(), Serve()])
+            wait_until(lambda: sleepers(mark) == 4)
+            return session.merge(*branches)
+
+    run = ab.run(Both(), ab.Session("Go.", sandbox=local))
+    gc.collect()
+    wait_until(lambda: sleepers(mark) == 0)
+    assert run.status == "done"
+
+
+def test_they_end_when_the_program_is_killed_and_a_resume_is_told(local, mark, tmp_path):  # noqa: F811
+    (tmp_path / "flow.py").write_text(f"""
+import sys, time
+import anabranch as ab
+from anabranch.tools import shell
+
+class Serve(ab.Workflow):
+    def forward(self, session):
+        session = shell.call(session, command="sleep {mark}", background=True)
+        if sys.argv[1] == "first":
+            print(flush=True)
+            time.sleep(600)
+        return shell.call(session, command="true")
+
+print(ab.run(Serve(), ab.Session("Go.", sandbox="{local}"), id="serve").result.text)
+""")
+    argv = [sys.executable, tmp_path / "flow.py"]
+    with subprocess.Popen([*argv, "first"], stdout=subprocess.PIPE) as victim:
+        victim.stdout.readline()
+        wait_until(lambda: sleepers(mark) == 1)
+        victim.kill()
+    wait_until(lambda: sleepers(mark) == 0)
+    resumed = subprocess.run([*argv, "again"], capture_output=True, text=True)
+    assert f"`sleep {mark}` {LOST}" in resumed.stdout, resumed.stderr
+
+
+def test_a_model_keeps_one_across_turns_and_the_run_replays(mark):
+    look = f"grep -la '^slee[p].{mark}' /proc/[0-9]*/cmdline | wc -l"
+    begin = call("shell", command=f"sleep {mark}", background=True)
+    model = ScriptedModel(begin, call("shell", command=look), "Done.")
+    agent = ab.Agent("Work.", tools=[shell])
+    run = ab.run(agent, ab.Session("Go."), model=model)
+    assert run.result.chunks[-2].text == "exit code 0\nstdout:\n1"
+    assert ab.replay(agent, run.id).result.id == run.result.id
+
+
+def test_the_oldest_is_ended_when_there_are_too_many(mark, monkeypatch):
+    monkeypatch.setattr("anabranch.sandboxes._pool.MAX_SET_ASIDE", 1)
+    session = ab.Session("Go.", sandbox=ab.Sandbox(concurrency=7))
+    first, second = (start(session, f"sleep {mark}")[0] for _ in range(2))
+    wait_until(lambda: sleepers(mark) == 1)
+    assert LOST in ok(first, "true").output.stderr
+    assert ok(second, "true").output.stderr == ""
+
+
+def test_a_back_end_that_keeps_none_says_so(opensandbox):  # noqa: F811
+    with pytest.raises(ab.ToolError, match="in one command"):
+        start(ab.Session("Go.", sandbox=opensandbox.sandbox()), "sleep 1")

@@ -1,0 +1,163 @@
+"""Git in the sandbox of a Session that came from a repository."""
+
+import shutil
+
+import pytest
+from support import need
+from support.commands import local, ok, out  # noqa: F401
+from support.folders import contents, git, make, repository
+from support.opensandbox import opensandbox  # noqa: F401
+
+import anabranch as ab
+from anabranch.tools import shell
+
+SUBJECTS = "git log --format=%s"
+
+
+def commit(folder, files, message):
+    make(folder, files)
+    git(folder, "add", "-A")
+    git(folder, "commit", "-qm", message)
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = repository(tmp_path / "my project", {"a.txt": "one\n", "lib/b.txt": "b\n"})
+    commit(folder, {"a.txt": "one\ntwo\n"}, "Add two")
+    commit(folder, {"lib/b.txt": "b\nc\n"}, "Add c")
+    return folder
+
+
+def all_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def a_days_work(session):
+    assert out(session, "git status --short") == ""
+    branch = session.write("a.txt", "one\ntwo\nthree\n").write("new.txt", "needle\n")
+    assert out(branch, "git status --short; git diff | tail -1") == " M a.txt\n?? new.txt\n+three\n"
+    history = (
+        f"{SUBJECTS}; git show HEAD~2:a.txt; git grep three; git blame -p a.txt | grep -c ^summ"
+    )
+    assert out(branch, history) == "Add c\nAdd two\nStart\none\na.txt:three\n3\n"
+    stashed = ok(branch, "git stash -u")
+    assert stashed.files == session.files
+    ok(session.fork("between"), "git status")
+    popped = ok(stashed, "git stash pop")
+    assert popped.files == branch.files
+    assert ok(popped, "git checkout -- a.txt").files["a.txt"] == b"one\ntwo\n"
+
+
+def test_git_sees_the_branch_and_changes_nothing_real(local, project):  # noqa: F811
+    before = all_of(project)
+    session = ab.Session("Go.", files=project, sandbox=local)
+    a_days_work(session)
+    head = git(project, "rev-parse", "HEAD").decode()
+    assert out(session, "git rev-parse HEAD; git branch --show-current") == f"{head}main\n"
+    ok(session, "git reset -q --hard HEAD~2; git commit --allow-empty -m x; git gc --prune=now")
+    assert out(session, "git rev-parse HEAD") == head, "no other branch sees that"
+    assert all_of(project) == before
+
+
+def test_a_container_is_sent_the_history(opensandbox, project, monkeypatch):  # noqa: F811
+    session = ab.Session("Go.", files=project, sandbox=opensandbox.sandbox(concurrency=2))
+    a_days_work(session)
+    assert out(session, "ls -A") == "a.txt\nlib\n"
+    monkeypatch.setattr("anabranch.sandboxes._git.MAX_PACKED_COMMITS", 2)
+    commit(project, {"a.txt": "4\n"}, "Fourth")
+    later = ab.Session("Go.", files=project, sandbox=session.sandbox)
+    assert out(later, f"{SUBJECTS} && git fsck") == "Fourth\nAdd c\n"
+
+
+def test_config_hooks_and_credentials_are_not_shown(local, project):  # noqa: F811
+    git(project, "remote", "add", "origin", "https://user:canary@example.com/x.git")
+    make(project, {".git/hooks/pre-commit": "canary", ".git/info/exclude": "# canary"})
+    session = ab.Session("Go.", files=project, sandbox=local)
+    assert (
+        out(session, "{ git config -l; git remote -v; grep -r '' .git; } | grep -c canary; :")
+        == "0\n"
+    )
+    if local != "local:unconfined":
+        objects = '"$(cat .git/objects/info/alternates)"'
+        for attempt in (f"cat {objects}/../config", f"touch {objects}/new"):
+            assert shell.call(session, command=attempt).output.exit_code == 1
+
+
+def test_head_is_the_imported_commit_and_uncommitted_edits_show(project):
+    git(project, "tag", "-a", "v1", "-m", "One")
+    make(project, {"a.txt": "edited\n"})
+    session = ab.Session("Go.", files=project)
+    commit(project, {"later": "x"}, "Later")
+    assert out(session, "git describe; git status --short") == "v1\n M a.txt\n"
+
+
+@pytest.mark.parametrize("kind", ["worktree", "shared", "shallow"])
+def test_other_kinds_of_checkout(project, tmp_path, kind):
+    other = tmp_path / "other"
+    made_by = {
+        "worktree": ["worktree", "add", "-q", "-b", "side", other],
+        "shared": ["clone", "-q", "--shared", project, other],
+        "shallow": ["clone", "-q", "--depth=2", project.as_uri(), other],
+    }
+    git(project, *made_by[kind])
+    done = ok(ab.Session("Go.", files=other).write("a.txt", ""), f"{SUBJECTS}; git status -s")
+    oldest = "" if kind == "shallow" else "Start\n"
+    assert (done.output.stdout, done.output.stderr) == (f"Add c\nAdd two\n{oldest} M a.txt\n", "")
+
+
+def test_a_subfolder_has_its_own_history_and_none_of_the_rest(local, project):  # noqa: F811
+    session = ab.Session("Go.", files=project / "lib", sandbox=local).write("b.txt", "x\n")
+    assert out(session, f"{SUBJECTS}; git status -s; git fsck") == "Add c\nStart\n M b.txt\n"
+    assert ok(session, "git checkout HEAD~ -- b.txt").files["b.txt"] == b"b\n"
+    assert "two" not in out(session, "git cat-file --batch-all-objects --batch")
+
+
+def test_a_repository_that_is_gone_leaves_the_imported_files_as_history(project):
+    session = ab.Session("Go.", files=project).write("a.txt", "")
+    ok(session, "git status")
+    shutil.rmtree(project)
+    assert (
+        out(session, f"{SUBJECTS}; git status -s") == "The files as they were imported\n M a.txt\n"
+    )
+
+
+def test_a_repository_with_no_commit_and_folders_that_are_none(project, tmp_path):
+    git(make(tmp_path / "new", {"a": "1"}), "init", "-q")
+    assert (
+        out(ab.Session("Go.", files=tmp_path / "new").write("a", "2"), "git status -s") == " M a\n"
+    )
+    make(project, {".gitignore": "ignored\n"})
+    for folder in (tmp_path / "plain", project / "ignored"):
+        assert out(ab.Session("Go.", files=make(folder, {"a": "1"})), "ls -A") == "a\n"
+
+
+def test_line_endings_that_git_converts_are_no_change(project):
+    git(project, "config", "core.autocrlf", "true")
+    make(project, {"a.txt": b"one\r\ntwo\r\n"})
+    assert out(ab.Session("Go.", files=project), "git diff --stat") == ""
+
+
+def test_submodules_and_lfs_survive_a_round_trip(project, tmp_path):
+    need(shutil.which("git-lfs"), "git-lfs")
+    inner = repository(tmp_path / "inner", {"inner.txt": "i\n"})
+    for name in ("present", "absent"):
+        git(project, "-c", "protocol.file.allow=always", "submodule", "add", inner, name)
+    git(project, "lfs", "install", "--local")
+    git(project, "lfs", "track", "*.bin")
+    commit(project, {"real.bin": b"\0real", "pointer.bin": b"\0other"}, "Add them")
+    git(project, "submodule", "deinit", "absent")
+    make(project, {"pointer.bin": git(project, "show", "HEAD:pointer.bin")})
+    before = contents(project)
+
+    session = ab.Session("Go.", files=project)
+    done = ok(
+        session, "git status -s; echo 3 >>a.txt; git stash -q; git checkout -q .; git stash pop -q"
+    )
+    assert done.output.stdout == ""
+    done = done.write("real.bin", b"\0new")
+    done.commit(project, branch="work", message="Work")
+    assert git(project, "diff", "--name-only", "main", "work") == b"a.txt\nreal.bin\n"
+    assert git(project, "show", "work:real.bin").startswith(b"version https://git-lfs")
+    git(project, "fsck", "--strict")
+    assert done.files.export(project) == ["a.txt", "real.bin"]
+    assert contents(project) == before | {"a.txt": b"one\ntwo\n3\n", "real.bin": b"\0new"}

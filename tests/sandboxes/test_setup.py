@@ -1,0 +1,173 @@
+"""`setup=`: installed once, and private to each branch."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from support.commands import local, ok, out  # noqa: F401
+from support.folders import make, repository
+from support.opensandbox import opensandbox  # noqa: F401
+from support.packages import EDITABLE
+
+import anabranch as ab
+from anabranch._cli import main
+from anabranch.sandboxes import clean_cache
+from anabranch.tools import shell
+
+# Enough files to be mounted rather than copied.
+INSTALL = (
+    "mkdir node_modules; seq 150 | (cd node_modules; xargs touch); "
+    "cp package.json node_modules/was; "
+    "echo $RANDOM$RANDOM$RANDOM >node_modules/stamp; echo tool >~/.tool"
+)
+STAMP = "cat node_modules/stamp"
+
+
+@pytest.fixture
+def project(tmp_path):
+    return repository(tmp_path / "project", {"package.json": "1\n", "code": "imported\n"})
+
+
+def begin(project, spec="local", setup=INSTALL, **options):
+    return ab.Session("Go.", files=project, sandbox=ab.Sandbox(spec, setup=setup, **options))
+
+
+def cached():
+    return list(Path(os.environ["XDG_CACHE_HOME"]).glob("anabranch/*/setup-*/"))
+
+
+def installs_once_and_privately(session):
+    with ThreadPoolExecutor(3) as threads:
+        (stamp,) = set(threads.map(lambda name: out(session.fork(name), STAMP), "abc"))
+    changed = ok(session, "echo x >node_modules/stamp; rm node_modules/7; echo x >~/.tool")
+    look = f"{STAMP} ~/.tool; ls node_modules | wc -l; git status -s"
+    assert out(changed.fork("other"), look) == f"{stamp}tool\n152\n"
+    assert out(changed, look) == "x\nx\n151\n"
+    assert changed.files == session.files
+
+
+def test_it_runs_once_and_each_branch_has_its_own(local, project):  # noqa: F811
+    installs_once_and_privately(begin(project, local))
+
+
+def test_a_container_gets_an_archive(opensandbox, project):  # noqa: F811
+    sandbox = opensandbox.sandbox(
+        setup=f"{INSTALL}; mkdir /srv; echo out >/srv/side", concurrency=2
+    )
+    session = ab.Session("Go.", files=project, sandbox=sandbox)
+    installs_once_and_privately(session)
+    assert out(session, "cat /srv/side") == "out\n"
+
+
+def test_another_process_finds_it_and_cleaning_spares_what_is_in_use(project, capsys):
+    using = ok(begin(project), STAMP)
+    program = (
+        "import sys, anabranch as ab; from anabranch.tools import shell\n"
+        "session = ab.Session(files=sys.argv[1], sandbox=ab.Sandbox(setup=sys.argv[2]))\n"
+        f"print(shell.call(session, command={STAMP!r}).output.stdout, end='')"
+    )
+    stamp = using.output.stdout
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, project, INSTALL], text=True)
+        == stamp
+    )
+    assert clean_cache() == 0
+    del using
+    gc.collect()
+    assert main(["clean"]) == 0 and "Deleted 1 cached setup." in capsys.readouterr().out
+    assert not cached() and out(begin(project), STAMP) != stamp
+
+
+def test_only_the_command_and_the_manifests_decide(project):
+    make(project, {"install.sh": f"{INSTALL}; cp code node_modules/code"})
+    session = begin(project, setup="bash install.sh")
+    first = ok(session.write("code", "a branch's\n"), f"{STAMP} node_modules/code")
+    stamp, code = first.output.stdout.split()
+    assert code == "imported", "what is shared holds nothing of one branch"
+    assert out(session.to(ab.Sandbox(setup="bash install.sh", timeout=9)), STAMP).strip() == stamp
+    for path in ("sub/uv.lock", "requirements/dev.txt", "install.sh"):
+        assert out(session.write(path, f"{INSTALL} #"), STAMP).strip() != stamp
+
+    changed = ok(ok(first, "echo 2 >package.json; echo kept >/tmp/x || :"), "cat node_modules/was")
+    assert changed.output.stdout == "2\n" and "installed afresh" in changed.output.stderr
+
+
+def test_a_chain_with_the_network_keeps_what_it_installed(project):
+    own = ok(begin(project, network=True), "echo 2 >package.json; echo own >node_modules/was")
+    assert out(own, "cat node_modules/was") == "own\n"
+    assert out(own.fork("other"), "cat node_modules/was") == "2\n"
+
+
+def test_nothing_that_it_makes_is_taken_for_work(project, caplog):
+    session = begin(project, setup="echo new >package-lock.json; echo x >code; mkdir d; touch d/f")
+    done = ok(session, "cat package-lock.json code; git status -s; rm d/f; echo own >d/g")
+    assert done.output.stdout == "new\nimported\n" and "The setup changed 'code'" in caplog.text
+    assert set(done.files) - set(session.files) == {"d/g"}
+    assert ok(done, "echo more >>package-lock.json").files["package-lock.json"] == b"new\nmore\n"
+
+
+def test_a_failure_is_clear_and_is_not_cached(project):
+    token = ab.Secret("a-registry-token")
+    session = begin(project, setup="echo refused $T $RANDOM$RANDOM >&2; exit 3", env={"T": token})
+    messages = set()
+    for _ in range(2):
+        with pytest.raises(ab.SandboxError, match=r"(?s)setup.*with 3.*refused \[secret]") as error:
+            shell.call(session, command="true")
+        messages.add(str(error.value))
+    assert len(messages) == 2 and not cached()
+
+
+def test_a_branch_that_breaks_a_manifest_can_still_mend_it(project):
+    session = begin(project, setup=f"grep -q 1 package.json || exit 4; {INSTALL}")
+    broken = ok(session.write("package.json", "{"), "cat node_modules/was")
+    assert broken.output.stdout == "1\n" and "exited with 4" in broken.output.stderr
+    assert ok(broken, "echo 1 >package.json").output.stderr == ""
+
+
+def test_only_the_setup_has_the_network(project):
+    class Index(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"package")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        get = f"exec 3<>/dev/tcp/127.0.0.1/{server.server_port}"
+        get += " && printf 'GET /\\n\\n' >&3 && cat <&3"
+        done = shell.call(begin(project, setup=f"{get} >~/got"), command=f"cat ~/got; {get}")
+        server.shutdown()
+    assert (done.output.stdout, done.output.exit_code) == ("package", 1)
+
+
+@pytest.mark.parametrize("into", ["private", "workspace"])
+def test_an_editable_install_points_at_the_branch(local, tmp_path, into):  # noqa: F811
+    folder = make(tmp_path / "app", EDITABLE)
+    install = "install -q --no-index --no-build-isolation --disable-pip-version-check -e ."
+    setups = {
+        "private": f"pip {install}",
+        "workspace": f"python -m venv --without-pip .venv && pip --python .venv {install}",
+    }
+    session = begin(folder, local, setups[into])
+    for name in ("one", "two"):
+        branch = session.fork(name).write("app.py", f"def main(): print({name!r})")
+        done = ok(branch, "cd ~; app; python -c 'import app; app.main()'")
+        assert done.output.stdout == f"{name}\n{name}\n" and done.files == branch.files
+    assert shell.call(session, command="python -c 'import msgspec'").output.exit_code == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"setup": ""}, {"setup": ["a"]}, {"path": "~/bin"}, {"inherit": {"A": "b"}}, {"inherit": [1]}],
+)
+def test_a_bad_setting_is_refused(settings):
+    with pytest.raises(ab.UsageError, match=next(iter(settings))):
+        ab.Sandbox(**settings)
+
+
+def test_a_plugin_keeps_its_options_of_these_names():
+    assert ab.Sandbox("mine", path="/srv", setup=3).options == {"path": "/srv", "setup": 3}
