@@ -76,7 +76,7 @@ def test_one_that_fails_at_once_gives_its_output(local):  # noqa: F811
         assert "exit code 3" in ok(done, "sleep 2").output.stderr
 
 
-def test_processes_end_with_their_branch(local, mark):  # noqa: F811
+def test_processes_end_with_a_merge_the_run_or_the_last_reference(local, mark):  # noqa: F811
     class Serve(ab.Workflow):
         def forward(self, session):
             return start(session, f"setsid sleep {mark} & sleep {mark}")[0]
@@ -85,12 +85,18 @@ def test_processes_end_with_their_branch(local, mark):  # noqa: F811
         def forward(self, session):
             branches = ab.parallel(session, [Serve(), Serve()])
             wait_until(lambda: sleepers(mark) == 4)
-            return session.merge(*branches)
+            merged = session.merge(branches[0])
+            wait_until(lambda: sleepers(mark) == 2)
+            return Serve()(merged)
 
     run = ab.run(Both(), ab.Session("Go.", sandbox=local))
+    wait_until(lambda: sleepers(mark) == 0)
+
+    dropped = start(run.result, f"sleep {mark}")
+    wait_until(lambda: sleepers(mark) == 1)
+    del dropped
     gc.collect()
     wait_until(lambda: sleepers(mark) == 0)
-    assert run.status == "done"
 
 
 def test_they_end_when_the_program_is_killed_and_a_resume_is_told(local, mark, tmp_path):  # noqa: F811

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from typing import Any
@@ -15,6 +16,7 @@ from anabranch._run.journal.writer import Writer
 from anabranch._run.reuse import Reusable
 from anabranch._run.stragglers import Stragglers
 from anabranch._run.upgrade.translation import Translation
+from anabranch._session.process_local import Scratch
 from anabranch._session.usage import NOTHING
 from anabranch.errors import Error
 from anabranch.models._model import Model
@@ -76,6 +78,8 @@ class Context:
         self.threads = asyncio.Semaphore(MAX_TOOL_THREADS)
         self.unsafe: dict[str, asyncio.Future[None]] = {}
         """By scope, the calls under way to tools that are not repeatable."""
+        self.with_processes: weakref.WeakSet[Scratch] = weakref.WeakSet()
+        """The branches whose background processes are to end with this pass."""
         self.open: set[Any] = set()
         """The scopes that are running."""
         self.floors: dict[object, Any] = {}

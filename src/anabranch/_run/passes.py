@@ -115,6 +115,8 @@ async def under_edition(
     finally:
         _editions.in_force.reset(token)
         context.liveness.live = False
+        for scratch in list(context.with_processes):
+            scratch.end_processes()
     if context.fatal is not None:
         raise context.fatal
     return result

@@ -19,6 +19,13 @@ class Owner(Protocol):
     live: bool
 
 
+class Scratch(str):
+    """The token for what a chain of commands has in its sandbox."""
+
+    def end_processes(self) -> None:
+        """Ends the chain's background processes, unless a later command has taken it."""
+
+
 class ProcessLocal(msgspec.Struct, frozen=True):
     """A child inherits this from its first parent, for as long as each part stays true."""
 

@@ -29,7 +29,7 @@ from anabranch._session.decoding import flatten, load_graph
 from anabranch._session.exported import NodeHistory
 from anabranch._session.graph import Node
 from anabranch._session.placement import Sandbox, as_sandbox, describe_sandbox
-from anabranch._session.process_local import Decode, Owner, ProcessLocal
+from anabranch._session.process_local import Decode, Owner, ProcessLocal, Scratch
 from anabranch._session.state import clashes_in, noted, value_in, with_value
 from anabranch._session.step import Step
 from anabranch._session.usage import Usage
@@ -175,6 +175,9 @@ class Session(Generic[T_co]):
         changed = tree if tree.id != ours.id else None
         state = merge_state(self._node, [node_of(branch) for branch in branches])
         meta = {"chunks": chunks, **noted(self._node.state, state)}
+        for scratch in {local_of(branch).scratch for branch in branches} - {self._local.scratch}:
+            if isinstance(scratch, Scratch):
+                scratch.end_processes()
         return apply(self, Step("merge", tree=changed, meta=meta), *branches)
 
     def detach(self) -> Session[T_co]:

@@ -103,6 +103,6 @@ def lost(expected: tuple[str, ...], processes: Processes) -> Iterator[str]:
     for label in expected:
         if label not in processes.labels:
             yield (
-                f"The background process `{label}` is not running here: processes do not follow a "
-                "fork or a resume. Start it again if you need it."
+                f"The background process `{label}` is not running here: none follows a fork, a "
+                "merge or a resume. Start it again if you need it."
             )

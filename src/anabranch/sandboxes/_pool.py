@@ -95,12 +95,16 @@ class BoxSlot:
         self.switched.set()
         return self._mirror, _belongings.setdefault(chain, Belongings())
 
-    def close(self) -> None:
+    def let_go(self) -> None:
+        """From now on the chain has nothing here."""
         if chain := self.chain:
             _belongings.pop(chain, None)
+        self._served = None
+
+    def close(self) -> None:
+        self.let_go()
         mirror = self._mirror
         self._mirror = None
-        self._served = None
         if mirror is not None:
             # A box that cannot be closed has usually died, and the cause of that matters more.
             with suppress(Exception):
@@ -120,7 +124,8 @@ class BoxPool:
         """Longest unused first."""
         self._aside: dict[BoxSlot, weakref.ref[Chain]] = {}
         """Those with background processes, longest unused first. They are not among `_slots`."""
-        self._orphans: SimpleQueue[object] | None = None
+        self._orphans: SimpleQueue[BoxSlot | weakref.ref[Chain] | None] = SimpleQueue()
+        self._reaper = threading.Thread(target=self._reap, name="anabranch-reaper", daemon=True)
 
     async def use(self, chain: Chain, loan: Loan, work: Callable[[BoxSlot], T]) -> T:
         """Runs `work` on a thread. Cancelling stops it, and waits if its command has begun."""
@@ -170,25 +175,30 @@ class BoxPool:
                     spare[0].close()
                 self._idle.append(slot)
                 return
-            if self._orphans is None:
-                self._orphans = SimpleQueue()
-                threading.Thread(target=self._reap, name="anabranch-reaper", daemon=True).start()
+            if self._reaper.ident is None:
+                self._reaper.start()
             self._slots.remove(slot)
             # A chain may be freed at any point of any thread, where only this queue is safe to use.
             self._aside[slot] = weakref.ref(chain, self._orphans.put)
-            if len(self._aside) > MAX_SET_ASIDE:
-                oldest = next(iter(self._aside))
-                del self._aside[oldest]
-                oldest.close()
+            oldest = next(iter(self._aside)).chain
+            is_crowded = len(self._aside) > MAX_SET_ASIDE
+        if is_crowded:
+            self.retire(oldest)
+
+    def retire(self, chain: Chain | None) -> None:
+        """Has the box closed that is set aside for a chain; with None, those of freed chains."""
+        with self._lock:
+            for slot in [each for each in self._aside if each.chain is chain]:
+                del self._aside[slot]
+                slot.let_go()
+                self._orphans.put(slot)
 
     def _reap(self) -> None:
-        """Closes the boxes that are set aside for chains that have ended."""
-        assert self._orphans
-        while self._orphans.get():
-            with self._lock:
-                for slot in [each for each in self._aside if each.chain is None]:
-                    del self._aside[slot]
-                    slot.close()
+        while orphan := self._orphans.get():
+            if isinstance(orphan, BoxSlot):
+                orphan.close()
+            else:
+                self.retire(None)
 
     def _choose(self, chain: Chain) -> BoxSlot:
         """The chain's own box, else one that no chain needs, else another chain's or a new one."""
@@ -219,8 +229,9 @@ class BoxPool:
             self._aside.clear()
         for slot in slots:
             slot.close()
-        if self._orphans:
+        if self._reaper.ident is not None:
             self._orphans.put(None)
+            self._reaper.join()
 
 
 def pool_for(sandbox: Sandbox) -> BoxPool:
@@ -233,6 +244,12 @@ def pool_for(sandbox: Sandbox) -> BoxPool:
             make_backend = _plugins.find("sandboxes", name, BUILTIN)
             _pools[key] = BoxPool(make_backend(argument, **options))
         return _pools[key]
+
+
+def end_processes_of(chain: Chain) -> None:
+    """It does not wait for them. The chain's scratch goes with them, if there are any."""
+    for pool in list(_pools.values()):
+        pool.retire(chain)
 
 
 @atexit.register

@@ -20,9 +20,11 @@ from anabranch._files.view import Files
 from anabranch._net.gate import Gate
 from anabranch._secrets import scrub
 from anabranch._session.placement import Sandbox
+from anabranch._session.process_local import Scratch
 from anabranch.errors import ToolError, UsageError
 from anabranch.sandboxes._execute import CommandExecution
 from anabranch.sandboxes._output import Collected, CommandResult
+from anabranch.sandboxes._pool import end_processes_of
 from anabranch.sandboxes._protocol import ROOT, Chain
 from anabranch.sandboxes._scrubbing import Scrubber
 
@@ -32,10 +34,14 @@ TEMPORARY = "$TMPDIR"
 _MAX_LINKS = 40
 
 
-class _Token(str):
+class _Token(Scratch):
     """Holds a chain for its first taker. Dropping the token frees the chain's scratch."""
 
     chain: Chain
+
+    def end_processes(self) -> None:
+        if chain := getattr(self, "chain", None):
+            end_processes_of(chain)
 
 
 @dataclass(eq=False)

@@ -38,6 +38,7 @@ from anabranch._secrets import scrub
 from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.message import ToolCall
 from anabranch._session.placement import Sandbox, describe_sandbox
+from anabranch._session.process_local import Scratch
 from anabranch._session.session import Session, node_of, with_scratch
 from anabranch._session.state import NO_STATE, noted
 from anabranch._session.step import Step
@@ -152,6 +153,8 @@ class Invocation:
         assert result is not None
         if (state := self.attempt.workspace_state) is not None:
             result = with_scratch(result, state.scratch)
+            if state.processes and isinstance(state.scratch, Scratch):
+                self._scope.context.with_processes.add(state.scratch)
         elif self._action.may_use_files:
             result = with_scratch(result, None)
         chunk = node_of(result).step.chunks[0]
