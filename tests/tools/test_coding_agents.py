@@ -14,7 +14,7 @@ def results(session):
 
 
 @pytest.mark.parametrize(
-    "path", ["{outside}/secret", "../outside/secret", "up/secret", "absolute", "src/../../x"]
+    "path", ["/a{outside}/secret", "../outside/secret", "up/secret", "absolute", "src/../../x"]
 )
 def test_a_path_that_leads_outside_is_an_error_result(tmp_path, path):
     outside = make(tmp_path / "outside", {"secret": "canary"})

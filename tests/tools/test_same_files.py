@@ -1,5 +1,7 @@
 """File tools and the shell see the same files, and the shell says what it may do."""
 
+from contextlib import suppress
+
 import pytest
 from support.commands import local, ok, out  # noqa: F401
 from support.folders import contents, make
@@ -96,3 +98,13 @@ def test_the_shell_says_what_its_sandbox_allows(sandbox, words):
     model = ScriptedModel("Done.")
     ab.Agent("Work.", model, tools=[shell])(ab.Session("Go.", sandbox=sandbox))
     assert all(word in model.requests[0].tools[0].description for word in words)
+
+
+def test_this_machines_temporary_folder_is_not_the_tools(local, tmp_path):  # noqa: F811
+    path = str(make(tmp_path, {"canary": "tweet"}) / "canary")
+    session = ab.Session("Go.", sandbox=local)
+    with pytest.raises(ab.ToolError, match=r"no file|outside"):
+        read_file.call(session, path=path)
+    with suppress(ab.ToolError):
+        write_file.call(session, path=path, content="changed")
+    assert contents(tmp_path) == {"canary": b"tweet"}
