@@ -9,9 +9,11 @@ from anabranch.tools import (
 from anabranch.tools._commands import python, shell
 from anabranch.tools._conflicts import resolve_conflict
 from anabranch.tools._find import list_files, search_files
+from anabranch.tools._skills import Skills
 from anabranch.tools._text import edit_file, read_file, write_file
 
 __all__ = [
+    "Skills",
     "coding",
     "edit_file",
     "list_files",

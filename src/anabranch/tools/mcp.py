@@ -17,13 +17,10 @@ from anabranch._editions import in_force
 from anabranch._flow.tools.invocation import ActionResponder
 from anabranch._flow.tools.toolset import Responder, Toolset
 from anabranch._objects import Blob
-from anabranch._run.effect import Effect, Outcome
-from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
-from anabranch._run.states import Kind
 from anabranch._secrets import Secret
 from anabranch.errors import NotFound, UsageError
-from anabranch.stores._transfer import reader
+from anabranch.tools._listing import recorded_listing
 from anabranch.tools._mcp_link import Link
 from anabranch.tools._mcp_server import Address, Server
 from anabranch.tools._mcp_settings import read_settings
@@ -135,30 +132,14 @@ class MCP(Toolset):
         return built[1]
 
     async def _listing(self, scope: Scope) -> Blob:
-        """The servers' tools, through the journal, so that a replay starts no server."""
-        fresh: list[Blob] = []
-
-        async def live(effect: Effect) -> Outcome:
+        async def ask() -> Blob:
             texts = await asyncio.gather(*(link.listing() for link in self._links))
-            # A blob of its own, so that five hundred agents store it once.
             if self._listed[0] != texts:
                 self._listed = texts, Blob(f'{{"servers":[{",".join(texts)}]}}'.encode())
-            blob = self._listed[1]
-            fresh.append(blob)
-            effect.record.spec = blob.id
-            effect.roots.append(blob)
-            return Outcome(value=blob.id)
+            return self._listed[1]
 
         names = json.dumps([link.server.name for link in self._links])
-        effect = Effect(
-            scope, Kind.MCP, fingerprint(names), name="tools", info={"args": names}, reusable=False
-        )
-        id = (await effect.perform(live)).value
-        if fresh:
-            return fresh[0]
-        assert scope.context.journal is not None
-        store = scope.context.journal.store
-        return Blob.stored(id, 0, reader(store), store)
+        return await recorded_listing(scope, "tools", names, ask)
 
     def _build(self, listings: list[_Listing]) -> list[Responder]:
         tools: list[Responder] = []
