@@ -27,7 +27,17 @@ PROTOCOLS = {
     "__add__",
 }
 
-HANDED_OUT = {"Choice", "Chunk", "Files", "Run", "Stream", "ToolContext", "Workspace"}
+HANDED_OUT = {
+    "Report",
+    "Row",
+    "Choice",
+    "Chunk",
+    "Files",
+    "Run",
+    "Stream",
+    "ToolContext",
+    "Workspace",
+}
 """Users get these and never build them, so their constructors are not promised."""
 
 
@@ -141,11 +151,16 @@ def describe(module: str, body: list[ast.stmt], name: str, shown: str) -> Entry:
     return Entry(name, "field", [f"{shown}{': ' * bool(kind)}{kind}{default}"], doc)
 
 
+def is_public(home: str, name: str) -> bool:
+    """Two modules may each have a class of this name, and only one of them export it."""
+    return any(name in exported(one) and locate(one, name)[0] == home for one in modules())
+
+
 def describe_class(module: str, node: ast.ClassDef) -> Entry:
     body, bases, members = list(flat(node.body)), [], {}
     for base in node.bases:
         ours = find_class(module, text(base).partition("[")[0])
-        if ours is None or any(ours[1].name in exported(public) for public in modules()):
+        if ours is None or is_public(ours[0], ours[1].name):
             bases.append(text(base))
         else:  # What a private base provides is promised by this class.
             members |= {member.name: member for member in describe_class(*ours).members}

@@ -263,12 +263,9 @@ def request(trace: Trace, call: str) -> Request:
             "timeline, or the id of the Session that holds the model's reply."
         )
     item = trace.original(entry).record
-    spec = spec_of(trace, item)
-    seen_by = Audience(spec["agent"], head_of(spec), cut_of(item))
-    prompt = project(trace.sessions[item.input or ""], seen_by)
+    spec, messages, digest = rebuilt(trace, item)
     sent = _sent(item) or {}
     spec |= sent
-    messages = example_turns(spec.get("examples", ())) + prompt.messages()
     return Request(
         short_id(entry),
         item.agent,
@@ -277,9 +274,18 @@ def request(trace: Trace, call: str) -> Request:
         tuple(spec["tools"]),
         spec["output"],
         tuple(_as_sent(messages, sent.get("messages", [[0, len(messages)]]))),
-        fingerprint(prompt.digest, item.spec) == item.digest,
+        digest == item.digest,
         tuple(sent),
     )
+
+
+def rebuilt(trace: Trace, item: Record) -> tuple[dict[str, Any], list[message.Message], bytes]:
+    """A model call's spec, messages and digest, as they were before any middleware."""
+    spec = spec_of(trace, item)
+    seen_by = Audience(spec["agent"], head_of(spec), cut_of(item))
+    prompt = project(trace.sessions[item.input or ""], seen_by)
+    messages = example_turns(spec.get("examples", ())) + prompt.messages()
+    return spec, messages, fingerprint(prompt.digest, item.spec)
 
 
 def _sent(item: Record) -> Any:

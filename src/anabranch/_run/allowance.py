@@ -12,6 +12,7 @@ from typing import Any
 from anabranch._run.budget import Budget, admit_to_block, admit_to_run
 from anabranch._run.scope import Body, Scope, around
 from anabranch._session.usage import NOTHING, Usage
+from anabranch.errors import BudgetExceeded
 
 
 class budget:
@@ -69,14 +70,26 @@ def _recorded_below(scope: Scope) -> Usage:
 
 def admit(scope: Scope, unrecorded: Usage = NOTHING) -> None:
     """Raises unless one more model call may start. `unrecorded` is of calls still in flight."""
-    context = scope.context
     extra = Usage(0, unrecorded.input_tokens, 0, unrecorded.output_tokens, unrecorded.cost)
+    own, *others = scope.payers()
+    _admit_to(own, extra)
+    try:
+        for payer in others:
+            _admit_to(payer, extra)
+    except BudgetExceeded as error:
+        # A workflow that caught this would be scored on an answer that it does not really give.
+        raise scope.context.end_with(error) from None
+
+
+def _admit_to(scope: Scope, extra: Usage) -> None:
+    context = scope.context
     admit_to_run(context.budget, context.spent + extra, context.in_flight)
     for one in scope.allowances:
         admit_to_block(one.limits, one.spent + extra, one.in_flight)
 
 
 def count_in_flight(scope: Scope, change: int) -> None:
-    scope.context.in_flight += change
-    for one in scope.allowances:
-        one.in_flight += change
+    for payer in scope.payers():
+        payer.context.in_flight += change
+        for one in payer.allowances:
+            one.in_flight += change

@@ -13,6 +13,7 @@ from anabranch._run.events import Announcer
 from anabranch._run.family import Family
 from anabranch._run.journal.index import Journal
 from anabranch._run.journal.writer import Writer
+from anabranch._run.record import TrialTerms
 from anabranch._run.reuse import Reusable
 from anabranch._run.stragglers import Stragglers
 from anabranch._run.upgrade.translation import Translation
@@ -64,6 +65,9 @@ class Context:
         self.reusable: Reusable | None = None
         self.redo: frozenset[str] = frozenset()
         self.translation: Translation | None = None
+        self.trial: TrialTerms | None = None
+        self.held_facts: Any = None
+        """The writes to a Memory that were held back. See `_flow/memory/holding.py`."""
 
         self.model: Model | None = None
         self.model_lacks: str | None = None
@@ -72,6 +76,8 @@ class Context:
         self.lacks_deps = False
 
         self.budget = Budget()
+        self.payer: Any = None
+        """Of a trial: the scope in another run that started it, and whose budget it spends."""
         self.spent = NOTHING
         self.reused = NOTHING
         self.in_flight = 0

@@ -263,7 +263,7 @@ class Effect:
         outcome = self._outcome_of(earlier, step)
         if context.translation is not None and found.kind is Kind.FIRST:
             outcome.value = context.translation.new_position(self.scope.path, earlier)
-        if found.kind in (Kind.MCP, Kind.FIRST):
+        if found.kind in (Kind.MCP, Kind.FIRST, Kind.MEMORY):
             self.record.spec = found.spec
             self.record.info = found.info
         return self.keep_as_carried(outcome)
@@ -424,10 +424,8 @@ class Effect:
         context = self.scope.context
         item = self.record
         spent = None if item.reused else item.usage
-        if spent is not None:
-            context.spent += spent
-            for allowance in self.scope.allowances:
-                allowance.spent += spent
+        if spent is not None and item.kind is not Kind.TRIAL:  # which is charged as it goes
+            self.scope.charge(spent)
         if context.writer is None:
             return
         item.started = item.started or time.time()

@@ -178,7 +178,8 @@ class Execution:
         self, opened: Opened, context: Context
     ) -> tuple[Scope, Coroutine[Any, Any, Session]]:
         top = top_scope(context)
-        if context.translation is None:
+        # A trial stays in one process, where all its branches see the facts that it holds.
+        if context.translation is None and context.trial is None:
             top.dispatcher = self._host.dispatcher(context)
         return top, call_top(top, self._order.flow, opened.session, opened.state.edition)
 

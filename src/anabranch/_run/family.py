@@ -82,7 +82,7 @@ class Family:
         self._others: dict[str, Relative] = {}
         self.removed: str | None = None
         """An ancestor that is no longer in the store, so that its calls are not known."""
-        self.taken = set(_taken(own, state.reuse or ""))
+        self.taken = set(taken_by(own, state.reuse or ""))
         """The run and key of each result that a later run has as its own."""
         self._locking: asyncio.Future[Lease] | None = None
         self._holders = 0
@@ -102,7 +102,7 @@ class Family:
             relative = Relative(self._store, row)
             self.ancestors.append(relative)
             earlier = relative.state.reuse
-            self.taken.update(_taken(relative.trails.values(), earlier or ""))
+            self.taken.update(taken_by(relative.trails.values(), earlier or ""))
 
     def _find_others(self) -> None:
         known = {self._id, *(ancestor.id for ancestor in self.ancestors)}
@@ -221,7 +221,7 @@ def may_repeat(request: Record, earlier: Record, tools: Container[str]) -> bool:
     return earlier.name == request.name or earlier.label == request.label or is_gone
 
 
-def _taken(trails: Iterable[Trail], reused: str) -> Iterator[tuple[str, str]]:
+def taken_by(trails: Iterable[Trail], reused: str) -> Iterator[tuple[str, str]]:
     """The run and key of each result that these effects took."""
     for trail in trails:
         if trail.record.reused:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
+from anabranch._run.record import TRIAL_OF
 from anabranch._run.run import Run
 from anabranch._run.stored import StoredRun, StoreSpec, status_of
 from anabranch.errors import UsageError
@@ -34,7 +35,7 @@ def list_runs(
     Args:
         store: A folder or a `postgresql://` URL; else `ANABRANCH_STORE`, else `./.anabranch`.
         status: Only the runs that stand so.
-        tags: Only the runs that have all of these.
+        tags: Only the runs that have all of these. Trials are listed only by `trial_of`.
         limit: At most so many.
         before: The last run of the page before, or its id.
     """
@@ -62,6 +63,8 @@ def find_runs(
     terms = tuple(terms_of(search)[:_MOST_TERMS])
     query = Query(checked_tags(tags), _stored_as(status), thread, terms, before, limit)
     rows = (row for row in _candidates(store, query) if status in (None, status_of(row)))
+    if TRIAL_OF not in query.tags:
+        rows = (row for row in rows if TRIAL_OF not in heading_of(row.data).tags)
     return [StoredRun(store, row) for row in islice(rows, limit)]
 
 

@@ -17,7 +17,7 @@ from anabranch._objects import Blob, canonical
 from anabranch._run import record
 from anabranch._run.budget import Budget
 from anabranch._run.events import Announcer
-from anabranch._run.record import State
+from anabranch._run.record import TRIAL_OF, State, TrialTerms
 from anabranch._run.run import require_id
 from anabranch._run.stored import StoredRun, load_input
 from anabranch._run.threads import Sending
@@ -96,6 +96,9 @@ class Order:
     tags: dict[str, str] = field(default_factory=dict)
     sending: Sending | None = None
     """Of a thread's turn. `session` is then the message alone, which the thread is put before."""
+    trial: TrialTerms | None = None
+    payer: Any = None
+    """See `Context.payer`."""
 
 
 def check_flow(flow: object) -> None:
@@ -129,6 +132,7 @@ def prepare(order: Order, row: RunRow | None) -> tuple[State, Session]:
     state.spec = None if tuning is None else tuning.id
     redo = [order.redo] if isinstance(order.redo, str) else order.redo
     state.redo = tuple(sorted({*state.redo, *redo}))
+    state.trial = order.trial or state.trial
     state.has_deps |= order.deps is not None
     state.upgrade |= bool(order.upgrade) and row is not None
     is_a_recorded_turn = order.sending is not None and row is not None
@@ -181,7 +185,12 @@ def _new_state(order: Order) -> State:
         for name in ("input", "input_type", "edition", "model", "model_lacks", "has_deps"):
             setattr(state, name, getattr(earlier, name))
         state.tags = earlier.tags  # it holds that run's data, so it is erased with it
+        if earlier.trial is not None:
+            state.trial = TrialTerms(allow=earlier.trial.allow)
+            state.tags.pop(TRIAL_OF, None)
     state.tags = checked_tags(state.tags | order.tags)
+    if order.trial is not None and order.trial.of:
+        state.tags[TRIAL_OF] = order.trial.of
     if order.session is not None:
         state.input = require_session(order.session).id
         state.input_type = type_key(local_of(order.session).decode)

@@ -126,6 +126,8 @@ def top_scope(context: Context) -> Scope:
     assert context.journal is not None
     top = Scope(context)
     top.calls = context.journal.generation
+    if context.trial is not None:
+        top.holders = ("trial",)
     return top
 
 
@@ -224,8 +226,14 @@ class Passes:
         context.redo = frozenset(state.redo)
         if state.reuse is not None or state.reruns:
             context.family = Family(order.store, order.id, state, context.journal.trails.values())
+        context.trial = state.trial
+        context.payer = order.payer
         if context.family is not None and state.reuse is not None:
-            context.reusable = Reusable(order.store, context.family)
+            context.reusable = Reusable.of_a_rerun(order.store, context.family)
+        elif state.trial is not None and state.trial.draws_on:
+            own = context.journal.trails.values()
+            context.reusable = Reusable.of_a_trial(order.store, state.trial.draws_on, own)
+        if context.reusable is not None:
             records = (entry.record for entry in self.entries)
             saved = [item.usage for item in records if item.reused and not item.carried]
             context.reused = sum(filter(None, saved), NOTHING)

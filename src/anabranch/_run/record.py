@@ -21,6 +21,8 @@ SHORT_ID = 12
 """How many characters of a key users know a call by."""
 NO_FILES = b"-"
 """The `files` of a tool call that never asked for its workspace."""
+TRIAL_OF = "trial_of"
+"""The tag that lists a trial under its evaluation, and keeps it out of other lists."""
 
 
 class Site(msgspec.Struct, frozen=True, array_like=True):
@@ -112,6 +114,17 @@ class Record(Linked, omit_defaults=True, rename=_SHORT_NAMES, kw_only=True):
     """A failed call that may have taken effect, so that only a person can have it tried again."""
 
 
+class TrialTerms(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What makes a run a trial. It is in the run's state, so that whoever executes it obeys."""
+
+    of: str = ""
+    """The evaluation or optimisation that it belongs to. A rerun of a trial belongs to none."""
+    allow: tuple[str, ...] = ()
+    """The tools that it may call although they are not repeatable."""
+    draws_on: tuple[str, ...] = ()
+    """The earlier trials whose results it takes wherever nothing changed."""
+
+
 class State(Linked, omit_defaults=True):
     """A run. `input` is the Session that it started from, and `node` its result.
 
@@ -156,6 +169,7 @@ class State(Linked, omit_defaults=True):
     """The thread whose turn it is. `stores/_cards.py` reads `flow` and these three too."""
     base: str | None = None
     """The id of that thread's Session before the message. No link, but `input` leads to it."""
+    trial: TrialTerms | None = None
 
 
 L = TypeVar("L", bound=Linked)

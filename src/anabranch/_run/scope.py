@@ -30,6 +30,7 @@ from anabranch._run.states import ScopeState
 from anabranch._run.upgrade.alignment import FIXED, Manner, Sketch
 from anabranch._session.graph import MAIN
 from anabranch._session.session import Session
+from anabranch._session.usage import Usage
 from anabranch.errors import UsageError
 
 T = TypeVar("T")
@@ -109,6 +110,7 @@ class Scope:
         "fans_out",
         "handed_up",
         "handoffs",
+        "holders",
         "in_cleanup",
         "internal",
         "loose",
@@ -160,6 +162,8 @@ class Scope:
         """The middleware around its calls, outermost first. See `_flow/middleware.py`."""
         self.allowances: tuple[Any, ...] = parent.allowances if parent else ()
         """The `ab.budget` blocks that it is inside. See `allowance.py`."""
+        self.holders: tuple[str, ...] = parent.holders if parent else ()
+        """Who holds back its writes to a Memory. See `_flow/memory/holding.py`."""
 
         self.internal: bool = parent is not None and (parent.internal or parent.loose)
         """Whether what happens here is not meant for the end user."""
@@ -193,6 +197,19 @@ class Scope:
         while scope is not None:
             yield scope
             scope = scope.parent
+
+    def payers(self) -> Iterator[Scope]:
+        """The scopes whose budgets a model call here counts in: this one, and any in other runs."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.context.payer
+
+    def charge(self, spent: Usage) -> None:
+        for payer in self.payers():
+            payer.context.spent += spent
+            for allowance in payer.allowances:
+                allowance.spent += spent
 
     def emit(self, type: EventType, **fields: Any) -> None:
         announcer = self.context.announcer

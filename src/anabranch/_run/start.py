@@ -17,6 +17,7 @@ from anabranch._run.journal.index import Journal
 from anabranch._run.journal.trails import read_entries
 from anabranch._run.order import Order, Runnable, check_flow, run_id
 from anabranch._run.passes import call_top, top_scope
+from anabranch._run.record import TrialTerms
 from anabranch._run.run import Run, require_id
 from anabranch._run.scope import Paused, current
 from anabranch._run.stored import FINISHED, StoredRun, StoreSpec, load_input
@@ -72,6 +73,8 @@ def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Orde
     listener = options.get("on_event")
     if inspect.iscoroutinefunction(listener) or not (listener is None or callable(listener)):
         raise UsageError("on_event is a plain function. To await on each event, use ab.stream.")
+    # A run that a trial's tool starts must be no way out of the trial.
+    trial = outer.context.trial if outer else None
     return Order(
         flow,
         session,
@@ -85,6 +88,7 @@ def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Orde
         upgrade=options.get("upgrade", False),
         announcer=Announcer(listener),
         tags=checked_tags(options.get("tags")),
+        trial=trial and TrialTerms(trial.of, trial.allow),
     )
 
 
@@ -169,6 +173,7 @@ def _load(context: Context, store: StoreSpec) -> tuple[StoredRun, Session]:
     state = stored.state
     entries = read_entries(stored.store, stored.id)
     context.journal = Journal(stored.store, entries, state.generation, replaying=True)
+    context.trial = state.trial
     context.finished = stored.status in FINISHED
     context.model = restore_model(state.model or {})
     return stored, load_input(stored.store, state)

@@ -29,7 +29,7 @@ def write_messages(entries: Iterable[PlacedChunk]) -> list[dict[str, Any]]:
     for chunk, _, block in entries:
         index = chunk.detail.index
         if index in open_calls and caller == (chunk.author, block):
-            content = _content(rendering.with_sources(chunk, chunk.text), chunk.files)
+            content = openai_content(rendering.with_sources(chunk, chunk.text), chunk.files)
             messages.append(_result(open_calls.pop(index), content))
             continue
         close_calls()
@@ -38,7 +38,7 @@ def write_messages(entries: Iterable[PlacedChunk]) -> list[dict[str, Any]]:
             numbered = enumerate(chunk.detail.calls, call_count)
             calls = [rendering.wire_call(call, number) for number, call in numbered]
             message["content"] = message["content"] or None
-            message["tool_calls"] = [_call(call) for call in calls]
+            message["tool_calls"] = [openai_call(call) for call in calls]
             open_calls.update((index, call.id) for index, call in enumerate(calls))
             call_count += len(calls)
             caller = (chunk.author, block)
@@ -56,7 +56,7 @@ def _message(chunk: ChunkData, block: str) -> dict[str, Any]:
         role = "developer" if chunk.author == "developer" else "system"
     elif chunk.kind not in ("message", "feedback"):
         text = rendering.attributed(chunk, text, block)
-    message: dict[str, Any] = {"role": role, "content": _content(text, chunk.files)}
+    message: dict[str, Any] = {"role": role, "content": openai_content(text, chunk.files)}
     if role == "assistant" and chunk.detail.citations:
         message["annotations"] = [_annotation(one, text) for one in chunk.detail.citations]
     came_from_outside = chunk.kind == "message" or chunk.detail.imported
@@ -70,7 +70,7 @@ def _annotation(citation: Citation, text: str) -> dict[str, Any]:
     return {"type": "url_citation", "url_citation": cited}
 
 
-def _call(call: ToolCall) -> dict[str, Any]:
+def openai_call(call: ToolCall) -> dict[str, Any]:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 
@@ -79,7 +79,7 @@ def _result(id: str, content: object) -> dict[str, Any]:
     return {"role": "tool", "tool_call_id": id, "content": content}
 
 
-def _content(text: str, files: tuple[File, ...]) -> str | list[dict[str, Any]]:
+def openai_content(text: str, files: tuple[File, ...]) -> str | list[dict[str, Any]]:
     if not files:
         return text
     parts: list[dict[str, Any]] = [{"type": "text", "text": text}] if text else []

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from copy import copy
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
-from anabranch._bridge import check_may_block, in_thread, wait
+from anabranch._bridge import check_may_block, wait
+from anabranch._flow.memory.access import Address, addresses, perform
 from anabranch._flow.memory.extraction import Draft, Extractor, recalled_text, verbatim
 from anabranch._objects import canonical
 from anabranch._run.calls import operation
@@ -25,12 +27,10 @@ from anabranch._session.graph import Node
 from anabranch._session.session import Session, node_of, require_session
 from anabranch._session.step import Step
 from anabranch.errors import NotFound, UsageError
-from anabranch.memory import Backend, Fact, open_memory
+from anabranch.memory import Backend, Fact
 from anabranch.memory import fingerprint as wording
 from anabranch.models._model import Model, as_model
 from anabranch.models._presets import hide_keys
-from anabranch.stores import open_store
-from anabranch.stores._protocol import full_url
 
 T = TypeVar("T")
 
@@ -65,8 +65,6 @@ class Memory:
         k: int = 10,
     ) -> None:
         self._url: str | Backend | None
-        self._place = ""
-        """Tells this back end from another on the record, without giving its address away."""
         if isinstance(url, str | os.PathLike):
             text = os.fsdecode(url)
             if not text or "\0" in text:
@@ -84,7 +82,8 @@ class Memory:
         self._model = None if model is None else as_model(model)
         if not isinstance(embeddings, str | Model | bool | None):
             raise UsageError("A memory's embeddings are a model's name, an ab.Model or False.")
-        self._embeddings = embeddings
+        address = addresses[self._place] = Address(self._url, self._place, embeddings)
+        self._perform = partial(perform, address)
 
     @property
     def scope(self) -> str:
@@ -102,40 +101,6 @@ class Memory:
     def __repr__(self) -> str:
         return f"Memory(scope={self._scope!r})"
 
-    def _backend(self, scope: Scope) -> Backend:
-        url = self._url
-        journal = scope.context.journal
-        if url is None:
-            url = full_url(open_store(None) if journal is None else journal.store)
-        return open_memory(url, self._embeddings) if isinstance(url, str) else url
-
-    async def _perform(
-        self,
-        scope: Scope,
-        name: str,
-        request: object,
-        work: Callable[[Backend], Outcome],
-        session: Session | None = None,
-        *,
-        reusable: bool = False,
-    ) -> Outcome:
-        """Uses the back end, unless the journal has the outcome."""
-
-        def live(effect: Effect) -> Awaitable[Outcome]:
-            return in_thread(lambda: work(self._backend(scope)))
-
-        effect = Effect(
-            scope,
-            Kind.MEMORY,
-            fingerprint(name, self._scope, request),
-            name=name,
-            session=session,
-            info={"scope": self._scope, "args": str(request)[:300]},
-            variant=self._place.encode(),
-            reusable=reusable,
-        )
-        return await effect.perform(live)
-
     def _plain(
         self, name: str, request: object, kind: type[T], work: Callable[[Backend, Scope], T]
     ) -> Coroutine[object, None, T]:
@@ -143,7 +108,7 @@ class Memory:
             def recordable(backend: Backend) -> Outcome:
                 return Outcome(value=msgspec.to_builtins(work(backend, scope)))
 
-            outcome = await self._perform(scope, name, request, recordable)
+            outcome = await self._perform(self._scope, scope, name, request, recordable)
             return msgspec.convert(outcome.value, kind)
 
         return operation(f"memory.{name}", body)
@@ -244,7 +209,9 @@ class Memory:
             return Outcome(Step("recall", chunks, meta=self._meta(facts)))
 
         async def body(scope: Scope) -> Any:
-            return (await self._perform(scope, "recall", [wanted, self._k], work, session)).session
+            return (
+                await self._perform(self._scope, scope, "recall", [wanted, self._k], work, session)
+            ).session
 
         return operation("memory.recall", body, session)
 
@@ -282,7 +249,9 @@ class Memory:
 
             # Reusable, so that a rerun does not bring back what was since corrected or forgotten.
             request = [[_clean(text), *rest] for text, *rest in drafts]
-            outcome = await self._perform(scope, "commit", request, work, session, reusable=True)
+            outcome = await self._perform(
+                self._scope, scope, "commit", request, work, session, reusable=True
+            )
             return outcome.session
 
         return operation("memory.commit", body, session)
@@ -340,7 +309,7 @@ class Memory:
         if not drafts:
             return []
         request = [draft.text for draft in drafts]
-        outcome = await self._perform(scope, "related", request, work, reusable=True)
+        outcome = await self._perform(self._scope, scope, "related", request, work, reusable=True)
         return msgspec.convert(outcome.value, list[Fact])
 
 

@@ -206,6 +206,8 @@ class Invocation:
                 args = self._edited(approved)
                 self._note_sent(approved)
 
+        if not repeatable:
+            once.check_trial_allows(self.effect)
         ready = self._scope.context.announcer.ready
         if ready is not None:
             await ready()

@@ -17,7 +17,26 @@ from anabranch._run.journal.leftovers import Leftover, Role
 from anabranch._run.record import Record
 from anabranch._run.states import Phase
 from anabranch._text import brief
-from anabranch.errors import Diverged, RunBusy
+from anabranch.errors import Diverged, RunBusy, UsageError
+
+
+class NotAllowed(UsageError):
+    """A trial came to a tool that could change the world."""
+
+
+def check_trial_allows(effect: Effect) -> None:
+    """Ends a trial before a tool that is not repeatable, unless its caller named that tool."""
+    context = effect.scope.context
+    name = effect.record.name
+    if context.trial is None or name in context.trial.allow:
+        return
+    raise context.end_with(
+        NotAllowed(
+            f"{effect.scope.agent} would call {name}, which is not repeatable, so a trial does not "
+            "run it. Answer for it in middleware, with flow.wrap(...). If it is harmless, mark it "
+            f'@ab.tool(repeatable=True), or pass allow=["{name}"], or --allow {name}.'
+        )
+    )
 
 
 def check_is_new(effect: Effect) -> str | None:

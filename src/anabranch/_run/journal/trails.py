@@ -12,7 +12,10 @@ from anabranch._session.step import Encoded, Step, read_steps
 from anabranch.stores._protocol import Store
 from anabranch.stores._transfer import reader
 
-_CALLS = frozenset({Kind.MODEL, Kind.TOOL, Kind.STEP, Kind.MEMORY, Kind.ASK, Kind.SLEEP, Kind.MCP})
+_CALLS = frozenset(
+    {Kind.MODEL, Kind.TOOL, Kind.STEP, Kind.MEMORY, Kind.ASK, Kind.SLEEP, Kind.MCP}
+    | {Kind.TRIAL, Kind.SCORE}
+)
 
 _STATE_AFTER = {
     Stage.PENDING: EffectState.PENDING,

@@ -1,0 +1,210 @@
+"""`evaluate`: checking what is asked, and whether a stored evaluation of that id is the same."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+from anabranch._bridge import in_thread, wait
+from anabranch._flow.workflow import Layer, Workflow, workflow
+from anabranch._run import faults
+from anabranch._run.budget import Budget
+from anabranch._run.order import run_id, title_of
+from anabranch._run.record import Fault
+from anabranch._run.start import Engine, areplay
+from anabranch._run.stored import StoredRun, StoreSpec
+from anabranch._run.summary import stated
+from anabranch.errors import Diverged, NotFound, UsageError
+from anabranch.evals._case import Case, checked_cases, keys_of
+from anabranch.evals._conducting import (
+    Task,
+    changed,
+    check_same_plan,
+    conduct,
+    model_mark,
+    warn_of_failed_scores,
+)
+from anabranch.evals._report import Report
+from anabranch.evals._row import Tried
+from anabranch.evals._score import Scorer, check_scorer
+from anabranch.evals._stored import Evaluation, Listed, Plan
+from anabranch.evals._trials import DEFAULT_LIMIT, Sample, Trials
+from anabranch.evals._versions import middleware_version, version_of
+from anabranch.models._model import Model, as_model
+from anabranch.stores import open_store
+from anabranch.stores._protocol import Store
+
+MAX_TRIALS = 100_000
+
+
+class _Options(TypedDict, total=False):
+    repeats: int
+    reuse: str | None
+    limit: int | None
+    allow: Iterable[str]
+    id: str | None
+    store: StoreSpec
+    model: str | Model | None
+    budget: Budget | None
+    deps: object
+    tags: Mapping[str, str] | None
+    engine: Engine | None
+    progress: bool | None
+
+
+async def aevaluate(
+    flow: Layer[Any], cases: Iterable[Case], score: Scorer, **options: Unpack[_Options]
+) -> Report:
+    """The async form of `evaluate`."""
+    task = await in_thread(partial(_task, workflow(flow), cases, score, options))
+    row = await in_thread(partial(task.store.run, task.id))
+    if row is not None:
+        stored = await in_thread(partial(check_same_plan, StoredRun(task.store, row), task.plan))
+        for tried in stored.tried:
+            await _check_same_code(task, tried)
+    evaluation, trials = await conduct(task)
+    warn_of_failed_scores(trials)
+    return Report(evaluation, trials)
+
+
+def evaluate(
+    flow: Layer[Any], cases: Iterable[Case], score: Scorer, **options: Unpack[_Options]
+) -> Report:
+    """Tries a workflow on each case, scores each result, and stores it all.
+
+    A case that fails is a row that scores 0. An outage or a spent budget is raised instead, and
+    the same call with the same `id` goes on from there.
+
+    Args:
+        flow: The workflow or agent.
+        cases: What to try it on.
+        score: Takes the result and the case, and gives a number, a bool or a `Score`.
+        repeats: How many independent samples of each case; 1 by default.
+        reuse: The id of an earlier evaluation, whose results are taken wherever nothing changed.
+        limit: How many trials are under way at once; 8 by default.
+        allow: The names of the tools that may run although they are not repeatable.
+        id: The evaluation's name. Calling again with it resumes it, or returns its report.
+        store: A folder or a `postgresql://` URL; else `ANABRANCH_STORE`, else `./.anabranch`.
+        model: The model of agents and judges that name none.
+        budget: Limits on all trials and scores together.
+        deps: What tools and the score get as `ab.deps()`.
+        tags: For the evaluation and its trials, as a run has.
+        engine: A cluster to run the trials on. Scores are computed here.
+        progress: Whether to show it on standard error; by default on a terminal or in a notebook.
+    """
+    return wait(aevaluate(flow, cases, score, **options), "aevaluate")
+
+
+def _task(flow: Workflow[Any], given: Iterable[Case], score: Scorer, options: _Options) -> Task:
+    if unknown := options.keys() - _Options.__optional_keys__:
+        known = ", ".join(_Options.__annotations__)
+        raise UsageError(f"evaluate has no option {min(unknown)!r}. It takes: {known}.")
+    cases = checked_cases(given)
+    check_scorer(score, "result", "case")
+    repeats = _whole("repeats", options.get("repeats", 1))
+    limit = options.get("limit")
+    if len(cases) * repeats > MAX_TRIALS:
+        raise UsageError(
+            f"An evaluation has at most {MAX_TRIALS:,} trials, not {len(cases) * repeats:,}. "
+            "Split the cases, or ask for fewer repeats."
+        )
+    engine = options.get("engine")
+    if engine is not None and not hasattr(engine, "_run"):
+        raise UsageError('engine is an object, such as anabranch.temporal.Temporal("host:7233").')
+
+    store = open_store(options.get("store"))
+    reuse = options.get("reuse")
+    if isinstance(reuse, Report):
+        raise UsageError("reuse is a report's id, as in `report.id`, not the Report itself.")
+    ancestors = _ancestors(reuse, store)
+    model = options.get("model")
+    inherits_the_model = model is None and bool(ancestors) and ancestors[0].plan.names_a_model
+    keys = keys_of(cases)
+    plan = Plan(
+        flow=title_of(flow),
+        cases=list(map(Listed.of, cases, keys)),
+        repeats=repeats,
+        score=version_of(score),
+        middleware=middleware_version(flow),
+        model=ancestors[0].plan.model if inherits_the_model else model_mark(model),
+        names_a_model=model is not None or inherits_the_model,
+    )
+    if ancestors and not plan.names_a_model:
+        model = as_model(None)
+
+    # Middleware is no part of a request, yet a result that passed through other code is stale.
+    alike = [one for one in reversed(ancestors) if one.plan.middleware == plan.middleware]
+    trials = partial(
+        Trials,
+        score,
+        allow=_names(options.get("allow", ())),
+        limit=DEFAULT_LIMIT if limit is None else _whole("limit", limit),
+        engine=engine,
+        earlier=[tried for one in alike for tried in one.tried],
+    )
+    pairs = zip(cases, keys, strict=True)
+    return Task(
+        run_id(options.get("id")),
+        store,
+        plan,
+        flow,
+        [Sample(case, key, repeat) for case, key in pairs for repeat in range(repeats)],
+        trials,
+        {
+            "model": model,
+            "budget": options.get("budget"),
+            "deps": options.get("deps"),
+            "tags": options.get("tags"),
+            "reuse": reuse,
+        },
+        options.get("progress"),
+    )
+
+
+def _ancestors(id: str | None, store: Store) -> list[Evaluation]:
+    """The evaluation that is reused, the one that it reused, and so on while they are stored."""
+    if id is None:
+        return []
+    found = {id: Evaluation.load(id, store)}
+    while (earlier := found[id].run.state.reuse) and earlier not in found and store.run(earlier):
+        id = earlier
+        found[id] = Evaluation.load(id, store)
+    return list(found.values())
+
+
+def _whole(name: str, value: object) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise UsageError(f"{name} is a whole number above zero, not {value!r}.")
+    return value
+
+
+def _names(allow: Iterable[str]) -> list[str]:
+    names = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError('allow is a list of the names of tools, as in allow=["lookup"].')
+    return names
+
+
+async def _check_same_code(task: Task, tried: Tried) -> None:
+    """Replays a finished trial, which is the one exact test of whether the workflow changed."""
+    assert task.flow is not None
+    fault: Fault | None = None
+    try:
+        replayed = await areplay(task.flow, tried.run, store=task.store)
+        if replayed.status != "done":  # it was left waiting for a person, as it is again
+            return
+    except Diverged as error:
+        raise changed(task.id, "code", str(error).rpartition("\n")[0]) from None
+    except Exception as error:
+        if isinstance(error, NotFound) and task.store.run(tried.run) is None:
+            raise
+        fault = faults.capture(error)
+    if _kind(fault) != _kind(tried.fault):
+        raise changed(
+            task.id, "code", f"Trial {tried.run} now gives {stated(fault) or 'a result'}."
+        )
+
+
+def _kind(fault: Fault | None) -> str:
+    return "" if fault is None else fault.type.rpartition(":")[2]
