@@ -18,6 +18,13 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1", DO_NO
 for name in list(os.environ):
     if name.endswith(("_API_KEY", "_BASE_URL")) or name == "ANABRANCH_MODEL":
         del os.environ[name]
+# Nor may a cloud's library find the developer's credentials, or ask a metadata service for some.
+for name in list(os.environ):
+    if name.startswith(("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "CLOUD_ML_", "ANTHROPIC_VERTEX_")):
+        del os.environ[name]
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "CLOUDSDK_CONFIG"):
+    os.environ[name] = os.devnull
 
 
 @pytest.fixture(autouse=True)

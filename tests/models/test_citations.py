@@ -7,6 +7,7 @@ import re
 import pytest
 from support import public_data, wire_rules
 from support.provider import APIS, Raw, Say, asking, sse
+from support.refusals import objects_in
 
 import anabranch as ab
 from anabranch import _editions
@@ -150,14 +151,6 @@ def test_the_first_edition_imports_messages_as_it_did():
         assert ab.Session.from_messages(annotated).id == ab.Session.from_messages([plain]).id
     finally:
         _editions.in_force.reset(before)
-
-
-def objects_in(value):
-    if isinstance(value, dict):
-        yield value
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from objects_in(item)
 
 
 def expected_of(record):

@@ -24,6 +24,14 @@ SPECS = [
     "groq:openai/gpt-oss-120b",
     "deepseek:deepseek-chat",
     "ollama:llama3",
+    *(
+        f"{cloud}:claude-{name}"
+        for cloud in ("bedrock", "vertex")
+        for name in ("haiku-4-5", "opus-5-5")
+    ),
+    "bedrock:us.amazon.nova-2-lite-v1:0",
+    "bedrock:openai.gpt-oss-120b-1:0",
+    "vertex:gemini-3.7-flash",
 ]
 PNG, PDF, BAD = File(b"\x89PNG picture"), File(b"%PDF paper", name="paper.pdf"), File(CORRUPT)
 PAGE = {"type": "object", "properties": {"page": {"type": "string"}}, "required": ["page"]}
@@ -60,14 +68,16 @@ async def test_a_known_model_takes_any_request_at_once(provider, spec):
     assert len(provider.requests) == 16
 
 
-@pytest.mark.parametrize("spec", [*SPECS, "azure:o3"])
+@pytest.mark.parametrize("spec", [*SPECS, "azure:o3", "bedrock:meta.llama3-3-70b"])
 async def test_an_unknown_model_is_refused_only_until_it_is_learnt(provider, spec):
     prefix, _, name = spec.partition(":")
     provider.answer = strict(name)
     chance = random.Random(spec)
+    # At a cloud, the name chooses the protocol, and Claude's fields.
+    alias = "claude-prod" if prefix in ("bedrock", "vertex") and "claude" in name else "prod"
     for level in [None, *EFFORTS]:
         limit = chance.choice([None, 1000, 99000])
-        model = provider.model(f"{prefix}:prod", reasoning=level, max_tokens=limit)
+        model = provider.model(f"{prefix}:{alias}", reasoning=level, max_tokens=limit)
         request = random_request(chance, [PNG, PDF, BAD], [*SCHEMAS, ODD])
         await model.complete(request)
         provider.requests.clear()

@@ -1,9 +1,11 @@
-"""A model provider on loopback that speaks all four protocols, and misbehaves on request."""
+"""A model provider on loopback that speaks every protocol, and misbehaves on request."""
 
 import asyncio
 import inspect
 import json
+import struct
 import threading
+import zlib
 from dataclasses import dataclass, field
 
 import pytest
@@ -16,6 +18,15 @@ _SPECS = {
     "responses": "azure:gpt-5",
     "messages": "anthropic:claude-sonnet-4-5",
     "gemini": "google:gemini-3-flash-preview",
+    "converse": "bedrock:us.anthropic.claude-sonnet-4-6",
+}
+_ROUTES = {
+    "/chat/completions": "chat",
+    "/responses": "responses",
+    "/messages": "messages",
+    "Predict": "messages",
+    "Content": "gemini",
+    "/converse": "converse",
 }
 
 
@@ -35,13 +46,12 @@ class Received:
 
     @property
     def api(self):
-        routes = zip(("/chat/completions", "/responses", "/messages", "Content"), APIS, strict=True)
-        return next(api for route, api in routes if route in self.path)
+        return next(api for route, api in _ROUTES.items() if route in self.path)
 
 
 @dataclass
 class Raw:
-    """A reply as bytes. Its body is JSON, text, or an async generator of pieces."""
+    """A reply as bytes. Its body is JSON, text, bytes, or an async generator of pieces."""
 
     body: object = ""
     status: int = 200
@@ -60,6 +70,23 @@ def sse(*events):
         return f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
 
     return "".join(map(frame, events))
+
+
+def frames(*events):
+    """AWS's event stream, from pairs of a name and a body."""
+
+    def frame(name, body):
+        kind = "exception" if name.endswith("Exception") else "event"
+        headers = b"".join(
+            struct.pack(f"!B{len(key)}sBH", len(key), key.encode(), 7, len(value)) + value.encode()
+            for key, value in {":message-type": kind, f":{kind}-type": name}.items()
+        )
+        rest = headers + json.dumps(body).encode()
+        start = struct.pack("!II", len(rest) + 16, len(headers))
+        start += struct.pack("!I", zlib.crc32(start)) + rest
+        return start + struct.pack("!I", zlib.crc32(start))
+
+    return b"".join(frame(*event) for event in events)
 
 
 def chunk(finish=None, **delta):
@@ -126,6 +153,22 @@ class Say:
         events.append({"type": "message_delta", "delta": stop, "usage": {"output_tokens": 10}})
         return [*events, {"type": "message_stop"}]
 
+    def _converse(self, signature):
+        thought = [{"reasoningContent": {"text": self.thought}}]
+        thought.append({"reasoningContent": {"signature": signature}})
+        blocks = [(None, thought)] * bool(self.thought) + [(None, [{"text": self.text}])]
+        for name, arguments in self.calls:
+            start = {"toolUse": {"toolUseId": "tooluse_0", "name": name}}
+            blocks.append((start, [{"toolUse": {"input": arguments}}]))
+        events = [("messageStart", {"role": "assistant"})]
+        for index, (start, deltas) in enumerate(blocks):
+            place = {"contentBlockIndex": index}
+            events += [("contentBlockStart", {**place, "start": start})] * bool(start)
+            events += [("contentBlockDelta", {**place, "delta": delta}) for delta in deltas]
+            events.append(("contentBlockStop", place))
+        events.append(("messageStop", {"stopReason": "tool_use" if self.calls else "end_turn"}))
+        return [*events, ("metadata", {"usage": {"inputTokens": 100, "outputTokens": 10}})]
+
     def _gemini(self, signature):
         parts = [{"text": self.text}] * bool(self.text)
         for name, arguments in self.calls:
@@ -160,7 +203,8 @@ class Provider:
 
     def model(self, api_or_spec="chat", **settings):
         spec = _SPECS.get(api_or_spec, api_or_spec)
-        return Model(spec, **{"base_url": self.url, "api_key": "k", **settings})
+        place = "/v1/projects/p/locations/global" if spec.startswith("vertex:") else ""
+        return Model(spec, **{"base_url": self.url + place, "api_key": "k", **settings})
 
     @property
     def last(self):
@@ -199,13 +243,15 @@ class Provider:
         if reply is DROP:
             return False
         if isinstance(reply, Say):
-            reply = Raw(sse(*reply.events(request.api)))
+            framed = frames if request.api == "converse" else sse
+            reply = Raw(framed(*reply.events(request.api)))
         head = {"transfer-encoding": "chunked", **reply.headers}
         fields = "".join(f"{name}: {value}\r\n" for name, value in head.items())
         writer.write(f"HTTP/1.1 {reply.status} X\r\n{fields}\r\n".encode())
 
         def send(piece):
-            if data := (piece if isinstance(piece, str) else json.dumps(piece)).encode():
+            text = piece if isinstance(piece, str | bytes) else json.dumps(piece)
+            if data := text if isinstance(text, bytes) else text.encode():
                 writer.write(b"%x\r\n%b\r\n" % (len(data), data))
 
         if inspect.isasyncgen(reply.body):

@@ -3,10 +3,20 @@
 import base64
 import json
 import re
+from functools import cache
+
+import jsonschema
 
 from support.provider import Raw, Say
 
 CORRUPT = b"\x89PNG corrupt"
+STARTS = {
+    "image/png": b"\x89PNG",
+    "image/jpeg": b"\xff\xd8",
+    "image/gif": b"GIF8",
+    "image/webp": b"RIFF",
+    "application/pdf": b"%PDF",
+}
 LEVELS = {
     "gpt-5": "minimal low medium high",
     "gpt-5.4": "none low medium high xhigh",
@@ -22,12 +32,14 @@ LEVELS = {
 }
 
 
-def strict(model):
+def strict(model, otherwise=lambda request: Say("Fine.")):
     """An `answer` for a Provider that serves this model, under whatever name it is asked for."""
 
     def answer(request):
-        complaint = next(complaints(model, request), None)
-        return Raw({"error": {"message": complaint}}, 400) if complaint else Say("Fine.")
+        if not (complaint := next(complaints(model, request), None)):
+            return otherwise(request)
+        error = {"message": complaint}
+        return Raw(error if request.api == "converse" else {"error": error}, 400)
 
     return answer
 
@@ -41,23 +53,125 @@ def complaints(model, request):
         yield from _claude(model, body)
     if request.api == "gemini":
         yield from _gemini(model, body)
+    if request.api == "converse":
+        yield from _bedrock(model, request)
     if level and model in LEVELS and level not in LEVELS[model].split():
         if request.api == "gemini":
             yield f"Thinking level {level.upper()} is not supported for this model."
         yield f"This model does not support effort '{level}'. Supported values: {LEVELS[model]}."
     if request.api == "responses" and "summary" in body.get("reasoning", {}) and model == "o3":
         yield "Your organization must be verified to generate reasoning summaries."
-    for index, tool in enumerate(body.get("tools", ())):
-        schema = tool.get("input_schema") or tool.get("function", tool).get("parameters", {})
-        if schema.keys() & {"anyOf", "oneOf", "allOf"}:
-            yield f"tools.{index}.custom.input_schema: no oneOf, allOf, or anyOf at the top level"
-        if '"type": "decimal"' in json.dumps(schema):
-            yield f"tools.{index}.custom.input_schema: JSON schema is invalid."
-    if base64.b64encode(CORRUPT) in request.raw:
-        yield "Could not process image"
+    yield from _schemas(request.api, body)
+    yield from _attachments(request.api, body)
+
+
+def objects_in(value):
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from objects_in(item)
+
+
+@cache
+def _is_json_schema(text):
+    return jsonschema.Draft202012Validator(jsonschema.Draft202012Validator.META_SCHEMA).is_valid(
+        json.loads(text)
+    )
+
+
+def _schemas(api, body):
+    keys = ("input_schema", "parameters", "parametersJsonSchema", "inputSchema")
+    tools = [
+        one for one in objects_in([body.get("tools"), body.get("toolConfig")]) if "name" in one
+    ]
+    for index, tool in enumerate(tool for tool in tools if tool.keys() & keys):
+        schema = next(tool[key] for key in keys if key in tool)
+        schema = schema["json"] if api == "converse" else schema
+        is_sound = _is_json_schema(json.dumps(schema)) and schema.get("type") == "object"
+        is_sound = is_sound and not schema.keys() & {"anyOf", "oneOf", "allOf"}
+        nodes = list(objects_in(schema)) if is_sound else []
+        references = {node["$ref"] for node in nodes if "$ref" in node}
+        is_sound = is_sound and references <= {f"#/$defs/{n}" for n in schema.get("$defs", ())}
+        if api == "messages" and is_sound:
+            is_sound = all(re.fullmatch(r"[\w.-]{1,64}", n, re.A) for n in schema["properties"])
+        if api in ("chat", "responses") and is_sound:
+            is_sound = all("items" in node for node in nodes if node.get("type") == "array")
+        if not is_sound:
+            yield {
+                "messages": f"tools.{index}.custom.input_schema: JSON schema is invalid.",
+                "gemini": "Request contains an invalid argument.",
+                "converse": f"The json schema definition at toolConfig.tools.{index}.toolSpec"
+                ".inputSchema is invalid.",
+            }.get(api, f"Invalid schema for function '{tool['name']}'.")
+
+
+def attachments_of(body):
+    """The media type and the content of each, in any protocol."""
+    for found in objects_in([body.get(key) for key in ("messages", "input", "contents")]):
+        url = found.get("url") or found.get("image_url") or found.get("file_data")
+        if isinstance(url, str) and url.startswith("data:"):
+            kind, data = url.removeprefix("data:").split(";base64,")
+        elif kind := found.get("media_type") or found.get("mimeType"):
+            data = found["data"]
+        elif "format" in found and "source" in found:
+            kind = "application/pdf" if found["format"] == "pdf" else f"image/{found['format']}"
+            data = found["source"]["bytes"]
+        else:
+            continue
+        yield kind, base64.b64decode(data)
+
+
+def _attachments(api, body):
+    files = list(attachments_of(body))
+    for kind, data in files:
+        is_sound = data.startswith(STARTS.get(kind, b"")) and not data.endswith(b"corrupt")
+        if kind == "application/pdf" and not is_sound:
+            yield {
+                "gemini": "The document has no pages.",
+                "messages": "The PDF specified was not valid.",
+                "converse": "The PDF specified was not valid.",
+            }.get(api, "The file you uploaded is badly formatted or corrupted.")
+        elif api == "gemini" and not is_sound:
+            yield "Request contains an invalid argument."
+        elif kind.startswith("image/") and kind not in STARTS:
+            formats = "You uploaded an unsupported image. The formats are png, jpeg, gif and webp."
+            yield f"Unsupported MIME type: {kind}" if api == "gemini" else formats
+        elif not is_sound:
+            yield "Could not process image"
+        elif api == "converse" and kind in STARTS and len(data) > 3_750_000:
+            yield "The image exceeds the maximum size."
+    documents = sum(kind == "application/pdf" for kind, _ in files)
+    if api == "converse" and documents > 5:
+        yield "You can't include more than 5 documents in a request."
+    if api == "converse" and len(files) - documents > 20:
+        yield f"too many images and documents: {len(files) - documents} + {documents} > 20"
+
+
+def _bedrock(model, request):
+    body = request.body
+    found = list(objects_in(body))
+    for_model = body.get("additionalModelRequestFields", {})
+    if "claude" in model:
+        yield from _claude(model, {"max_tokens": body["inferenceConfig"]["maxTokens"], **for_model})
+    elif for_model.keys() - {"reasoningConfig" if "nova-2" in model else "reasoning_effort"}:
+        yield "Malformed input request: extraneous key is not permitted."
+    if not re.search("claude|nova", model):
+        if any("cachePoint" in one for one in found):
+            yield "You invoked an unsupported model or your request did not allow prompt caching."
+        if "outputConfig" in body:
+            yield "This model doesn't support the outputConfig field. Remove outputConfig."
+    if "llama3" in model:
+        if "toolConfig" in body and request.path.endswith("-stream"):
+            yield "This model doesn't support tool use in streaming mode."
+        if any("image" in one for one in found):
+            yield "This model doesn't support the image content block that you provided."
+        if body.get("inferenceConfig", {}).get("maxTokens", 0) > 8192:
+            yield "The maximum tokens you requested exceeds the model limit of 8192."
 
 
 def level_of(body):
+    body = body.get("additionalModelRequestFields", body)
     thinking = body.get("generationConfig", {}).get("thinkingConfig", {})
     effort = (body.get("reasoning") or body.get("output_config", {})).get("effort")
     return effort or body.get("reasoning_effort") or thinking.get("thinkingLevel", "").lower()
@@ -92,7 +206,7 @@ def _claude(model, body):
         yield "`max_tokens` must be greater than `thinking.budget_tokens`."
     if body["max_tokens"] > 64000 and "4-5" in model:
         yield f"max_tokens: {body['max_tokens']} > 64000, which is the maximum allowed"
-    for block in (block for turn in body["messages"] for block in turn["content"]):
+    for block in (block for turn in body.get("messages", ()) for block in turn["content"]):
         if block.get("is_error") and any(part["type"] != "text" for part in block["content"]):
             yield "all content must be type `text` if `is_error` is true"
 

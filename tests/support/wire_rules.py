@@ -51,7 +51,20 @@ def mismatch(value, kind, path="body"):
     return next(filter(None, (mismatch(*part) for part in parts)), None)
 
 
+@cache
+def _converse_shape():
+    from botocore.session import Session
+
+    service = Session().get_service_model("bedrock-runtime")
+    return service.operation_model("ConverseStream").input_shape
+
+
 def check_types(api, body):
+    if api == "converse":
+        from botocore.validate import validate_parameters
+
+        validate_parameters({"modelId": "m", **body}, _converse_shape())
+        return
     if api == "gemini":
         from google.genai import types as genai
 
@@ -74,6 +87,10 @@ def check_types(api, body):
         from openai.types.responses.response_create_params import ResponseCreateParams as Params
     else:
         from anthropic.types.message_create_params import MessageCreateParams as Params
+
+        if "anthropic_version" in body:  # Vertex AI has that in place of the model
+            assert "model" not in body
+            body = {"model": "m"} | {k: v for k, v in body.items() if k != "anthropic_version"}
     assert mismatch(body, Params) is None, mismatch(body, Params)
 
 
@@ -108,8 +125,35 @@ def steps(api, body):
                 yield "user" if item["role"] == "user" else "said", item["content"]
     elif api == "messages":
         yield from _anthropic_steps(body)
+    elif api == "converse":
+        yield from _converse_steps(body)
     else:
         yield from _gemini_steps(body)
+
+
+def _converse_steps(body):
+    assert json.dumps(body).count('"cachePoint":') <= 4
+    names = []
+    for index, turn in enumerate(body["messages"]):
+        assert turn["role"] == ("user", "assistant")[index % 2]
+        kinds = {kind for block in turn["content"] for kind in block} - {"cachePoint"}
+        assert kinds and ("toolConfig" in body or not kinds & {"toolUse", "toolResult"})
+        assert "toolResult" not in kinds or len(kinds) == 1, "Llama and Mistral want results alone"
+        assert "document" not in kinds or "text" in kinds
+        for before, block in pairwise([{}, *turn["content"]]):
+            if use := block.get("toolUse"):
+                yield "call", (use["toolUseId"], use["input"])
+            elif result := block.get("toolResult"):
+                assert all(part.get("text", "x").strip() for part in result["content"])
+                yield "result", result["toolUseId"]
+            elif "reasoningContent" in block:
+                yield "thought", block["reasoningContent"]["reasoningText"]["signature"]
+            elif "cachePoint" in block:
+                assert not before.keys() & {"document", "reasoningContent"}
+            else:
+                names += [block["document"]["name"]] if "document" in block else []
+                yield "said" if index % 2 else "user", block.get("text", "file").strip()
+    assert len(names) == len(set(names)) and all(re.fullmatch(r"[\w ()-]+", n) for n in names)
 
 
 def _anthropic_steps(body):
@@ -149,9 +193,10 @@ def _gemini_steps(body):
                 yield "user" if content["role"] == "user" else "said", part.get("text", "file")
 
 
-def check(request):
+def check(request, types=True):
     """Fails unless the provider would accept the request. Returns its steps."""
-    check_types(request.api, request.body)
+    if types:
+        check_types(request.api, request.body)
     found = list(steps(request.api, request.body))
     waiting, used, answering = [], set(), False
     for kind, value in found:

@@ -74,7 +74,14 @@ class Client:
             self._name += f" through the proxy {self._proxy.host}:{self._proxy.port}"
         self._advice = advice
 
-    async def send(self, method: str, body: bytes | None) -> aiohttp.ClientResponse:
+    @property
+    def url(self) -> str:
+        """The URL as it is sent, which is what a signature must cover."""
+        return str(self._url)
+
+    async def send(
+        self, method: str, body: bytes | None, headers: Mapping[str, str] | None = None
+    ) -> aiohttp.ClientResponse:
         """Sends a request and waits for its headers. The caller releases the response."""
         loop = asyncio.get_running_loop()
         pool = _pools.get(loop) or await _open_pool(loop)
@@ -83,7 +90,7 @@ class Client:
                 method,
                 self._url,
                 data=io.BytesIO(body) if body and len(body) >= _LARGE_BODY else body,
-                headers=self._headers,
+                headers={**self._headers, **headers} if headers else self._headers,
                 allow_redirects=False,
                 proxy=self._proxy,
                 ssl=self._tls,

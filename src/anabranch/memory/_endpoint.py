@@ -100,8 +100,9 @@ class RemoteEmbedder:
 def _address(model: Model) -> tuple[str, dict[str, str]]:
     """The URL for embeddings and its headers, found as for the provider's chat models."""
     prefix = model.spec.partition(":")[0]
-    if prefix not in PRESETS or prefix == "anthropic":
-        known = ", ".join(f"{name}:NAME" for name in PRESETS if name != "anthropic")
+    embedding = [name for name in PRESETS if name not in ("anthropic", "bedrock", "vertex")]
+    if prefix not in embedding:
+        known = ", ".join(f"{name}:NAME" for name in embedding)
         raise UsageError(f"{model.spec} gives no embeddings. Use local, or one of {known}.")
     chat = resolve(model)
     parts = urlsplit(chat.url)

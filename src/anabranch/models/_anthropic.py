@@ -18,7 +18,7 @@ from anabranch.models._wire import Json, count
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 _LEAST_BUDGET = 1024
-_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _STOPS = ("end_turn", "tool_use", "stop_sequence", "pause_turn")
 _STREAMED = {"text": "text", "thinking": "reasoning"}
 _COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -29,6 +29,7 @@ class Messages(_wire.Dialect):
         self, endpoint: Endpoint, settings: Mapping[str, Any], profile: Profile | None = None
     ) -> None:
         super().__init__(endpoint, settings, profile)
+        self._is_at_vertex = endpoint.cloud == "vertex"
         if "stop" in self.extra:
             stop = self.extra.pop("stop")
             self.extra["stop_sequences"] = [stop] if isinstance(stop, str) else stop
@@ -61,7 +62,7 @@ class Messages(_wire.Dialect):
         for index in self._marks(request):
             turns[index] = b'%b,"cache_control":%b}' % (turns[index][:-1], _wire.encode(self._mark))
         changes: Json = {}
-        if self._thinking.get("type") == "enabled" and self._began_unthinking(request):
+        if self.must_not_think(request):
             changes["thinking"] = None
         parts = [self.head(request, stream, **changes), b'"messages":[{"role":"user","content":[']
         if messages[0].role == "assistant":
@@ -78,23 +79,18 @@ class Messages(_wire.Dialect):
         return b"".join(parts)
 
     def _marks(self, request: Request) -> set[int]:
-        """The turns that end a prefix worth caching. With the preamble's, four at most."""
         if not self.caches:
             return set()
-        messages = request.messages
-        marks = {min(request.shared, len(messages)) - 1}
-        if _wire.will_continue(request):
-            # Also where the last request ended: a mark looks only 20 blocks back for an entry.
-            answers = (i for i in reversed(range(len(messages))) if messages[i].role == "assistant")
-            marks |= {len(messages) - 1, next(answers, 0) - 1}
         # A thinking block cannot be marked, and one may come last in a turn.
-        return {i for i in marks if i >= 0 and not self._ends_opaque(messages[i])}
+        return {i for i in cache_marks(request) if not self._ends_opaque(request.messages[i])}
 
     def _ends_opaque(self, message: Message) -> bool:
         return bool(self.own(message)) and "thinking" in self.items(message)[-1]["type"]
 
-    def _began_unthinking(self, request: Request) -> bool:
+    def must_not_think(self, request: Request) -> bool:
         """Whether a tool loop is open that has no thinking of ours, which a budget insists on."""
+        if self._thinking.get("type") != "enabled":
+            return False
         calls = []
         for message in reversed(request.messages):
             if message.role == "user":
@@ -104,13 +100,16 @@ class Messages(_wire.Dialect):
         return bool(calls) and not any(map(self.own, calls))
 
     def fields(self, request: Request, stream: bool) -> Json:
-        most = 16384 if not self.name.startswith("claude-3") or "3-7" in self.name else 4096
+        most = 16384 if "claude-3" not in self.name or "3-7" in self.name else 4096
         budget = count(self._thinking, "budget_tokens")
         most = max(min(most + budget, 32000), budget + 4096)
         if self.effort in ("xhigh", "max") and not budget:
             most = 64_000
         most = self.max_tokens or self.within_limit(most)
         fields: Json = {"model": self.name, "max_tokens": most, "stream": stream}
+        if self._is_at_vertex:
+            del fields["model"]  # it is in the URL
+            fields["anthropic_version"] = "vertex-2023-10-16"
         if self._thinking:
             fields["thinking"] = self._thinking
         if request.tools:
@@ -161,11 +160,22 @@ class Messages(_wire.Dialect):
         return MessagesReader(self.origin)
 
 
+def cache_marks(request: Request) -> set[int]:
+    """The turns that end a prefix worth caching. With the preamble's, four at most."""
+    messages = request.messages
+    marks = {min(request.shared, len(messages)) - 1}
+    if _wire.will_continue(request):
+        # Also where the last request ended: a mark looks only 20 blocks back for an entry.
+        answers = (i for i in reversed(range(len(messages))) if messages[i].role == "assistant")
+        marks |= {len(messages) - 1, next(answers, 0) - 1}
+    return marks - {-1}
+
+
 def _block(file: File) -> Json:
-    if file.media_type not in (*_IMAGES, "application/pdf"):
+    if file.media_type not in (*IMAGES, "application/pdf"):
         return {"type": "text", "text": _wire.as_text(file)}
     source = {"type": "base64", "media_type": file.media_type, "data": _wire.base64_of(file)}
-    return {"type": "image" if file.media_type in _IMAGES else "document", "source": source}
+    return {"type": "image" if file.media_type in IMAGES else "document", "source": source}
 
 
 class MessagesReader(_wire.Reader):

@@ -28,7 +28,7 @@ from anabranch._secrets import scrub
 from anabranch._session.usage import NOTHING, Usage
 from anabranch._text import count
 from anabranch.errors import ModelError, Refused, Truncated, UsageError
-from anabranch.models import _answers, _presets
+from anabranch.models import _answers, _presets, _settings
 from anabranch.models._credential import Credential
 from anabranch.models._faults import Unreachable
 from anabranch.models._prices import Price
@@ -125,6 +125,7 @@ class Caller:
     def _route(self) -> _Route:
         # A Model outlives a change of key or address, as in a notebook.
         environment = [*_presets.environment(self._prefix), self._model.api_key]
+        environment += _settings.headers_of(self._model.settings).values()
         if self._built is None or self._built_from != environment:
             self._built = _Route(self._model, self._factory(self._model), bool(self._fallbacks))
             self._built_from = environment

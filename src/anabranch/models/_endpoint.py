@@ -21,6 +21,14 @@ class Endpoint:
     url_advice: str
     url: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
+    cloud: str = ""
+    """The prefix, if the model is at Bedrock or Vertex AI."""
+    region: str = ""
+    """The AWS region that requests are signed for."""
+    is_signed: bool = False
+    """Whether requests carry the cloud's own credentials, for want of a key."""
+    unstreamed_url: str = field(default="", repr=False)
+    """Where Bedrock serves the models that cannot stream."""
 
     @property
     def origin(self) -> str:

@@ -30,7 +30,9 @@ _NO_QUOTA = re.compile(
 )
 _DAILY = re.compile(r"per[- ]?day")
 _BAD_KEY = re.compile(r"api_key_invalid|api key not valid|invalid_api_key")
-_NO_MODEL = re.compile(r"model_not_found|invalid_model|not a valid model|model not exist")
+_NO_MODEL = re.compile(
+    r"model_not_found|invalid_model|not a valid model|model not exist|model identifier is invalid"
+)
 _FILTERED = re.compile(r"content_filter|content_policy|cyber_policy|invalid_prompt")
 _RETRY_DELAY = re.compile(r"'retrydelay': '(\d+\.?\d*)s'")
 _TRY_AGAIN = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d+(?:\.\d+)? ?[a-z]+ ?){1,3})")
@@ -127,6 +129,9 @@ def classify(
         fault = Transient(summary, retry_after=_hint(headers, clues))
     elif status == 401 or _BAD_KEY.search(clues):
         fault = ModelError(f"{summary} The API key is missing or wrong. {endpoint.key_advice}")
+    elif status == 403 and endpoint.cloud:
+        fix = "Check that these credentials may use this model in this region"
+        fault = ModelError(f"{summary} {fix}. {endpoint.key_advice}")
     elif status == 404 or _NO_MODEL.search(clues):
         fix = "Check the model's name"
         if endpoint.vendor == "ollama":
@@ -149,7 +154,7 @@ def classify(
 
 
 def _explanation(error: Mapping[str, Any]) -> object:
-    said = error.get("message") or error.get("detail") or error.get("msg") or ""
+    said = error.get("message") or error.get("detail") or error.get("msg") or error.get("Message")
     metadata = error.get("metadata")
     if isinstance(metadata, dict) and metadata.get("raw"):
         return f"{said}: {metadata['raw']}"

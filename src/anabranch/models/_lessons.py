@@ -25,8 +25,10 @@ from anabranch.models._settings import EFFORTS
 _T = TypeVar("_T")
 
 _MOST_SUSPECTS = 6
-_MANY_FILES = 20
-"""Beyond this many images, Anthropic takes only small ones."""
+_MANY_FILES = (20, 5)
+"""Beyond 20 images Anthropic takes only small ones, and Bedrock takes five documents."""
+_LARGE_FILE = 3_750_000
+"""The lowest of the providers' limits, which is Bedrock's for an image."""
 _SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|n't support|only supported|unknown variant|deprecated|not enabled"
@@ -36,11 +38,15 @@ _ABOUT_LEVEL = re.compile(
     r"|parameter: 'reasoning"
 )
 _LISTED = re.compile(r"(?:supported (?:values|levels)|one of)\b(.*)")
-_ABOUT_LIMIT = re.compile(r"max_?(completion_|output_?)?tokens")
-_HIGHEST = re.compile(r"(?:> |at most |equal to `?|\[1, )(\d{3,})")
+_ABOUT_LIMIT = re.compile(r"max_?(completion_|output_?)?tokens|maximum tokens")
+_HIGHEST = re.compile(r"(?:> |limit of |at most |equal to `?|\[1, )(\d{3,})")
 _ABOUT_SCHEMA = re.compile(
     r"input_schema|schema for (function|tool)|function_?declarations|tools\W\d+.*(schema|param)"
-    r"|(tool|function)\b.*\bschema|schema conversion"
+    r"|(tool|function)\b.*\bschema|schema conversion|inputschema"
+)
+_VAGUE = re.compile(
+    r"contains an invalid argument|malformed input request|improperly formed request"
+    r"|provider returned error$"
 )
 _TOOL_NUMBER = re.compile(r".*(?:tools|declarations)[.\[](\d+)")
 _MEDIA = {
@@ -50,6 +56,7 @@ _MEDIA = {
     "video/": r"video",
 }
 _ABOUT_FILES = re.compile("|".join([*_MEDIA.values(), r"media|mime|invalid message format"]))
+_TOO_MANY = re.compile(r"too many|many-image|more than \d+ (documents|images)")
 _ABOUT_ONE_FILE = re.compile(r"format|mime|media.type|file type|unsupported image|valid")
 
 
@@ -74,9 +81,27 @@ def guesses(
         yield from _about_tools(profile, request.tools, complaint)
     elif _ABOUT_FILES.search(complaint):
         yield from _about_files(profile, _media(request), complaint)
+    elif _VAGUE.search(complaint.rstrip(".")):
+        yield from _without_files(profile, _media(request))
+        yield from _about_tools(profile, request.tools, complaint)
+
+
+def last_resort(profile: Profile, request: Request, complaint: str) -> Guess | None:
+    """Every file and every schema in words, if the complaint may be about one of them."""
+    complaint = complaint.lower().rstrip(".")
+    if not any(words.search(complaint) for words in (_ABOUT_SCHEMA, _ABOUT_FILES, _VAGUE)):
+        return None
+    files = profile.refused_files.union(_media(request))
+    schemas = profile.refused_schemas.union(tool.name for tool in request.tools)
+    barest = replace(profile, refused_files=files, refused_schemas=schemas)
+    return Guess(barest, "only the names of files, and all schemas as descriptions")
 
 
 def _about_settings(profile: Profile, complaint: str) -> Iterator[Guess]:
+    if "in streaming mode" in complaint:
+        yield Guess(replace(profile, streams=False), "no request for a stream")
+    if re.search(r"prompt caching|cachepoint", complaint):
+        yield Guess(replace(profile, cache_points=False), "no cache marks")
     if _ABOUT_LIMIT.search(complaint):
         if highest := _HIGHEST.search(complaint):
             most = int(highest[1])
@@ -87,7 +112,7 @@ def _about_settings(profile: Profile, complaint: str) -> Iterator[Guess]:
             yield Guess(replace(profile, limit_field=field), f"its output limit as {field}")
     if _UNSUPPORTED.search(complaint) or "cannot both" in complaint:
         for name in reversed(_SAMPLING):
-            if name in complaint:
+            if name in complaint or name.replace("_", "") in complaint:
                 refused = profile.refused_settings | {name}
                 yield Guess(replace(profile, refused_settings=refused), f"no {name}")
 
@@ -133,17 +158,32 @@ def _about_files(profile: Profile, files: list[File], complaint: str) -> Iterato
         for kind in kinds:
             yield Guess(replace(profile, unseen=profile.unseen | {kind}), f"no {kind} attachments")
     of_that_kind = [file for file in files if file.media_type.startswith(kinds)]
-    yield from _without_files(profile, of_that_kind or files)
+    files = of_that_kind or files
+    if _TOO_MANY.search(complaint):
+        for most in _MANY_FILES:
+            if len(files) > most:
+                yield _withholding(profile, files[:-most])
+    yield from _without_files(profile, files)
 
 
 def _without_files(profile: Profile, files: list[File]) -> Iterator[Guess]:
     groups = _groups(files)
-    if len(files) > _MANY_FILES:
-        groups.insert(-1, files[:-_MANY_FILES])
-    for group in groups:
-        refused = profile.refused_files.union(group)
-        change = f"only the name of {', '.join(repr(file.name) for file in group)}"
-        yield Guess(replace(profile, refused_files=refused), change)
+    groups[-1:-1] = [files[:-most] for most in _MANY_FILES if len(files) > most]
+    if doubtful := list(filter(_is_doubtful, files)):
+        groups = _groups(doubtful) + groups
+    for group in dict.fromkeys(map(tuple, groups)):
+        yield _withholding(profile, group)
+
+
+def _withholding(profile: Profile, files: Sequence[File]) -> Guess:
+    change = f"only the name of {', '.join(repr(file.name) for file in files)}"
+    return Guess(replace(profile, refused_files=profile.refused_files.union(files)), change)
+
+
+def _is_doubtful(file: File) -> bool:
+    """Whether it is large, or not an image or a PDF that begins as its type says."""
+    data = file.data
+    return len(data) > _LARGE_FILE or File(data[:16]).media_type != file.media_type
 
 
 def _groups(suspects: list[_T]) -> list[list[_T]]:

@@ -156,6 +156,8 @@ def describe_model(model: Model) -> dict[str, Any]:
     record: dict[str, Any] = {"spec": model.spec}
     if settings := _settings.of_record(model.settings):
         record["settings"] = settings
+    if variables := _settings.header_variables(model.settings):
+        record["header_variables"] = variables
     if internals.fallbacks:
         record["fallbacks"] = [describe_model(other) for other in internals.fallbacks]
     if model.base_url:
@@ -189,12 +191,15 @@ def restore_model(record: Mapping[str, Any]) -> Model:
     if len(record) == 1:
         return _named(record["spec"])
     variable = record.get("key_variable")
+    settings = dict(record.get("settings", {}))
+    for header, name in record.get("header_variables", {}).items():
+        settings["headers"] = {**settings.get("headers", {}), header: Secret.env(name)}
     model = Model(
         record["spec"],
         base_url=record.get("base_url"),
         api_key=Secret.env(variable) if variable else None,
         fallbacks=[restore_model(other) for other in record.get("fallbacks", ())],
-        **record.get("settings", {}),
+        **settings,
     )
     _internals(model).key_withheld = record.get("key_withheld", False)
     return model

@@ -18,6 +18,8 @@ class Preset(NamedTuple):
     url: str
     urls: tuple[str, ...]
     keys: tuple[str, ...]
+    others: tuple[str, ...] = ()
+    """Further variables that say where requests go, or in whose name."""
 
 
 def _usual(api: str, url: str, name: str) -> Preset:
@@ -48,13 +50,32 @@ PRESETS = {
     "groq": _usual("chat", "https://api.groq.com/openai/v1", "GROQ"),
     "mistral": _usual("chat", "https://api.mistral.ai/v1", "MISTRAL"),
     "xai": _usual("chat", "https://api.x.ai/v1", "XAI"),
+    # `_clouds.py` works out these addresses, and Vertex AI's protocol.
+    "bedrock": Preset(
+        "converse",
+        "",
+        ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME",),
+        ("AWS_BEARER_TOKEN_BEDROCK",),
+        ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_PROFILE", "AWS_ACCESS_KEY_ID"),
+    ),
+    "vertex": Preset(
+        "gemini",
+        "",
+        ("GOOGLE_VERTEX_BASE_URL",),
+        (),
+        (
+            *("GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID"),
+            *("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION", "GOOGLE_APPLICATION_CREDENTIALS"),
+        ),
+    ),
 }
 
 
 def environment(prefix: str) -> list[str | None]:
     """The variables that a back end for this prefix is built from."""
     preset = PRESETS.get(prefix)
-    return [os.environ.get(name) for name in preset.urls + preset.keys] if preset else []
+    names = preset.urls + preset.keys + preset.others if preset else ()
+    return [os.environ.get(name) for name in names]
 
 
 def hide_keys() -> None:

@@ -35,6 +35,11 @@ class Profile:
     """What Chat Completions calls that limit."""
     references: bool = True
     """Whether it follows a `$ref` in a tool's schema."""
+    streams: bool = True
+    cache_points: bool = False
+    """Whether it takes Bedrock's cache marks."""
+    images_in_results: bool = False
+    """Whether, at Bedrock, a tool's result may hold an image."""
     unseen: frozenset[str] = frozenset()
     """The starts of the media types that it cannot be shown."""
     refused_settings: frozenset[str] = frozenset()
@@ -103,6 +108,13 @@ _TABLE: list[tuple[str, str, dict[str, Any]]] = [
         r"deepseek-(chat|reasoner)",
         {"unseen": frozenset({"image/", "audio/", "application/pdf"})},
     ),
+    ("anthropic", r"claude-(?!v2|instant)", {"images_in_results": True}),
+    ("anthropic", r"claude-(?!v2|instant|3-(?!7|5-haiku))", {"cache_points": True}),
+    ("bedrock", _ANY, {"levels": ()}),
+    ("bedrock", r"nova", {"cache_points": True, "images_in_results": True, "references": False}),
+    ("bedrock", r"nova-2", _levels("none", "high", but="minimal")),
+    ("bedrock", r"gpt-oss", _levels("low", "high")),
+    ("bedrock", r"qwen3", {"levels": ("low", "high")}),
     ("ollama", _ANY, {"references": False, "unseen": frozenset({"application/pdf"})}),
 ]
 

@@ -28,12 +28,12 @@ from anabranch.errors import ModelError
 from anabranch.models import _faults, _hosted, _lessons, _wire
 from anabranch.models._anthropic import Messages
 from anabranch.models._chat import Chat, rejected_generation
+from anabranch.models._converse import Converse
 from anabranch.models._gemini import Gemini
 from anabranch.models._profiles import Profile, profile_of
 from anabranch.models._protocol import Emit, Reply, Request, Transient
 from anabranch.models._resolving import resolve
 from anabranch.models._responses import Responses
-from anabranch.models._sse import EventParser
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -43,15 +43,16 @@ if TYPE_CHECKING:
 IDLE_SECONDS = 600
 MAX_REPLY_BYTES = 256 * 2**20
 _MOST_PAUSES = 20
-_MOST_FORMS = 16
+_MOST_FORMS = 24
 _DIALECTS: dict[str, type[_wire.Dialect]] = {
     "chat": Chat,
     "responses": Responses,
     "messages": Messages,
     "gemini": Gemini,
+    "converse": Converse,
 }
 _ABOUT_OUTPUT = re.compile(
-    r"response_?format|json_?schema|output_config|output format|text\.format|grammar"
+    r"response_?format|json_?schema|output_?config|output format|text\.format|grammar"
     r"|response_?(json_?)?schema|mime.?type|structured.output|json mode|json_object",
     re.IGNORECASE,
 )
@@ -114,7 +115,8 @@ class RemoteBackend:
                     others = chain(self._other_forms(form, error), others)
                 complaint = str(error)
                 was_too_large = was_too_large or error.status == 413
-                if (following := next(others, None)) is None:
+                following = next(others, None) if tries_left > 1 else None
+                if (following := following or self._barest(form, complaint)) is None:
                     raise
                 form = following
                 if emit:
@@ -138,10 +140,20 @@ class RemoteBackend:
             dialect.profile, request, dialect.effort, str(error), too_large=too_large
         ):
             form = _Form(self._dialect_for(profile), refused.request, (*refused.changes, change))
-            if form.dialect.body(form.fitted(), False) != sent:
+            stops_streaming = profile.streams != dialect.profile.streams
+            if stops_streaming or form.dialect.body(form.fitted(), False) != sent:
                 yield form
         if not too_large and (plainer := self._without(str(error), refused.request)):
             yield refused._replace(request=plainer)
+
+    def _barest(self, refused: _Form, complaint: str) -> _Form | None:
+        """The last form to try, for when several things are at fault and no guess finds all."""
+        dialect = refused.dialect
+        guess = _lessons.last_resort(dialect.profile, refused.fitted(), complaint)
+        if guess is None or guess.profile == dialect.profile:
+            return None
+        changes = (*refused.changes, guess.change)
+        return _Form(self._dialect_for(guess.profile), refused.request, changes)
 
     def _dialect_for(self, profile: Profile) -> _wire.Dialect:
         return _DIALECTS[self._endpoint.api](self._endpoint, self._settings, profile)
@@ -161,11 +173,12 @@ class RemoteBackend:
         stream = self._stream
         if stream is None:
             stream = emit is not None or dialect.streams_unheard
+        stream = stream and dialect.profile.streams
         reader = dialect.reader(request)
         asked = request
         try:
             for _ in range(_MOST_PAUSES):
-                reply = await self._exchange(dialect.body(asked, stream), reader, emit)
+                reply = await self._exchange(dialect.body(asked, stream), stream, reader, emit)
                 if not reader.paused:
                     break
                 reader.done = False
@@ -184,8 +197,10 @@ class RemoteBackend:
             self._warn_if_cut(request, reply)
         return reply
 
-    async def _exchange(self, body: bytes, reader: _wire.Reader, emit: Emit | None) -> Reply:
-        response = await self._client.post(body)
+    async def _exchange(
+        self, body: bytes, stream: bool, reader: _wire.Reader, emit: Emit | None
+    ) -> Reply:
+        response = await self._client.post(body, stream=stream)
         try:
             if response.status != 200:
                 raise _faults.Reported(await self._error_document(response))
@@ -218,7 +233,7 @@ class RemoteBackend:
         self, response: ClientResponse, reader: _wire.Reader, emit: Emit | None
     ) -> None:
         # Either form may answer either request, under any content type, so the bytes decide.
-        parser: EventParser | None = None
+        parser: _wire.Parser | None = None
         document: list[bytes] = []
         size = 0
         began = False
@@ -233,7 +248,7 @@ class RemoteBackend:
                 if chunk.isspace():
                     continue
                 if chunk.lstrip()[:1] not in b"{[<":
-                    parser = EventParser()
+                    parser = reader.parser()
             if parser:
                 events = parser.feed(chunk) if chunk else parser.close()
                 if _guarded(_take_events, reader, events):

@@ -10,6 +10,7 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 from anabranch._net.urls import check_url, is_loopback
 from anabranch._secrets import hide, public_url
 from anabranch.errors import ModelError, UsageError
+from anabranch.models import _clouds, _settings
 from anabranch.models._endpoint import Endpoint
 from anabranch.models._model import Model, credential_of, key_is_withheld
 from anabranch.models._presets import PRESETS, hide_keys
@@ -27,6 +28,11 @@ _HOSTS = {
 }
 _TOKEN = re.compile(r"eyJ|ya29\.")
 """How the access tokens of Entra ID and of Google begin."""
+_GOOGLE_KEY = re.compile(r"AIza|AQ\.")
+_SIGNING_IN = {
+    "bedrock": "Sign in as for the AWS command line, or set AWS_BEARER_TOKEN_BEDROCK",
+    "vertex": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS",
+}
 _OLLAMA_PORT = 11434
 _KEY_HEADERS = {"messages": "x-api-key", "gemini": "x-goog-api-key"}
 
@@ -44,22 +50,24 @@ def resolve(model: Model) -> Endpoint:
     if prefix == "openai":
         vendor = known or ("ollama" if parts.port == _OLLAMA_PORT else "")
     api = _api(model, prefix, vendor)
+    cloud = prefix if prefix in _clouds.CLOUDS else ""
+    if cloud:
+        api, vendor = _clouds.protocol_of(cloud, name)
 
-    key_advice = f"Set {preset.keys[0]}, or pass ab.Model({model.spec!r}, api_key=...)."
-    if key_is_withheld(model):
-        key_advice = (
-            "A run does not record its model's key. Pass the model again when you resume, or "
-            "give the key as api_key=ab.Secret.env(NAME)."
-        )
+    key_advice = _key_advice(model, prefix)
     headers = _credentials(model, parts, api, vendor)
     may_have_key = headers or model.settings.get("headers") or "key=" in parts.query
     if known and not may_have_key:
         raise ModelError(f"{model.spec} needs an API key. {key_advice}")
     headers["content-type"] = "application/json"
-    if api == "messages":
+    if api == "messages" and not cloud:
         # The later version refuses sampling settings, and adds nothing that is used here.
         headers["anthropic-version"] = "2023-06-01"
-    headers |= {key.lower(): text for key, text in model.settings.get("headers", {}).items()}
+    headers |= _settings.headers_of(model.settings)
+    has_key = bool(headers.keys() & {"authorization", "x-goog-api-key"}) or key_is_withheld(model)
+    if cloud == "vertex":
+        path = _clouds.vertex_path(parts, name, api, has_api_key="x-goog-api-key" in headers)
+        parts = parts._replace(path=path)
 
     parts = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="")
     source = "base_url" if model.base_url else preset.urls[0]
@@ -72,9 +80,23 @@ def resolve(model: Model) -> Endpoint:
         loopback=is_loopback(host),
         key_advice=key_advice,
         url_advice=f"Check that the server is running, and that {source} is right.",
-        url=_route(parts, api, name, model.settings.get("stream", True)),
+        url=_route(parts, cloud, api, name, model.settings.get("stream", True)),
         headers=headers,
+        cloud=cloud,
+        region=_clouds.aws_region(host, name) if cloud == "bedrock" and not has_key else "",
+        is_signed=bool(cloud) and not has_key,
+        unstreamed_url=_route(parts, cloud, api, name, False) if cloud == "bedrock" else "",
     )
+
+
+def _key_advice(model: Model, prefix: str) -> str:
+    if key_is_withheld(model):
+        return (
+            "A run does not record its model's key. Pass the model again when you resume, or "
+            "give the key as api_key=ab.Secret.env(NAME)."
+        )
+    usual = _SIGNING_IN.get(prefix) or f"Set {PRESETS[prefix].keys[0]}"
+    return f"{usual}, or pass ab.Model({model.spec!r}, api_key=...)."
 
 
 def _api(model: Model, prefix: str, vendor: str) -> str:
@@ -98,6 +120,8 @@ def _address(model: Model, prefix: str) -> SplitResult:
     source, url = ("base_url", model.base_url) if model.base_url else _first_set(preset.urls)
     if source == "OLLAMA_HOST" and "://" not in url:
         url = f"http://{url}" if re.search(r":\d+$", url) else f"http://{url}:{_OLLAMA_PORT}"
+    if not url and prefix in _clouds.CLOUDS:
+        url = _clouds.default_url(prefix, model.spec.partition(":")[2])
     url = url or preset.url
     if not url:
         raise ModelError(f"{model.spec} needs an address. Set {preset.urls[0]}, or pass base_url.")
@@ -131,6 +155,8 @@ def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dic
     if key:
         header = "api-key" if vendor == "azure" else _KEY_HEADERS.get(api)
         is_token = variable.endswith("_TOKEN") or bool(credential_of(model) and _TOKEN.match(key))
+        if model.spec.startswith("vertex:"):
+            header = "x-goog-api-key" if _GOOGLE_KEY.match(key) else None
         if header and not is_token:
             headers[header] = key
         else:
@@ -142,16 +168,18 @@ def _credentials(model: Model, parts: SplitResult, api: str, vendor: str) -> dic
     return headers
 
 
-def _route(parts: SplitResult, api: str, name: str, stream: bool) -> str:
+def _route(parts: SplitResult, cloud: str, api: str, name: str, stream: bool) -> str:
     path = parts.path
     query = parts.query
-    if api == "gemini":
+    if api == "gemini" and stream:
+        query = f"{query}&alt=sse" if query else "alt=sse"
+    if cloud:
+        path += _clouds.route(cloud, api, name, stream)
+    elif api == "gemini":
         version = "" if re.search(r"/v\d\w*(/|$)", path) else "/v1beta"
         model = quote(name.removeprefix("models/"), safe="")
         method = "streamGenerateContent" if stream else "generateContent"
         path += f"{version}/models/{model}:{method}"
-        if stream:
-            query = f"{query}&alt=sse" if query else "alt=sse"
     elif api == "messages":
         path = path.removesuffix("/v1") + "/v1/messages"
     else:

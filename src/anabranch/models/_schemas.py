@@ -44,7 +44,8 @@ def for_tool(schema: Json) -> Json:
     def change(node: Json, depth: int) -> Json:
         return {"items": {}, **node} if node.get("type") == "array" else node
 
-    return {"type": "object", "properties": {}, **_rewrite(_one_object(schema), change)}
+    fitted: Json = {"type": "object", "properties": {}, **_rewrite(_one_object(schema), change)}
+    return fitted | {"type": "object"}  # arguments are one, whatever else the schema allows
 
 
 def _one_object(schema: Json) -> Json:
@@ -69,10 +70,11 @@ def _fields(node: Any, root: Json, path: tuple[str, ...]) -> tuple[dict[str, lis
     """Each form that each property has in some alternative, and those that all of them require."""
     if not isinstance(node, dict):
         return {}, set()
-    options = {name: [form] for name, form in (node.get("properties") or {}).items()}
-    required = set(node["required"]) if isinstance(node.get("required"), list) else set()
+    options = {name: [form] for name, form in _keyword(node, "properties", dict).items()}
+    required = set(map(str, _keyword(node, "required", list)))
     # Every group holds, by one of its members.
-    groups = [node.get("anyOf"), node.get("oneOf"), *([part] for part in node.get("allOf") or ())]
+    groups = [_keyword(node, "anyOf", list), _keyword(node, "oneOf", list)]
+    groups += [[part] for part in _keyword(node, "allOf", list)]
     if (reference := node.get("$ref")) and reference not in path:
         groups.append([_target(reference, root)])
         path = (*path, reference)
@@ -84,6 +86,12 @@ def _fields(node: Any, root: Json, path: tuple[str, ...]) -> tuple[dict[str, lis
                 known = options.setdefault(name, [])
                 known += [form for form in forms if form not in known]
     return options, required
+
+
+def _keyword(node: Json, name: str, kind: type) -> Any:
+    """A keyword's value, or an empty one where a server wrote something of another type."""
+    value = node.get(name)
+    return value if isinstance(value, kind) else kind()
 
 
 def _target(reference: str, root: Json) -> Json:

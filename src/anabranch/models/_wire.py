@@ -1,4 +1,4 @@
-"""What the four wire protocols have in common."""
+"""What the wire protocols have in common."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
@@ -19,6 +19,7 @@ from anabranch.models._endpoint import Endpoint
 from anabranch.models._profiles import Profile, profile_of
 from anabranch.models._protocol import Reply, Request
 from anabranch.models._settings import DELIVERY, EFFORTS
+from anabranch.models._sse import EventParser
 
 Json: TypeAlias = dict[str, Any]
 
@@ -287,6 +288,14 @@ class Draft:
             joined_end += entry[1]
 
 
+class Parser(Protocol):
+    """Turns a stream's bytes into the names and data of its events."""
+
+    def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]: ...
+
+    def close(self) -> list[tuple[bytes, bytes]]: ...
+
+
 class Reader(ABC):
     """Reads one reply, from events or from one whole document.
 
@@ -307,6 +316,9 @@ class Reader(ABC):
         self.counts: Json = {}
         self.served: dict[str, str] = {}
         """What the reply says of the model and the tier that served it."""
+
+    def parser(self) -> Parser:
+        return EventParser()
 
     def note(self, source: Json, **names: str) -> None:
         """Keeps facts for `served`, each from the field that this protocol has it in."""
