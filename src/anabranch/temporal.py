@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from anabranch._bridge import in_thread, wait
-from anabranch._cluster.frontend import Frontend
+from anabranch._cluster.frontend import Frontend, frontends
 from anabranch._flow.workflow import Workflow
 from anabranch._run import faults
 from anabranch._run.order import Order, Runnable, check_flow, how_to_resume, would_stop_again
@@ -42,6 +43,7 @@ class Temporal:
         self, address: str, *, queue: str | None = None, heartbeat: float = 10, **connection: Any
     ) -> None:
         self._frontend = Frontend(address, connection, queue, heartbeat)
+        frontends[self] = self._frontend
         self.address = address
 
     def __repr__(self) -> str:
@@ -87,6 +89,7 @@ class Temporal:
         store: StoreSpec = None,
         slots: int = 32,
         deps: object = None,
+        deps_for: Callable[[str], object] | None = None,
         upgrade: bool = False,
     ) -> None:
         """The async form of `work`. Cancel it to stop."""
@@ -97,7 +100,7 @@ class Temporal:
         from anabranch._cluster.worker import work
 
         queue = self._frontend.queue_of(flow)
-        await work(client, queue, flow, open_store(store), slots, deps, upgrade)
+        await work(client, queue, flow, open_store(store), slots, deps, deps_for, upgrade)
 
     def work(
         self,
@@ -106,6 +109,7 @@ class Temporal:
         store: StoreSpec = None,
         slots: int = 32,
         deps: object = None,
+        deps_for: Callable[[str], object] | None = None,
         upgrade: bool = False,
     ) -> None:
         """Makes this process a worker for the runs of a workflow, until Ctrl-C.
@@ -115,9 +119,13 @@ class Temporal:
             store: The store that all of them share.
             slots: How many runs and branches it works on at once.
             deps: What its tools get as `ctx.deps`.
+            deps_for: Takes a user's id and gives the deps for runs with that `user` tag.
             upgrade: Whether it upgrades the runs that were begun under other code.
         """
-        wait(self.awork(flow, store=store, slots=slots, deps=deps, upgrade=upgrade), "engine.awork")
+        working = self.awork(
+            flow, store=store, slots=slots, deps=deps, deps_for=deps_for, upgrade=upgrade
+        )
+        wait(working, "engine.awork")
 
 
 def _at_rest(run: StoredRun) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from anabranch._plugins import extra
 from anabranch._run.order import Order, Runnable, title_of
@@ -12,6 +13,15 @@ from anabranch.errors import Error, UsageError
 
 if TYPE_CHECKING:
     from temporalio.client import Client
+
+frontends: WeakKeyDictionary[object, Frontend] = WeakKeyDictionary()
+"""By each `Temporal`, what is behind it."""
+
+
+def frontend_of(engine: object) -> Frontend:
+    if engine not in frontends:
+        raise UsageError('engine is an object, such as anabranch.temporal.Temporal("host:7233").')
+    return frontends[engine]
 
 
 class Frontend:

@@ -33,6 +33,7 @@ from anabranch._run.scope import Dispatcher, Group, Paused, Scope
 from anabranch._run.stored import FINISHED, StoredRun
 from anabranch._run.watch import Watch
 from anabranch._serve.logs import warn_of_stop
+from anabranch._serve.notes import Herald
 from anabranch._session.decoding import load_graph
 from anabranch._session.graph import Node
 from anabranch._session.session import Session, session_of, with_owner
@@ -104,8 +105,9 @@ class Refusals:
 class Top(Host):
     """A worker that runs the run's own workflow, as far as it gets without waiting."""
 
-    def __init__(self, catalog: Catalog, refusals: Refusals) -> None:
+    def __init__(self, catalog: Catalog, refusals: Refusals, herald: Herald) -> None:
         self._catalog = catalog
+        self._herald = herald
         self._refusals = refusals
         self._suspender: Suspender | None = None
         self._wait: Wait | None = None
@@ -128,10 +130,12 @@ class Top(Host):
         _count_waiting(state)
 
     def dispatcher(self, context: Context) -> Dispatcher:
+        self._herald.writer = context.writer
         self._suspender = Suspender(context, self._catalog, "")
         return self._suspender
 
     def conclude(self, ending: Ending, state: State) -> Status | None:
+        self._herald.put_aside(ending.writer)
         outcome = ending.outcome
         if isinstance(outcome, _PASSING):
             return "interrupted"
@@ -177,7 +181,10 @@ class Sessions:
 class Part:
     """One branch, as far as it gets without waiting."""
 
-    def __init__(self, order: Order, catalog: Catalog, sessions: Sessions, branch: Branch) -> None:
+    def __init__(
+        self, order: Order, catalog: Catalog, sessions: Sessions, branch: Branch, herald: Herald
+    ) -> None:
+        self._herald = herald
         self._order = order
         self._catalog = catalog
         self._sessions = sessions
@@ -209,6 +216,7 @@ class Part:
         watch = Watch(self._order.store, state.seconds)
         ending = await passes.resume(partial(self._start, state, session), watch)
         self._order.announcer.release()
+        self._herald.put_aside(ending.writer)
         assert self._suspender is not None
         outcome = ending.outcome
         troubles = (one for one in (ending.context.fatal, outcome) if isinstance(one, _PASSING))
@@ -228,6 +236,7 @@ class Part:
     ) -> tuple[Scope, Coroutine[Any, Any, Session]]:
         branch = self._branch
         top = Scope(context, branch.group)
+        self._herald.writer = context.writer
         top.depth = branch.group.count("/")
         self._suspender = Suspender(context, self._catalog, branch.scope)
         top.dispatcher = self._suspender

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 
@@ -20,6 +21,8 @@ from anabranch._flow.workflow import Workflow
 from anabranch._run import faults
 from anabranch._run.order import Order
 from anabranch._run.stored import StoredRun
+from anabranch._serve.notes import Herald
+from anabranch._serve.users import SERVICE, USER, call
 from anabranch.errors import NotFound
 from anabranch.stores._protocol import Store
 
@@ -58,6 +61,7 @@ async def work(
     store: Store,
     slots: int,
     deps: object,
+    deps_for: Callable[[str], object] | None,
     upgrade: bool,
 ) -> None:
     """Works until it is cancelled. Work under way then has a while to finish."""
@@ -65,20 +69,35 @@ async def work(
     sessions = Sessions(store)
     refusals = Refusals()
 
+    async def order_for(id: str, tuned: Workflow, herald: Herald) -> Order:
+        row = await in_thread(partial(store.run, id))
+        tags = {} if row is None else StoredRun(store, row).state.tags
+        order = Order(tuned, None, id, store, deps=deps, upgrade=upgrade)
+        if deps_for is not None and USER in tags:
+            order.deps = await call(deps_for, tags[USER])
+        if SERVICE in tags:  # a client may be following it
+            order.announcer.listeners.append(herald.hear)
+        return order
+
     @activity.defn(name=ACTIVITY)
     async def advance(job: Assignment) -> Wait:
+        herald = Herald()
         beating = asyncio.create_task(_beat(job.heartbeat / 4))
         try:
             tuned, catalog = await in_thread(partial(variants.of_run, job.run))
-            order = Order(tuned, None, job.run, store, deps=deps, upgrade=upgrade)
+            if job.branch is None and (
+                idle := await in_thread(partial(_idle, store, job, refusals))
+            ):
+                return idle
+            order = await order_for(job.run, tuned, herald)
             if job.branch is not None:
-                return await Part(order, catalog, sessions, job.branch).advance()
-            idle = await in_thread(partial(_idle, store, job, refusals))
-            return idle or await Top(catalog, refusals).advance(order)
+                return await Part(order, catalog, sessions, job.branch, herald).advance()
+            return await Top(catalog, refusals, herald).advance(order)
         except Exception as error:
             raise ApplicationError(faults.describe(error)) from None
         finally:
             beating.cancel()
+            herald.stop()
 
     worker = Worker(
         client,

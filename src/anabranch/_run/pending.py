@@ -49,6 +49,8 @@ async def verdict(
             return word
 
     if effect.noted(pending) is None:
+        if scope.internal:  # so its Session is not for the end user to read
+            details = {**details, "internal": True}
         await effect.note(
             pending,
             effect.roots,

@@ -58,6 +58,7 @@ class Stage(StrEnum):
     VOID = "void"
     SENT = "sent"
     STOPPED = "stopped"
+    HEARD = "heard"
     ABANDONED = "abandoned"
 
 

@@ -43,6 +43,8 @@ class Sending:
     thread: str
     chunk: ChunkData | None
     pending: IfPending = "refuse"
+    start: Session | None = None
+    """Where the thread is rewound to, in the same transaction."""
 
     def after(self, session: Session) -> Session:
         return session if self.chunk is None else apply(session, Step("say", (self.chunk,)))
@@ -62,6 +64,8 @@ def begin_turn(store: Store, id: str, sending: Sending, state: State) -> tuple[S
     head: Session = Session() if thread is None else load_session(thread.head, store=store)
     if unfinished := _displace_turn(store, thread, sending.pending):
         head = what_stands(unfinished) or head
+    if sending.start is not None:
+        head = sending.start
     session = sending.after(head)
     state.thread = sending.thread
     state.base = head.id

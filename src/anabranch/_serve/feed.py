@@ -1,8 +1,9 @@
 """A run as a client follows it: finished calls, settled items, pieces of text, and its status.
 
 Calls and settlements are read from the journal, and carry their place in it. So any server on the
-store can go on where a client left off, whoever executes the run. Pieces are never stored, and come
-from this process's `Relay`. The two are merged by time, so that a call follows its own pieces.
+store can go on where a client left off, whoever executes the run. Pieces are not stored, and come
+from this process's `Relay`. The two are merged by time, so that a call follows its own pieces. Only
+on a cluster are pieces in the journal too, as `notes.py` describes.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ from anabranch._run.states import Kind, Stage
 from anabranch._run.stored import short_id
 from anabranch._run.summary import Summary, stated
 from anabranch._serve.lookout import ENDED
-from anabranch._serve.relay import Follower
+from anabranch._serve.notes import events_in
+from anabranch._serve.relay import PIECES, Follower
 from anabranch._serve.supervisor import Supervisor
 from anabranch._session.message import ToolCall
 from anabranch._session.step import Step
@@ -31,9 +33,10 @@ from anabranch._session.usage import Usage
 from anabranch.stores import RunRow, Store
 
 _POLL_SECONDS = 0.5
+_CLUSTER_POLL_SECONDS = 0.1
 _POLLS_PER_SECOND = 100
 """Of all feeds together. What a run does in this process wakes its feeds sooner."""
-_GATHER_SECONDS = 0.03
+GATHER_SECONDS = 0.03
 """How long pieces are left to gather, so that they go out several at a time."""
 _PAGE = 200
 
@@ -69,8 +72,14 @@ class SettledItem(NamedTuple):
     ended: float
 
 
-Update: TypeAlias = FinishedCall | SettledItem | Event | Summary
+_Recorded: TypeAlias = FinishedCall | SettledItem | Event
+Update: TypeAlias = _Recorded | Summary
 """An `Event` is a piece. A `Summary` comes at the start, and whenever its gist changes."""
+
+
+def poll_seconds(supervisor: Supervisor) -> float:
+    least = _POLL_SECONDS if supervisor.terms.cluster is None else _CLUSTER_POLL_SECONDS
+    return max(least, supervisor.relay.runs / _POLLS_PER_SECOND)
 
 
 class Feed:
@@ -96,7 +105,7 @@ class Feed:
             while True:
                 follower.woken.clear()
                 is_last = relay.closed or not follow
-                pause = max(_POLL_SECONDS, relay.runs / _POLLS_PER_SECOND)
+                pause = poll_seconds(self._supervisor)
                 if follower.stale or time.monotonic() - read_at >= pause:
                     read_at = time.monotonic()
                     async for batch in self._catch_up(follower):
@@ -105,7 +114,7 @@ class Feed:
                     yield [*follower.until(math.inf)]
                 if is_last or self._has_ended:
                     return
-                await asyncio.sleep(_GATHER_SECONDS)
+                await asyncio.sleep(GATHER_SECONDS)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(pause):
                         await follower.woken.wait()
@@ -119,7 +128,8 @@ class Feed:
             page = entries[at : at + _PAGE]
             batch = []
             for update in await in_thread(partial(_updates_in, self._supervisor.store, page)):
-                batch += follower.until(update.ended)
+                if not isinstance(update, Event):
+                    batch += follower.until(update.ended)
                 batch.append(update)
             yield batch
         # A later piece may follow an entry that this read did not see.
@@ -146,14 +156,16 @@ class Feed:
         return entries, summary if is_news else None
 
 
-def _updates_in(store: Store, entries: Sequence[Entry]) -> list[FinishedCall | SettledItem]:
+def _updates_in(store: Store, entries: Sequence[Entry]) -> list[_Recorded]:
     steps = steps_of(store, (entry.record for entry in entries))
-    updates: list[FinishedCall | SettledItem] = []
+    updates: list[_Recorded] = []
     for entry in entries:
         if entry.phase.stage is Stage.SETTLED:
             updates.append(_settled(entry))
         elif _is_told(entry):
             updates.append(_finished(entry, steps.get(entry.record.node or "")))
+        else:
+            updates += [one for one in events_in(entry) if one.type in PIECES and not one.replayed]
     return updates
 
 

@@ -30,9 +30,13 @@ class Refusal(NamedTuple):
 
 
 class ServerHost(Host):
-    """The host of one execution. `neighbours` are all that this server has under way."""
+    """The host of one execution. `neighbours` are all that this server has under way.
 
-    def __init__(self, neighbours: Sized) -> None:
+    A failed run goes on only if it `is_a_retry`, which somebody asked for.
+    """
+
+    def __init__(self, neighbours: Sized, *, is_a_retry: bool) -> None:
+        self._is_a_retry = is_a_retry
         self._neighbours = neighbours
         self._found: RunRow | None = None
         self.took_over = False
@@ -47,7 +51,7 @@ class ServerHost(Host):
             self._found = order.store.run(order.id)
             was_started_meanwhile = self._found is not None and order.session is not None
             has_failed_meanwhile = self._found is not None and self._found.status == "failed"
-            if was_started_meanwhile or has_failed_meanwhile:
+            if was_started_meanwhile or (has_failed_meanwhile and not self._is_a_retry):
                 raise RunBusy(f"Another process has just had run {order.id}.")
         except BaseException:
             order.store.release(lease)

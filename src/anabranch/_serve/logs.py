@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from logging import Logger
+from logging import Logger, getLogger
 
 from anabranch._run import faults
 from anabranch._run.divergence import way_on
 from anabranch._secrets import scrub
 from anabranch._text import one_line
 from anabranch.errors import Diverged
+
+log = getLogger("anabranch.serve")
 
 
 def warn(log: Logger, what: str, error: BaseException) -> None:

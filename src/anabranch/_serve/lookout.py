@@ -3,14 +3,13 @@
 The store is the only record of what is to be done. So a restart loses nothing, it does not matter
 who settles an item, and several servers can share the work: a run's lease decides among them.
 
-The price is polling. A *scan* of the whole store, now and then, finds unfinished runs. A *look*,
+The price is polling. A *scan* of the store, now and then, finds unfinished runs. A *look*,
 several times a second, reads only the rows of those.
 """
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -20,14 +19,16 @@ from anabranch._bridge import in_thread
 from anabranch._run.record import Fault
 from anabranch._run.stored import FINISHED, StoredRun
 from anabranch._serve.host import Refusal
-from anabranch._serve.logs import warn
+from anabranch._serve.logs import log, warn
 from anabranch._serve.terms import RunIds, Terms
 from anabranch.errors import NotFound, StoreError
-from anabranch.stores import RunRow
+from anabranch.stores import RunRow, Status
+from anabranch.stores._index import Query, is_indexed
 
 ENDED = (*FINISHED, "failed")
 """A run that has one of these goes no further by itself."""
 
+_UNFINISHED: tuple[Status, ...] = ("running", "paused", "interrupted")
 _LOOK_SECONDS = 0.25
 _RAREST_LOOK_SECONDS = 5.0
 _SCAN_SECONDS = 3.0
@@ -35,7 +36,11 @@ _LONGEST_REST = 60.0
 _RESTS_PER_WORK = 20
 """Looking through a large store takes no more than this share of the time."""
 
-log = logging.getLogger("anabranch.serve")
+_LACKS_DEPS = Fault(
+    "UsageError",
+    "It needs its user's deps, and goes on when that user next asks for it. To have it go on "
+    "without them, give the server deps_for.",
+)
 
 
 class _Need(Enum):
@@ -53,6 +58,10 @@ class Watched:
     refusal: Refusal | None = None
     submitted: bool = False
     """Whether this server has given it to the cluster."""
+    deps: object = None
+    """Its user's, from their latest request about it."""
+    lacks_deps: bool = False
+    """Whether it cannot go on until such a request comes."""
     rest: float = 0.0
     rests_until: float = 0.0
 
@@ -62,7 +71,11 @@ class Watched:
         self.rests_until = time.monotonic() + self.rest
 
     def refusal_at(self, row: RunRow) -> Fault | None:
-        if self.refusal is None or row.status not in ("paused", "interrupted"):
+        if row.status not in ("paused", "interrupted"):
+            return None
+        if self.lacks_deps:
+            return _LACKS_DEPS
+        if self.refusal is None:
             return None
         return self.refusal.fault if self.refusal.state == row.data else None
 
@@ -112,8 +125,13 @@ class Lookout:
         return time.monotonic() + _rest_after(began, _SCAN_SECONDS)
 
     def _unfinished(self) -> list[str]:
-        oldest_first = reversed(self._store.runs())
+        oldest_first = reversed(self._candidates())
         return [row.id for row in oldest_first if row.status not in ENDED and row.id in self._own]
+
+    def _candidates(self) -> list[RunRow]:
+        store = self._store
+        found = store.find(Query(statuses=_UNFINISHED)) if is_indexed(store) else None
+        return store.runs() if found is None else found
 
     async def _look(self, resume: Callable[[str], None]) -> None:
         now = time.monotonic()

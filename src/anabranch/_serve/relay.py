@@ -10,9 +10,17 @@ from contextlib import contextmanager
 
 from anabranch._run.events import Event
 
-_PIECES = ("text", "reasoning", "retry", "message", "progress", "handoff")
+PIECES = ("text", "reasoning", "retry", "message", "progress", "handoff")
+_OF_A_TURN = {*PIECES, "run_start", "usage", "agent_end", "tool_call", "tool_result"} - {
+    "reasoning"
+}
 _KEPT = 4096
 """A slow reader loses older pieces rather than hold up the run. The record has the whole text."""
+
+
+def is_for_users(event: Event) -> bool:
+    """Whether a `Transcript` is made from it. Reasoning may quote the instructions."""
+    return event.type in _OF_A_TURN and not event.internal
 
 
 class Follower:
@@ -35,6 +43,8 @@ class Relay:
 
     def __init__(self) -> None:
         self._followers: dict[str, set[Follower]] = {}
+        self.turns: dict[str, list[Event]] = {}
+        """For each turn that this process is executing, its events so far that are for users."""
         self.closed = False
 
     @property
@@ -55,7 +65,9 @@ class Relay:
                 del self._followers[run]
 
     def hear(self, event: Event) -> None:
-        if event.type not in _PIECES:
+        if event.run in self.turns and is_for_users(event):
+            self.turns[event.run].append(event)
+        if event.type not in PIECES:
             self.wake(event.run)
         elif not event.replayed:
             for follower in self._followers.get(event.run, ()):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Protocol
 
 from anabranch._run.budget import Budget
-from anabranch._run.order import Order, Runnable, source_of
+from anabranch._run.order import Order, Runnable, check_flow, source_of
 from anabranch._run.stored import StoredRun
+from anabranch._run.threads import IfPending, check_pending
+from anabranch._serve.users import User
 from anabranch._session.placement import Sandbox
+from anabranch._session.session import Session
 from anabranch.errors import UsageError
 from anabranch.models import Model
 from anabranch.stores import Store
@@ -41,6 +45,30 @@ class Terms:
     max_runs: int
     upgrade: bool = False
     deps: object = None
+    deps_for: Callable[[str], object] | None = None
+    private_tools: Collection[str] = ()
+    pending: IfPending = "refuse"
+    description: str | None = None
+
+    def __post_init__(self) -> None:
+        check_flow(self.flow)
+        check_pending(self.pending)
+        check_texts("private_tools", self.private_tools)
+        Session(sandbox=self.sandbox)  # a misspelt one is refused here, and not by every run
+        if not (isinstance(self.max_runs, int) and self.max_runs > 0):
+            raise UsageError(f"max_runs is a whole number above zero, not {self.max_runs!r:.80}.")
+        if not isinstance(self.budget, Budget | None):
+            raise UsageError(f"budget is an ab.Budget, not {self.budget!r:.80}.")
+        if not (self.deps_for is None or callable(self.deps_for)):
+            raise UsageError("deps_for is a function that takes a user's id.")
+        if self.cluster is not None and (self.deps is not None or self.deps_for is not None):
+            raise UsageError("deps cannot travel to a cluster. Give them to each worker instead.")
+
+
+def check_texts(name: str, given: object) -> None:
+    is_a_list = isinstance(given, Collection) and all(isinstance(one, str) for one in given)
+    if isinstance(given, str) or not is_a_list:
+        raise UsageError(f"{name} is a list of texts.")
 
 
 class RunIds:
@@ -53,9 +81,14 @@ class RunIds:
     def __contains__(self, id: str) -> bool:
         return self._pattern.fullmatch(id) is not None
 
-    def make(self, key: str | None) -> str:
-        """The same for the same key, on every server of this name."""
-        seed = os.urandom(16) if key is None else key.encode()
+    def make(self, key: str | None, user: User | None, thread: str | None = None) -> str:
+        """The same for the same key of one caller, on every server of this name."""
+        if key is None:
+            seed = os.urandom(16)
+        elif user is None and thread is None:
+            seed = key.encode()
+        else:  # no header holds a NUL, so no other key comes to this
+            seed = "\0".join([user.id if user else "", thread or "", key]).encode()
         return f"{self.name}-{sha256(seed).hexdigest()[:_DIGITS]}"
 
 
@@ -69,5 +102,5 @@ def _default_name(flow: Runnable[Any]) -> str:
 
 def _checked(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name, re.ASCII):
-        raise UsageError(f"--name is 1 to 64 letters, digits, - and _, not {name!r}.")
+        raise UsageError(f"A service's name is 1 to 64 letters, digits, - and _, not {name!r}.")
     return name

@@ -23,12 +23,13 @@ def serve_viewer(store: StoreSpec = None, port: int = 0, *, run: str | None = No
     """
     with extra("web", "The viewer"):
         from anabranch._web.app import create_app
+        from anabranch._web.guards import Admission
         from anabranch._web.server import listen, serve
 
     # Opening a large run makes many objects and no garbage, so collecting only slows it.
     gc.set_threshold(1_000_000)
     token = secrets.token_urlsafe(24)
-    app = create_app(open_store(store), tokens=[token])
+    app = create_app(open_store(store), Admission([token]))
     with listen("127.0.0.1", port) as listener:
         place = "" if run is None else f"#run={quote(run, safe='', errors='replace')}"
         print(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}{place}", flush=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Response
 
 from anabranch._web import viewer
-from anabranch._web.guards import LOOPBACK, STATIC, Guard
+from anabranch._web.guards import STATIC, Admission, Guard
 from anabranch._web.replies import PROBLEMS, handle_errors
 from anabranch.errors import NotFound
 from anabranch.stores._protocol import Store
@@ -25,13 +25,7 @@ _TYPES = {
 
 
 def create_app(
-    store: Store,
-    *,
-    tokens: Collection[str],
-    hosts: Collection[str] | None = LOOPBACK,
-    routers: Iterable[APIRouter] = (),
-    max_body: int = 1 << 20,
-    **options: Any,
+    store: Store, admission: Admission, routers: Iterable[APIRouter] = (), **options: Any
 ) -> FastAPI:
     """The viewer and any further routers, all behind one `Guard`. `options` are FastAPI's."""
     # FastAPI's own pages would load their code from the network.
@@ -40,7 +34,7 @@ def create_app(
     for router in (_page(), viewer.router(store), *routers):
         app.include_router(router, responses=PROBLEMS)
     handle_errors(app)
-    app.add_middleware(Guard, tokens=tokens, hosts=hosts, max_body=max_body)
+    app.add_middleware(Guard, admission=admission)
     return app
 
 

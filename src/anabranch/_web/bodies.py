@@ -6,13 +6,18 @@ import base64
 import json
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
+from urllib.parse import quote
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
+from starlette.requests import Request
 
 from anabranch._audit.report import Spent
+from anabranch._objects import canonical
 from anabranch._run.states import Topic
 from anabranch._run.summary import Summary, output_of
+from anabranch._serve.parts import Text, parts_between
+from anabranch._serve.visitor import Visitor
 from anabranch._session.attachment import File
 from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session, node_of
@@ -27,6 +32,26 @@ def _plain(value: Any) -> Any:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"this is not plain JSON: {error}") from None
     return value
+
+
+def answer(value: Any) -> Any:
+    """What a person gave, inside a message of another protocol."""
+    try:
+        return _plain(value)
+    except ValueError as error:
+        raise UsageError(f"The answer cannot be taken: {error}.") from None
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("an id has only printable characters")
+    return text
+
+
+Said: TypeAlias = Annotated[str, AfterValidator(canonical)]
+ClientId: TypeAlias = Annotated[
+    str, Field(min_length=1, max_length=200), AfterValidator(_printable)
+]
 
 
 class _Body(BaseModel):
@@ -46,28 +71,52 @@ class Binary(_Body):
 
 
 class Attachment(Binary):
-    """An image, a PDF or another file that is part of the first turn."""
+    """An image, a PDF or another file that is part of a message."""
 
     name: Annotated[str, Field(min_length=1, max_length=255)]
     media_type: Annotated[str, Field(pattern=r"^[a-z]{1,20}/[a-z0-9.+-]{1,100}$")]
 
+    def file(self) -> File:
+        return File(self.decoded(self.name), media_type=self.media_type, name=self.name)
 
-class Start(_Body):
-    """A run's input: the first turn, and the files of its workspace by path."""
 
+def attachment(name: str | None, media_type: str, data: str) -> File:
+    """From another protocol's message. Parameters of the type, such as a charset, are dropped."""
+    plain_type = media_type.partition(";")[0].lower()
+    try:
+        return Attachment(name=name or "attachment", media_type=plain_type, base64=data).file()
+    except ValidationError:
+        raise UsageError("A file needs a media type, and a name of 1 to 255 characters.") from None
+
+
+class _Said(_Body):
     prompt: str = ""
-    files: dict[str, str | Binary] = {}
     attachments: list[Attachment] = []
 
+    def parts(self) -> list[str | File]:
+        files = [one.file() for one in self.attachments]
+        return [self.prompt, *files] if self.prompt else [*files]
+
+
+class Send(_Said):
+    """A message. It `replaces` a turn, or comes `after` one, or else follows the thread's last."""
+
+    replaces: str | None = None
+    after: str | None = None
+    pending: Literal["refuse", "reject"] | None = None
+
+
+class Start(_Said):
+    """A run's input: the first turn, and the files of its workspace by path."""
+
+    files: dict[str, str | Binary] = {}
+
     def session(self, sandbox: str | Sandbox | None) -> Session:
-        parts: list[str | File] = [self.prompt] if self.prompt else []
-        for one in self.attachments:
-            parts.append(File(one.decoded(one.name), media_type=one.media_type, name=one.name))
         files = {
             path: content if isinstance(content, str) else content.decoded(path)
             for path, content in self.files.items()
         }
-        return Session(*parts, files=files or None, sandbox=sandbox)
+        return Session(*self.parts(), files=files or None, sandbox=sandbox)
 
 
 class _Word(_Body):
@@ -137,11 +186,15 @@ class Run:
     result: Result | None
 
 
-def describe(run: Summary) -> Run:
+def address_of(request: Request, run: str) -> str:
+    return f"{quote(request.scope.get('root_path', ''))}/runs/{run}"
+
+
+def describe(caller: Visitor, run: Summary) -> Run:
     """It blocks, to read the result."""
     pending = [
         Pending(item.id, item.kind, item.agent, item.tool, item.args, item.question, item.schema)
-        for item in run.pending
+        for item in caller.pending_of(run)
     ]
     return Run(
         id=run.id,
@@ -149,17 +202,21 @@ def describe(run: Summary) -> Run:
         flow=run.state.flow,
         created=run.created_at.isoformat(),
         usage=run.usage,
-        error=run.error,
+        error=caller.error_of(run),
         pending=pending,
-        result=None if run.result is None else _result(run.result, run.input),
+        result=None if run.result is None else _result(caller, run.result, run.input),
     )
 
 
-def _result(session: Session, given: Session) -> Result:
+def _result(caller: Visitor, session: Session, given: Session) -> Result:
+    text = session.text
+    if caller.user is not None:  # the last chunk may be a prompt, recalled memory or a summary
+        parts = parts_between("", node_of(given), node_of(session), caller.private)
+        text = next((part.text for part in reversed(parts) if isinstance(part, Text)), "")
     changes = list(node_of(session).tree.changes(node_of(given).tree))
     return Result(
         id=session.id,
-        text=session.text,
+        text=text,
         output=output_of(session),
         changed=sorted(path for path, _, new in changes if new is not None),
         deleted=sorted(path for path, _, new in changes if new is None),

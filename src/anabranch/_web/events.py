@@ -2,50 +2,44 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
 from functools import partial
 
-from anabranch._audit.report import to_json
 from anabranch._bridge import in_thread
+from anabranch._run.events import Event
 from anabranch._run.summary import Summary
-from anabranch._serve.feed import Feed, FinishedCall, SettledItem, Update
+from anabranch._serve.feed import FinishedCall, SettledItem, Update
+from anabranch._serve.relay import is_for_users
+from anabranch._serve.visitor import Visitor
 from anabranch._web import bodies
-from anabranch.errors import Error
-
-_PING_SECONDS = 15.0
+from anabranch._web.streams import frame
 
 
-async def frames(feed: Feed, *, follow: bool) -> AsyncIterator[str]:
-    sent_at = time.monotonic()
-    # With the store lost or the run removed, it just ends. The client's next request says why.
-    with suppress(Error):
-        async with aclosing(feed.updates(follow=follow)) as batches:
-            async for batch in batches:
-                if batch:
-                    yield "".join([await _frame_of(update) for update in batch])
-                elif time.monotonic() - sent_at >= _PING_SECONDS:
-                    yield ": ping\n\n"  # or a proxy takes a paused run's stream for dead
-                else:
-                    continue
-                sent_at = time.monotonic()
-
-
-async def _frame_of(update: Update) -> str:
+async def frame_of(caller: Visitor, update: Update) -> str:
+    """Empty for what the caller may not see. A call's record holds all that was internal."""
+    is_operator = caller.user is None
     if isinstance(update, Summary):
-        return _frame("status", await in_thread(partial(bodies.describe, update)))
+        return frame(await in_thread(partial(bodies.describe, caller, update)), "status")
     if isinstance(update, FinishedCall):
-        return _frame("call", _call(update), update.place)
+        return frame(_call(update), "call", update.place) if is_operator else ""
     if isinstance(update, SettledItem):
-        word = {"id": update.id, "action": update.action, "by": update.by}
-        return _frame("settled", word, update.place)
-    piece: dict[str, object] = {"agent": update.agent, "scope": update.scope, "text": update.text}
-    if update.name:
-        piece["name"] = update.name
-    if update.internal:
+        by = update.by if caller.user is None or update.by == caller.user.id else None
+        return frame({"id": update.id, "action": update.action, "by": by}, "settled", update.place)
+    is_private = update.type == "progress" and update.name in caller.private
+    if not is_operator and (is_private or not is_for_users(update)):
+        return ""
+    piece = _piece(update)
+    if update.type == "retry" and not is_operator:
+        piece["text"] = ""  # a provider's error, or a check's objection
+    return frame(piece, update.type)
+
+
+def _piece(event: Event) -> dict[str, object]:
+    piece: dict[str, object] = {"agent": event.agent, "scope": event.scope, "text": event.text}
+    if event.name:
+        piece["name"] = event.name
+    if event.internal:
         piece["internal"] = True
-    return _frame(update.type, piece)
+    return piece
 
 
 def _call(call: FinishedCall) -> dict[str, object]:
@@ -62,9 +56,3 @@ def _call(call: FinishedCall) -> dict[str, object]:
         "seconds": call.seconds,
         "usage": call.usage,
     }
-
-
-def _frame(event: str, data: object, id: int | None = None) -> str:
-    # The JSON is ASCII and on one line, so nothing in it can start a field of its own.
-    place = "" if id is None else f"id: {id}\n"
-    return f"{place}event: {event}\ndata: {to_json(data)}\n\n"

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from anabranch._serve.supervisor import Supervisor
+from anabranch._web.guards import path_of
 from anabranch._web.replies import problem, reply
 
 _PATIENCE_SECONDS = 3
@@ -57,7 +58,7 @@ class Health:
         """Middleware that answers the checks, and passes on all else."""
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-            check = self._checks.get(scope["path"]) if scope.get("method") == "GET" else None
+            check = self._checks.get(path_of(scope)) if scope.get("method") == "GET" else None
             responder = app if check is None else await check()
             await responder(scope, receive, send)
 

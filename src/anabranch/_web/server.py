@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import signal
 import socket
 from contextlib import suppress
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from anabranch.errors import UsageError
 
@@ -22,7 +23,7 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def serve(app: FastAPI, listener: socket.socket) -> None:
+def serve(app: ASGIApp, listener: socket.socket) -> None:
     """Serves until interrupted."""
     config = uvicorn.Config(
         app,
@@ -33,5 +34,7 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
         timeout_graceful_shutdown=2,
         ws="none",
     )
+    # uvicorn raises the signal again once it has stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

@@ -2,69 +2,50 @@
 
 from __future__ import annotations
 
-import asyncio
-import signal
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
-from functools import partial
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import Receive, Scope, Send
 
-from anabranch._bridge import stop
+from anabranch._serve.life import Life
 from anabranch._serve.supervisor import Supervisor
-from anabranch._web import runs
+from anabranch._web import agui, mcp, runs, threads, vercel
 from anabranch._web.app import create_app
+from anabranch._web.guards import Admission
 from anabranch._web.health import Health
 
 
-def create_service(
-    supervisor: Supervisor,
-    *,
-    tokens: Collection[str],
-    hosts: Collection[str] | None,
-    max_body: int,
-    grace: float,
-) -> FastAPI:
-    """An application for uvicorn's main thread, since it takes over the signals that stop it."""
-    health = Health(supervisor)
-    app = create_app(
-        supervisor.store,
-        tokens=tokens,
-        hosts=hosts,
-        routers=[runs.router(supervisor), health.router()],
-        max_body=max_body,
-        lifespan=partial(_lifespan, supervisor, grace),
-        version=version("anabranch"),
-    )
-    app.add_middleware(health.before)
-    return app
+class Service:
+    """What is behind `anabranch.web.App`."""
 
+    def __init__(self, supervisor: Supervisor, admission: Admission, grace: float) -> None:
+        self.name = supervisor.ids.name
+        self._life = Life(supervisor, grace)
+        self.lifespan = self._life.lifespan
+        health = Health(supervisor)
+        routers = runs.router(supervisor), threads.router(), vercel.router(), agui.router()
+        self.api = create_app(
+            supervisor.store,
+            admission,
+            [*routers, health.router()],
+            lifespan=self.lifespan,
+            version=version("anabranch"),
+        )
+        self.api.state.supervisor = supervisor
+        endpoint = mcp.Endpoint(supervisor, self._life, admission.max_body)
+        self.api.router.add_route("/mcp", endpoint, ["GET", "POST", "DELETE"])  # type: ignore[arg-type]
+        self.api.add_middleware(health.before)
+        if admission.origins:
+            self.api.add_middleware(
+                CORSMiddleware,
+                allow_origins=list(admission.origins),
+                allow_credentials=True,
+                allow_methods=["GET", "POST", "DELETE"],
+                allow_headers=["*"],
+                expose_headers=["location", "retry-after", "mcp-session-id"],
+            )
 
-@asynccontextmanager
-async def _lifespan(supervisor: Supervisor, grace: float, app: FastAPI) -> AsyncIterator[None]:
-    """The first signal lets the runs end, and a second cuts that short."""
-    loop = asyncio.get_running_loop()
-    asked = asyncio.Event()
-    hurry = asyncio.Event()
-    close_server = signal.getsignal(signal.SIGINT)
-    assert callable(close_server)
-
-    async def wind_down() -> None:
-        await asked.wait()
-        await supervisor.drain(hurry, grace)
-        close_server(signal.SIGINT, None)
-
-    def on_signal() -> None:
-        if asked.is_set():
-            hurry.set()
-        asked.set()
-
-    # uvicorn would close its port first, and then clients could not read how their runs ended.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(on_signal))
-    tasks = {asyncio.create_task(supervisor.watch()), asyncio.create_task(wind_down())}
-    try:
-        yield
-    finally:
-        await stop(tasks)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            self._life.begin()
+        await self.api(scope, receive, send)

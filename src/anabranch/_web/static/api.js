@@ -7,7 +7,7 @@ const query = (values) =>
 export async function send(route, values = {}, body = undefined) {
   const headers = { authorization: `Bearer ${token}`, "content-type": "application/json" };
   const options = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body) };
-  const response = await fetch(`/viewer/${route}?${query(values)}`, options).catch(() => {
+  const response = await fetch(`viewer/${route}?${query(values)}`, options).catch(() => {
     throw new Error("The server does not answer. Start it again, and open the address it prints.");
   });
   if (response.ok) return response;

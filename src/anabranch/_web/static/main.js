@@ -20,7 +20,7 @@ function switchTheme() {
 
 const bar = h(".heading");
 const main = h("main");
-const logo = h("img", { src: "/static/icon.svg", "aria-hidden": "true" });
+const logo = h("img", { src: "static/icon.svg", "aria-hidden": "true" });
 const brand = h("a.brand", { href: "#", title: "All runs" }, logo, h("span", "Anabranch"));
 fill(
   document.body,

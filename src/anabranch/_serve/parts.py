@@ -1,0 +1,152 @@
+"""What an end user is shown of a turn: text, tool calls and handoffs, and nothing else.
+
+This module reads them from a Session. `transcript.py` makes the same parts, with the same ids,
+from the events of a turn that is under way.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from anabranch._flow.tools.builtin import EXPAND
+from anabranch._flow.tools.handoff import tool_for
+from anabranch._run.record import fingerprint, normal_arguments
+from anabranch._session import graph
+from anabranch._session.chunk import ChunkData
+from anabranch._session.graph import Node
+
+_TRANSFER = tool_for("")
+_REJECTED = "A person rejected this call."
+_PROMPTING_AUTHORS = ("user", "system")
+
+
+@dataclass(frozen=True)
+class Text:
+    """Something that an agent, or the workflow's own code, said."""
+
+    id: str
+    agent: str
+    text: str
+    type: Literal["text"] = "text"
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A call. Why one failed is for the model and for operators, so only a success has `result`."""
+
+    id: str
+    name: str
+    args: dict[str, Any]
+    state: Literal["open", "done", "failed", "rejected"] = "open"
+    result: str | None = None
+    type: Literal["tool"] = "tool"
+
+    def ended(self, text: str, *, failed: bool) -> Tool:
+        if not failed:
+            return replace(self, state="done", result=text)
+        return replace(self, state="rejected" if text.startswith(_REJECTED) else "failed")
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """The conversation passed to a member of a team."""
+
+    id: str
+    to: str
+    type: Literal["handoff"] = "handoff"
+
+
+Part: TypeAlias = Text | Tool | Handoff
+
+
+class PartIds:
+    """Names one turn's parts by what they are, so that a resume or an upgrade changes no id."""
+
+    def __init__(self, turn: str) -> None:
+        self._turn = turn
+        self._seen: Counter[tuple[str, ...]] = Counter()
+
+    def text(self, agent: str, text: str) -> Text:
+        return Text(self._next("text"), agent, text)
+
+    def tool(self, name: str, arguments: str) -> Tool:
+        return Tool(self._next("tool", name, normal_arguments(arguments)), name, _args(arguments))
+
+    def handoff(self, member: str) -> Handoff:
+        to = tool_for(member).removeprefix(_TRANSFER)
+        return Handoff(self._next("handoff", to), to)
+
+    def _next(self, *what: str) -> str:
+        self._seen[what] += 1
+        return f"{what[0]}-{fingerprint(self._turn, what, self._seen[what])[:8].hex()}"
+
+
+def _args(arguments: str) -> dict[str, Any]:
+    try:
+        args = json.loads(arguments, parse_constant=str)
+    except (ValueError, RecursionError):
+        return {}
+    return args if isinstance(args, dict) else {}
+
+
+def parts_between(turn: str, given: Node, tip: Node, private: Container[str]) -> list[Part]:
+    """What a turn that began at `given` had added by `tip`, but for calls to `private` tools."""
+    ids = PartIds(turn)
+    parts: list[Part] = []
+    places: dict[int | None, int] = {}
+    """By its index in the latest model turn, where each call is in `parts`."""
+
+    def add_calls(chunk: ChunkData) -> None:
+        places.clear()
+        for index, call in enumerate(chunk.detail.calls):
+            is_own_device = call.name == EXPAND.name or call.name.startswith(_TRANSFER)
+            if not (is_own_device or call.name in private):
+                places[index] = len(parts)
+                parts.append(ids.tool(call.name, call.arguments))
+
+    chunks = _added(given, tip)
+    for chunk, following in zip(chunks, [*chunks[1:], None], strict=False):
+        detail = chunk.detail
+        was_rejected = following is not None and following.kind == "feedback"
+        if _is_speech(chunk) and not was_rejected:
+            parts.append(ids.text(chunk.author, chunk.text))
+        if detail.calls:
+            add_calls(chunk)
+        if chunk.kind != "tool_result":
+            continue
+        if detail.handoff and not detail.failed:
+            parts.append(ids.handoff(detail.tool.removeprefix(_TRANSFER)))
+        elif (place := places.get(detail.index or 0)) is not None:
+            call = parts[place]
+            assert isinstance(call, Tool)
+            parts[place] = call.ended(chunk.text, failed=detail.failed)
+    return parts
+
+
+def _is_speech(chunk: ChunkData) -> bool:
+    is_by_the_workflow = chunk.author not in (*_PROMPTING_AUTHORS, "question")
+    return (
+        chunk.kind in ("message", "answer", "tool_call") and is_by_the_workflow and chunk.text > ""
+    )
+
+
+def _added(given: Node, tip: Node) -> list[ChunkData]:
+    """It reads past a summary, which changes what models see and not what was said."""
+    newest_first: list[ChunkData] = []
+    node: Node | None = tip
+    while node is not None and not _is_history(node, given):
+        if node.step.op != "summary":
+            newest_first += [entry.chunk for entry in reversed(graph.added(node))]
+        node = node.parents[0] if node.parents else None
+    if node is None and given.step.chunks and given.step.chunks[-1] in newest_first:
+        # A detached Session repeats the whole conversation.
+        del newest_first[newest_first.index(given.step.chunks[-1]) :]
+    return newest_first[::-1]
+
+
+def _is_history(node: Node, given: Node) -> bool:
+    return node.generation <= given.generation and node.root.chunks == given.root.chunks
