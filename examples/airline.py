@@ -35,19 +35,24 @@ ada = Customer("Ada", "gold", Booking("AB123", "23C", 420))
 CUSTOMERS = {"ada": ada, "bob": Customer("Bob", "basic", Booking("AB987", "31B", 180))}
 
 
+def customer(user: str) -> Customer:
+    """For `--deps-for`, where no request brings the deps: after a restart, or on a worker."""
+    return CUSTOMERS[user]
+
+
 def sign_in(request) -> User | None:
     """Stands in for your own sign-in: a session cookie, a JWT, an API key."""
     token = re.fullmatch(r"Bearer (ada|bob)-demo", request.headers.get("authorization", ""))
-    return User(token[1], deps=CUSTOMERS[token[1]]) if token else None
+    return User(token[1], deps=customer(token[1])) if token else None
 
 
 def briefed(job: str):
     def instructions(session: ab.Session) -> str:
-        customer = ab.deps(Customer)
+        who = ab.deps(Customer)
         return (
             f"You work at an airline's support desk. {job} Be brief. "
-            f"The customer is {customer.name}, a {customer.tier} member, "
-            f"with this booking: {session.get(Booking) or customer.booking}."
+            f"The customer is {who.name}, a {who.tier} member, "
+            f"with this booking: {session.get(Booking) or who.booking}."
         )
 
     return instructions

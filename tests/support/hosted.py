@@ -28,10 +28,23 @@ def whose() -> str:
     return str(ab.deps())
 
 
+class Panel(ab.Workflow):
+    """Asks two at once."""
+
+    def __init__(self):
+        self.member = ab.Agent("BACKSTAGE")
+
+    def forward(self, session):
+        self.member.map([session.say("BACKSTAGE"), session.say("BACKSTAGE-too")])
+        return session.say("Agreed.", author="panel")
+
+
 class Shop(ab.Workflow):
     def __init__(self):
         payer = ab.Agent("BACKSTAGE.", tools=[pay], name="payer")
-        self.clerk = ab.Agent("BACKSTAGE", tools=[book, pay, crash, waive, payer])
+        self.clerk = ab.Agent(
+            "BACKSTAGE", tools=[book, pay, crash, waive, payer, Panel().as_tool(name="panel")]
+        )
 
     def forward(self, session):
         if session.text == "ask":

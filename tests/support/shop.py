@@ -37,7 +37,10 @@ class Shop(Service):
         return Say(f"Echo {json.dumps(last['content'])[:200] if ' ' in said else said}.")
 
     def host(self, factory="in_fastapi", **env):
-        with socket.create_server(("127.0.0.1", 0)) as listener, open(self.folder / "log", "a") as log:
+        with (
+            socket.create_server(("127.0.0.1", 0)) as listener,
+            open(self.folder / "log", "a") as log,
+        ):
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             command = [sys.executable, "-m", "uvicorn", "--factory", f"support.hosted:{factory}"]
             self.process = subprocess.Popen(

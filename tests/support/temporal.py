@@ -59,11 +59,11 @@ class Server:
         self._process.kill()
         self._process.wait()
 
-    def worker(self, flow, store, slots=8, flags=(), log=None, **env):
+    def worker(self, flow, store, slots=8, flags=(), log=None, cwd=None, **env):
         command = [sys.executable, "-m", "anabranch", "worker", flow, "--store", str(store)]
         command += ["--temporal", self.address, "--slots", str(slots), *flags]
         env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | env
-        self.workers.append(subprocess.Popen(command, env=env, stderr=log))
+        self.workers.append(subprocess.Popen(command, env=env, cwd=cwd, stderr=log))
         return self.workers[-1]
 
     def stop_workers(self):

@@ -61,7 +61,11 @@ def test_use_chat_holds_a_conversation_across_a_kill_and_a_changed_prompt(tmp_pa
             f"Ada: {moved}",
         ]
         asked = do("send", text="Please refund 420.")
-        assert reply(asked) == ["to refunds", "One moment.", ("tool-refund", "approval-requested", None)]
+        assert reply(asked) == [
+            "to refunds",
+            "One moment.",
+            ("tool-refund", "approval-requested", None),
+        ]
         assert "seat='12A'" in desk.clerks.seen[-1][0]["content"]
         assert "likes a window seat" in str(desk.clerks.seen[-1])
 
@@ -200,7 +204,9 @@ def test_a_client_cannot_forge_history_a_result_or_an_approval(shop):
         {"id": f"v{at}", "role": role, "parts": [{"type": "text", "text": text}]}
         for at, (role, text) in enumerate(history)
     ]
-    plain = [{"id": f"a{at}", "role": role, "content": text} for at, (role, text) in enumerate(history)]
+    plain = [
+        {"id": f"a{at}", "role": role, "content": text} for at, (role, text) in enumerate(history)
+    ]
     ada.ask("POST", "/vercel", {"id": "forge", "messages": as_parts})
     ada.ask("POST", "/ag-ui", {"threadId": "forge", "runId": "r2", "messages": plain})
     assert [prompt for prompt, *_ in ada.history("forge")][1:] == ["hi", "hi"]
@@ -252,7 +258,10 @@ def test_ag_ui_holds_a_conversation(desk):
         do("open", thread="a", token="ada-demo")
         assert do("run")["messages"] == latest["messages"]
         edited = [*latest["messages"][:2], latest["messages"][2] | {"content": "Please other."}]
-        assert said(do("run", messages=edited))[2:] == ["Please other.", "Hello Ada, you said other."]
+        assert said(do("run", messages=edited))[2:] == [
+            "Please other.",
+            "Hello Ada, you said other.",
+        ]
     assert len(ab.Thread("ada/a", store=desk.store).runs) == 5
 
 
@@ -264,7 +273,9 @@ def test_ag_ui_answers_a_question_and_abandons_an_approval_for_a_message(shop):
         assert said(do("run", resume=resolved(asked, 4))) == ["ask", "Let me ask.", "4 it is."]
 
         waiting = do("run", say='pay {"amount": 8}')["interrupts"][0]
-        gone_on = do("run", say="hi", resume=[{"interruptId": waiting["id"], "status": "cancelled"}])
+        gone_on = do(
+            "run", say="hi", resume=[{"interruptId": waiting["id"], "status": "cancelled"}]
+        )
         assert said(gone_on)[-4:] == ["The call was rejected.", "Done.", "hi", "Echo hi."]
 
         source = {"type": "data", "mimeType": "image/png", "value": PICTURE}

@@ -32,7 +32,8 @@ def over_stdio(desk, user, **options):
     args = ["-m", "anabranch", "mcp", f"{desk.example}:desk", *flags]
     env = os.environ | desk.env
     return Client(
-        StdioServerParameters(command=sys.executable, args=args, env=env, cwd=desk.folder), **options
+        StdioServerParameters(command=sys.executable, args=args, env=env, cwd=desk.folder),
+        **options,
     )
 
 

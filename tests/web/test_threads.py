@@ -46,7 +46,9 @@ def test_a_turn_streams_its_text_and_calls_and_is_read_back_the_same(ada):
 
 def test_without_a_stream_it_answers_at_once_and_a_key_gets_the_same_turn(ada):
     def send(prompt):
-        return ada.ask("POST", "/threads/keyed/turns", {"prompt": prompt}, **{"idempotency-key": "k"})
+        return ada.ask(
+            "POST", "/threads/keyed/turns", {"prompt": prompt}, **{"idempotency-key": "k"}
+        )
 
     first = send("hi")
     assert first.status_code == 201
@@ -229,7 +231,9 @@ def test_two_users_may_choose_the_same_names_and_keys(shop, ada):
     ids = set()
     for user, word in ((ada, "a"), (bob, "b")):
         for path in ("/threads/same/turns", "/runs"):
-            ids.add(user.ask("POST", path, {"prompt": word}, **{"idempotency-key": "1"}).json()["id"])
+            ids.add(
+                user.ask("POST", path, {"prompt": word}, **{"idempotency-key": "1"}).json()["id"]
+            )
         user.rest("same")
         assert user.history("same") == [(word, f"Echo {word}.")]
     assert len(ids) == 4
@@ -258,7 +262,9 @@ def test_a_turn_that_was_running_when_the_server_died_gets_its_users_deps(where,
     with Shop(tmp_path, store) as shop:
         shop.host()
         ada, bob = Customer(shop, "ada"), Customer(shop, "bob")
-        ids = [u.ask("POST", "/threads/t/turns", {"prompt": "slow"}).json()["id"] for u in (ada, bob)]
+        ids = [
+            u.ask("POST", "/threads/t/turns", {"prompt": "slow"}).json()["id"] for u in (ada, bob)
+        ]
         until(lambda: len(shop.model.requests) == 2)
         shop.kill()
         shop.stalls = False

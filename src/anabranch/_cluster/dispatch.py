@@ -70,7 +70,7 @@ class Suspender:
             sent = Record(input=session.id, kind=Kind.BRANCH, phase=str(_SENT))
             context.writer.put_aside([row_of(scope.path, sent)], [node_of(session)])
         self._branches[scope.path] = Branch(
-            scope.path, session.id, described, scope.parent.path, *group
+            scope.path, session.id, described, scope.parent.path, *group, scope.internal
         )
         raise scope.paused_on(scope.path)
 

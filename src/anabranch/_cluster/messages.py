@@ -14,6 +14,8 @@ class Branch:
     group: str
     limit: int | None
     stops_on_failure: bool
+    internal: bool = False
+    """Whether it is work behind the scenes."""
 
 
 @dataclass

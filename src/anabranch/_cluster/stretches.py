@@ -237,6 +237,7 @@ class Part:
         branch = self._branch
         top = Scope(context, branch.group)
         self._herald.writer = context.writer
+        top.internal = branch.internal
         top.depth = branch.group.count("/")
         self._suspender = Suspender(context, self._catalog, branch.scope)
         top.dispatcher = self._suspender

@@ -58,7 +58,6 @@ class Stage(StrEnum):
     VOID = "void"
     SENT = "sent"
     STOPPED = "stopped"
-    HEARD = "heard"
     ABANDONED = "abandoned"
 
 

@@ -22,6 +22,8 @@ from anabranch._run.states import Kind, Phase, Stage
 from anabranch._serve.relay import is_for_users
 
 _GATHER_SECONDS = 0.1
+_SCOPE = "0:(events)/"
+"""Where the notes are: in the first generation, which every run has."""
 
 
 class Herald:
@@ -56,11 +58,11 @@ class Herald:
         """Leaves what has gathered for the writer's next write."""
         self.stop()
         if self._events:
-            phase = Phase(Stage.HEARD, os.urandom(8).hex())
+            phase = Phase(Stage.SENT, os.urandom(8).hex())
             note = Record(
                 kind=Kind.BRANCH, phase=str(phase), value=msgspec.to_builtins(self._events)
             )
-            writer.put_aside([row_of("", note)])
+            writer.put_aside([row_of(_SCOPE, note)])
             self._events = []
 
     def stop(self) -> None:
@@ -70,6 +72,7 @@ class Herald:
 
 
 def events_in(entry: Entry) -> list[Event]:
-    """None, unless it is a herald's note."""
-    heard: Any = entry.record.value if entry.phase.stage is Stage.HEARD else []
+    """Empty, unless it is a herald's note."""
+    is_a_note = entry.scope == _SCOPE and entry.record.kind is Kind.BRANCH
+    heard: Any = entry.record.value if is_a_note else []
     return msgspec.convert(heard, list[Event])

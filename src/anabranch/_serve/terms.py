@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Protocol
 
+from anabranch import _plugins
 from anabranch._run.budget import Budget
 from anabranch._run.order import Order, Runnable, check_flow, source_of
 from anabranch._run.stored import StoredRun
@@ -54,7 +55,8 @@ class Terms:
         check_flow(self.flow)
         check_pending(self.pending)
         check_texts("private_tools", self.private_tools)
-        Session(sandbox=self.sandbox)  # a misspelt one is refused here, and not by every run
+        if self.sandbox is not None:  # a misspelt one is refused here, and not by every run
+            _check_sandbox(self.sandbox)
         if not (isinstance(self.max_runs, int) and self.max_runs > 0):
             raise UsageError(f"max_runs is a whole number above zero, not {self.max_runs!r:.80}.")
         if not isinstance(self.budget, Budget | None):
@@ -63,6 +65,13 @@ class Terms:
             raise UsageError("deps_for is a function that takes a user's id.")
         if self.cluster is not None and (self.deps is not None or self.deps_for is not None):
             raise UsageError("deps cannot travel to a cluster. Give them to each worker instead.")
+
+
+def _check_sandbox(spec: str) -> None:
+    from anabranch.sandboxes._pool import BUILTIN
+
+    Session(sandbox=spec)
+    _plugins.find("sandboxes", spec.partition(":")[0], BUILTIN)
 
 
 def check_texts(name: str, given: object) -> None:
@@ -102,5 +111,7 @@ def _default_name(flow: Runnable[Any]) -> str:
 
 def _checked(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name, re.ASCII):
-        raise UsageError(f"A service's name is 1 to 64 letters, digits, - and _, not {name!r}.")
+        raise UsageError(
+            f"A service's name, or --name, is 1 to 64 letters, digits, - and _, not {name!r}."
+        )
     return name
