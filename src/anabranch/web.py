@@ -12,6 +12,7 @@ from anabranch._plugins import extra
 from anabranch._run.budget import Budget
 from anabranch._run.stored import StoreSpec
 from anabranch._serve.users import User
+from anabranch._session.placement import Sandbox
 from anabranch.errors import UsageError
 from anabranch.models._model import Model, as_model
 from anabranch.stores import open_store
@@ -47,7 +48,7 @@ def app(
     store: StoreSpec = None,
     model: str | Model | None = None,
     budget: Budget | None = None,
-    sandbox: str | None = None,
+    sandbox: str | Sandbox | None = None,
     engine: Temporal | None = None,
     upgrade: bool = False,
     max_runs: int = 256,

@@ -111,6 +111,10 @@ def parts_between(turn: str, given: Node, tip: Node, private: Container[str]) ->
     chunks = _added(given, tip)
     for chunk, following in zip(chunks, [*chunks[1:], None], strict=False):
         detail = chunk.detail
+        for hosted in detail.hosted:
+            if hosted.name not in private:
+                called = ids.tool(hosted.name, hosted.arguments)
+                parts.append(called.ended(hosted.result, failed=hosted.failed))
         was_rejected = following is not None and following.kind == "feedback"
         if _is_speech(chunk) and not was_rejected:
             parts.append(ids.text(chunk.author, chunk.text))

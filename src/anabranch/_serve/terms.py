@@ -16,7 +16,7 @@ from anabranch._run.stored import StoredRun
 from anabranch._run.threads import IfPending, check_pending
 from anabranch._serve.users import User
 from anabranch._session.placement import Sandbox
-from anabranch._session.session import Session
+from anabranch._session.session import Session, node_of
 from anabranch.errors import UsageError
 from anabranch.models import Model
 from anabranch.stores import Store
@@ -67,10 +67,10 @@ class Terms:
             raise UsageError("deps cannot travel to a cluster. Give them to each worker instead.")
 
 
-def _check_sandbox(spec: str) -> None:
+def _check_sandbox(sandbox: str | Sandbox) -> None:
     from anabranch.sandboxes._pool import BUILTIN
 
-    Session(sandbox=spec)
+    spec = node_of(Session(sandbox=sandbox)).sandbox.spec
     _plugins.find("sandboxes", spec.partition(":")[0], BUILTIN)
 
 
