@@ -16,11 +16,14 @@ def listen(host: str, port: int) -> socket.socket:
     """A socket that already takes connections, so that a printed address works at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise UsageError(
             f"Cannot listen on {host}, port {port}: {error}. Choose another --port; 0 is any."
         ) from None
+    # asyncio does this only for sockets of its own. Without it, a small write can wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def serve(app: ASGIApp, listener: socket.socket) -> None:
