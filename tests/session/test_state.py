@@ -166,3 +166,19 @@ def test_the_audit_shows_what_was_set_and_what_clashed():
     run = ab.run(flow, START)
     assert "1 field of state in conflict" in audit.why(run).to_json()
     assert "2A" in audit.lineage(run).to_json()
+
+
+class Aliased(BaseModel):
+    seat: str = Field("", validation_alias="seatIn", serialization_alias="seatOut")
+    meal: str = Field("", validation_alias="mealIn", serialization_alias="mealOut")
+    bags: set[str] = Field(set(), serialization_alias="bagsOut")
+
+
+def test_a_model_that_writes_other_names_than_it_reads():
+    start = ab.Session("Hello.")
+    seated = start.set(Aliased(seatIn="1A", bags={"ski", "bag", "cot"}))
+    assert seated.get(Aliased) == Aliased(seatIn="1A", bags={"ski", "bag", "cot"})
+    assert seated == start.set(Aliased(seatIn="1A", bags={"cot", "bag", "ski"}))
+    merged = start.merge(seated, start.set(Aliased(mealIn="fish")))
+    assert merged.conflicts == ()
+    assert (merged.get(Aliased).seat, merged.get(Aliased).meal) == ("1A", "fish")

@@ -25,6 +25,7 @@ from anabranch._session.merge_files import merge_files
 from anabranch._session.state import clashes_in
 from anabranch._session.usage import NOTHING, Usage
 from anabranch._text import brief, count
+from anabranch.stores._index import spelled
 from anabranch.stores._protocol import Status
 
 
@@ -84,12 +85,18 @@ class Why(Report):
     usage: Spent
     discarded_usage: Spent
     failure: Failure | None = None
+    thread: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
 
     def _lines(self) -> Iterator[str]:
         if self.result is None:
             yield f"Run {self.run} is {self.status} and has no result. The path so far:"
         else:
             yield f"Run {self.run} gave {short(self.result)}, on branch {self.branch}."
+        if self.thread is not None:
+            yield f"It is a turn of thread {self.thread}."
+        if self.tags:
+            yield f"Its tags: {' '.join(spelled(self.tags))}"
         yield ""
         rows = [[short(s.node), s.branch, s.kind, s.by, told(s)] for s in self.path]
         yield from abridged(table(rows)) or ["No agent or tool had a part in it."]
@@ -143,6 +150,8 @@ def why(trace: Trace) -> Why:
         trace.row.usage,
         sum((branch.usage for branch in lost), NOTHING),
         failure_of(trace),
+        trace.state.thread,
+        trace.state.tags,
     )
 
 

@@ -11,7 +11,18 @@ from importlib import import_module
 from anabranch._cli import failures
 from anabranch._cli.commands import Commands
 
-GROUPS = ("running", "settling", "looking", "auditing", "memory", "care", "cluster", "serving")
+GROUPS = (
+    "running",
+    "chatting",
+    "settling",
+    "listing",
+    "looking",
+    "auditing",
+    "memory",
+    "care",
+    "cluster",
+    "serving",
+)
 """Modules of this package, each with a `register(commands)`. They import what is slow on use."""
 
 

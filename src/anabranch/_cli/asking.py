@@ -26,7 +26,7 @@ _CHOICES = {
 }
 
 
-def _attended() -> bool:
+def attended() -> bool:
     return bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
 
 
@@ -48,7 +48,7 @@ def _choose(prompt: str, words: tuple[str, ...], default: str = "") -> str:
 
 def offer_unconfined(args: Args, session: Session) -> Session:
     """The Session, placed outside any sandbox if there is none here and the person says so."""
-    if args.sandbox is not None or not _attended():
+    if args.sandbox is not None or not attended():
         return session
     from anabranch import sandboxes
 
@@ -70,7 +70,7 @@ def offer_unconfined(args: Args, session: Session) -> Session:
 
 def settle_inline(run: Run[Any], postponed: set[str]) -> bool:
     """Asks about each pending item, and says whether the run has anything new to go on with."""
-    if not _attended():
+    if not attended():
         return False
     waiting = [item for item in run.pending if item.id not in postponed]
     for item in waiting:

@@ -19,15 +19,47 @@ from anabranch._session.session import Session, node_of, session_of
 from anabranch.errors import UsageError
 from anabranch.models import Model
 from anabranch.models._model import as_model, check_provider
+from anabranch.stores._index import checked_tags
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", metavar="PROMPT", nargs="?", help="the first turn; - reads standard input")
     add("--prompt-file", metavar="FILE", help="read the prompt from this file")
+    add_place_flags(parser)
+    add("--id", dest="new_id", metavar="ID", help="a name for the new run")
+
+
+def add_place_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--files", metavar="FOLDER", help="work on a copy of this folder")
     placing.add_flags(parser)
-    add("--id", dest="new_id", metavar="ID", help="a name for the new run")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="for agents that name none, such as openai:gpt-5")
+    parser.add_argument(
+        "--budget",
+        metavar="NAME=LIMIT",
+        type=limit,
+        action="append",
+        help="limit tokens, requests, cost (US dollars) or seconds; none lifts a limit",
+    )
+
+
+def add_tag_flag(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--tag", metavar="NAME=VALUE", action="append", default=[], help=meaning)
+
+
+def tags(args: Args) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for tag in args.tag:
+        name, equals, value = tag.partition("=")
+        if not equals:
+            raise UsageError(f"--tag is NAME=VALUE, such as user=ada, not {tag!r}.")
+        if found.setdefault(name, value) != value:
+            raise UsageError(f"--tag gives {name!r} two values, and a tag has one.")
+    return checked_tags(found)
 
 
 def gives_input(args: Args) -> bool:

@@ -1,33 +1,30 @@
-"""Commands that look at runs and take their files: runs, show, diff, export and commit."""
+"""Commands that look at runs and take their files: show, diff, export and commit."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any, get_args
+from typing import Any
 
 from anabranch import _objects
-from anabranch._cli import auditing, output
+from anabranch._cli import auditing
 from anabranch._cli.commands import Args, Commands, spell
 from anabranch._cli.output import indented, note, say, say_json, table
-from anabranch._cli.reports import describe_pending, listing, outcome, report
+from anabranch._cli.reports import describe_pending, outcome, report
 from anabranch._run.journal.trails import read_entries
-from anabranch._run.listing import list_runs
-from anabranch._run.run import load_run, stored_of
+from anabranch._run.run import load_run
 from anabranch._run.stored import StoredRun, load_session
-from anabranch._run.summary import Outline, Summary, outline_of, summary_of
+from anabranch._run.summary import Summary, summary_of
 from anabranch._session import graph
 from anabranch._session.chunk import ChunkData
 from anabranch._session.session import Session, node_of
 from anabranch._text import count, one_line, printable
 from anabranch.errors import Error, UsageError
-from anabranch.stores._protocol import Status
+from anabranch.stores._index import spelled
 
 _COLOURS = {"+": "32", "-": "31", "@": "36", "d": "1"}
 
 
 def register(commands: Commands) -> None:
-    listed = commands.add("runs", runs, "list runs, newest first", run=False)
-    listed.add_argument("--status", choices=get_args(Status), help="only runs in this state")
     auditing.add_views(commands.add("show", show, "show a run or a Session, and its conversation"))
     commands.add("diff", diff, "print what a run changed in its files, as a patch")
     exported = commands.add("export", export, "write a run's files to a folder")
@@ -61,23 +58,6 @@ def subject(args: Args) -> Session[Any]:
     return run.result
 
 
-def runs(args: Args) -> None:
-    found = [outline_of(stored_of(run)) for run in list_runs(store=args.store, status=args.status)]
-    if args.json:
-        say_json([listing(run) for run in found])
-    elif found:
-        table([("ID", "STATUS", "FLOW", "STARTED", "TOKENS", "COST"), *map(_row, found)], (4, 5))
-    else:
-        wanted = f"{args.status} runs" if args.status else "runs"
-        note(f"There are no {wanted} in {args.store.url}.")
-
-
-def _row(run: Outline) -> tuple[str, ...]:
-    started = f"{run.created_at.astimezone():%Y-%m-%d %H:%M}"
-    tokens = f"{run.usage.tokens:,}"
-    return run.id, run.status, run.state.flow, started, tokens, output.cost(run.usage)
-
-
 def show(args: Args) -> None:
     if auditing.show_view(args):
         return
@@ -101,6 +81,10 @@ def _show_run(args: Args, run: Summary) -> None:
         _say_with_chunks(facts, session)
         return
     heading = {name: facts[name] for name in ("id", "status", "flow", "source", "model", "usage")}
+    if run.state.thread:
+        heading["thread"] = run.state.thread
+    if run.state.tags:
+        heading["tags"] = " ".join(spelled(run.state.tags))
     if run.state.reuse:
         heading["reused"] = run.state.reused
     heading["session"] = session.id

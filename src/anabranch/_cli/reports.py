@@ -26,6 +26,8 @@ def listing(run: Outline) -> dict[str, Any]:
         "flow": run.state.flow,
         "created": run.created_at.isoformat(),
         "usage": run.usage,
+        "tags": run.state.tags,
+        "thread": run.state.thread,
     }
 
 

@@ -51,6 +51,7 @@ def register(commands: Commands) -> None:
     commands.add("cancel", cancel, "end a run for good")
     for parser in (new, again):
         inputs.add_input_flags(parser)
+        inputs.add_tag_flag(parser, "tag the run, as in user=ada")
     for parser in (new, resumed, again):
         _add_live_flags(parser)
     for parser in (resumed, replayed, again):
@@ -60,14 +61,7 @@ def register(commands: Commands) -> None:
 
 
 def _add_live_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="for agents that name none, such as openai:gpt-5")
-    parser.add_argument(
-        "--budget",
-        metavar="NAME=LIMIT",
-        type=inputs.limit,
-        action="append",
-        help="limit tokens, requests, cost (US dollars) or seconds; none lifts a limit",
-    )
+    inputs.add_model_flags(parser)
     add_deps_flag(parser)
     cluster.add_flag(parser)
     parser.add_argument("--events", action="store_true", help="print events as lines of JSON")
@@ -87,7 +81,7 @@ def run(args: Args) -> int:
         session = inputs.changed_session(args, load_run(id, store=args.store).input)
     else:
         session = None
-    return _execute(args, flow, session, id)
+    return _execute(args, flow, session, id, tags=inputs.tags(args))
 
 
 def resume(args: Args) -> int:
@@ -108,7 +102,8 @@ def rerun(args: Args) -> int:
     with _stdout_kept(args):
         flow = flow_of(earlier, args.flow, args.parameters)
     session = inputs.changed_session(args, earlier.input) if inputs.gives_input(args) else None
-    return _execute(args, flow, session, id, reuse=earlier.id, redo=args.redo)
+    tags = inputs.tags(args)
+    return _execute(args, flow, session, id, reuse=earlier.id, redo=args.redo, tags=tags)
 
 
 def replay(args: Args) -> int:

@@ -14,7 +14,15 @@ from anabranch._run.stored import StoredRun, StoreSpec, status_of
 from anabranch.errors import UsageError
 from anabranch.stores import open_store
 from anabranch.stores._cards import card_of, heading_of
-from anabranch.stores._index import Query, Tags, checked_tags, has_tags, is_indexed, terms_of
+from anabranch.stores._index import (
+    Query,
+    Tags,
+    check_thread_name,
+    checked_tags,
+    has_tags,
+    is_indexed,
+    terms_of,
+)
 from anabranch.stores._protocol import RunRow, Status, Store
 
 _UNSETTLED: tuple[Status, ...] = ("running", "interrupted")
@@ -58,6 +66,8 @@ def find_runs(
     if status is not None and status not in get_args(Status):
         raise UsageError(f"A status is one of {', '.join(get_args(Status))}, not {status!r}.")
     check_limit(limit)
+    if thread is not None:
+        check_thread_name(thread)
     if before is not None:
         StoredRun.load(before, store)  # an empty page would pass for the end of the list
     terms = tuple(terms_of(search)[:_MOST_TERMS])

@@ -21,12 +21,10 @@ from anabranch._session.chunk import turn
 from anabranch._session.session import Session, require_session
 from anabranch.errors import NotFound, UsageError
 from anabranch.stores import open_store
-from anabranch.stores._index import Tags, checked_tags, with_threads
+from anabranch.stores._index import Tags, check_thread_name, checked_tags, with_threads
 from anabranch.stores._protocol import Store, ThreadRow
 
 T = TypeVar("T")
-
-_MAX_NAME = 500
 
 
 class Thread:
@@ -38,7 +36,8 @@ class Thread:
     """
 
     def __init__(self, name: str, *, store: StoreSpec = None) -> None:
-        self._name = _checked_name(name)
+        check_thread_name(name)
+        self._name = name
         self._store = with_threads(open_store(store))
 
     @property
@@ -157,7 +156,8 @@ def plan_turn(
         raise UsageError("A turn is kept in its thread's store. Give it as ab.Thread(store=...).")
     if any(isinstance(part, Session) for part in parts):
         raise UsageError("A message is text and ab.Files. To go on from a Session, rewind to it.")
-    sending = Sending(_checked_name(thread), turn(parts, "user") if parts else None, pending)
+    check_thread_name(thread)
+    sending = Sending(thread, turn(parts, "user") if parts else None, pending)
     order = plan(flow, sending.after(Session()), {**options, "store": with_threads(store)})
     order.sending = sending
     return order
@@ -175,16 +175,9 @@ def list_threads(
     check_limit(limit)
     last = None
     if before is not None:
-        name = before.name if isinstance(before, Thread) else _checked_name(before)
+        name = before.name if isinstance(before, Thread) else before
+        check_thread_name(name)
         if (last := opened.thread(name)) is None:
             raise NotFound(f"There is no thread {name!r} in {opened.url}.")
     rows = opened.threads(checked_tags(tags), last, limit)
     return [Thread(row.name, store=opened) for row in rows]
-
-
-def _checked_name(name: object) -> str:
-    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME and name.isprintable()):
-        raise UsageError(
-            f"A thread's name is 1 to {_MAX_NAME} printable characters, not {name!r:.80}."
-        )
-    return name

@@ -90,6 +90,19 @@ def moved(thread: ThreadRow, head: str) -> ThreadRow:
     return replace(thread, head=head, version=thread.version + 1, updated=time.time())
 
 
+def turn_of(store: Store, name: str) -> StoredRun | None:
+    """The run that last took a thread's turn, unless the thread was rewound since."""
+    return _turn(store, with_threads(store).thread(name))
+
+
+def _turn(store: Store, thread: ThreadRow | None) -> StoredRun | None:
+    row = None if thread is None or thread.turn is None else store.run(thread.turn)
+    if thread is None or row is None:
+        return None
+    run = StoredRun(store, row)
+    return run if run.state.thread == thread.name else None  # a removed run's id can be used again
+
+
 def rewind(
     store: Store, name: str, session: Session, tags: dict[str, str], pending: IfPending
 ) -> None:
@@ -109,9 +122,9 @@ def _next(
 
 def _displace_turn(store: Store, thread: ThreadRow | None, pending: IfPending) -> StoredRun | None:
     """Makes way for a change of the thread. Returns its turn, at rest, if that did not finish."""
-    if thread is None or thread.turn is None or (row := store.run(thread.turn)) is None:
+    run = _turn(store, thread)
+    if thread is None or run is None:
         return None
-    run = StoredRun(store, row)
     _refuse_if_under_way(thread.name, run, pending)
     if run.status in ("paused", "interrupted"):
         _end(thread, run)

@@ -32,14 +32,19 @@ _LONGEST_RESULT = 1000
 
 def what_stands(run: StoredRun) -> Session | None:
     """The Session for the next turn to follow, unless the thread is to forget this one."""
-    calls = _calls_of(run)
+    effects = _effects_of(run)
+    calls = [trail for trail in effects if trail.record.kind in (Kind.TOOL, Kind.ASK)]
     weighty = [trail for trail in calls if trail.once or trail.waits_on]
     if not weighty:
         return None
-    steps = steps_of(run.store, (trail.record for trail in calls))
+    steps = steps_of(run.store, (trail.record for trail in effects))
     results = {trail.key: steps[trail.record.node] for trail in calls if trail.record.node}
 
-    line = _main_line(run, calls)
+    # The record of a call that was cut short names no Session, but the model's turn is one.
+    tips = [id for id, step in steps.items() if step.op == "call"]
+    records = [entry.record for t in calls for entry in (t.first, t.result, t.waits_on) if entry]
+    tips += [id for record in records for id in (record.input, record.node) if id]
+    line = _main_line(run, tips)
     session = session_of(line[-1])
     shown = {node.step.receipt for node in line if node.step.receipt}
     untold = [t for t in calls if t.key not in results or results[t.key].receipt not in shown]
@@ -49,22 +54,19 @@ def what_stands(run: StoredRun) -> Session | None:
     return session.say("\n".join([_HEADING, *lines]), author="system") if lines else session
 
 
-def _calls_of(run: StoredRun) -> list[Trail]:
-    """Its calls of tools and its questions, less those whose place another try has taken."""
+def _effects_of(run: StoredRun) -> list[Trail]:
+    """All that it did, less the tries whose place another try has taken."""
     trails = trails_of(read_entries(run.store, run.id)).values()
     replaced = {trail.record.origin for trail in trails}
-    calls = [trail for trail in trails if trail.record.kind in (Kind.TOOL, Kind.ASK)]
-    return [trail for trail in calls if trail.key not in replaced]
+    return [trail for trail in trails if trail.key not in replaced]
 
 
-def _main_line(run: StoredRun, calls: list[Trail]) -> list[Node]:
-    """From the run's input to its last call in the conversation itself.
+def _main_line(run: StoredRun, tips: list[str]) -> list[Node]:
+    """From the run's input to the furthest of these Sessions in the conversation itself.
 
-    If a model made that call, the line ends on the model's turn, with none of the results.
+    If that is within a model's calls, the line ends on the model's turn, with none of the results.
     """
     start = run.state.input or ""
-    records = [entry.record for t in calls for entry in (t.first, t.result, t.waits_on) if entry]
-    tips = dict.fromkeys(id for record in records for id in (record.input, record.node) if id)
     nodes = load_graph([start, *tips], reader(run.store), run.store)
     for tip in sorted((nodes[id] for id in tips), key=lambda node: -node.generation):
         if line := _line_between(nodes[start], tip):

@@ -102,22 +102,30 @@ def as_input(value: Any) -> Any:
     """The value with each model as its class reads it, which may not be how it writes itself."""
     if isinstance(value, dict):
         return {key: as_input(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, set | frozenset):  # whose order differs by process
+        return sorted(map(as_input, value), key=repr)
+    if isinstance(value, list | tuple):
         return [as_input(item) for item in value]
     kind = type(value)
     if getattr(kind, "__pydantic_root_model__", False):
         return as_input(value.root)
     if hasattr(kind, "__pydantic_fields__"):
         given = as_input(getattr(value, "__pydantic_extra__", None) or {})
-        by_alias = getattr(kind, "model_config", {}).get("validate_by_alias", True)
-        for name, field in kind.__pydantic_fields__.items():
-            alias = (by_alias and field.validation_alias) or name
-            alias = getattr(alias, "choices", [alias])[0]
-            given = _placed(given, getattr(alias, "path", [alias]), as_input(getattr(value, name)))
+        for name in kind.__pydantic_fields__:
+            given = _placed(given, input_path(kind, name), as_input(getattr(value, name)))
         return given
     if hasattr(kind, "__dataclass_fields__"):
         return {name: as_input(getattr(value, name, None)) for name in kind.__dataclass_fields__}
     return value
+
+
+def input_path(kind: Any, name: str) -> list[str | int]:
+    """The keys and positions at which a class reads one of its fields."""
+    field = getattr(kind, "__pydantic_fields__", {}).get(name)
+    by_alias = getattr(kind, "model_config", {}).get("validate_by_alias", True)
+    alias = (by_alias and field is not None and field.validation_alias) or name
+    alias = getattr(alias, "choices", [alias])[0]
+    return getattr(alias, "path", [alias])
 
 
 def _placed(holder: Any, path: list[str | int], item: object) -> Any:

@@ -14,10 +14,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import is_dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from anabranch._objects import canonical
 from anabranch._secrets import scrub_json
+from anabranch._session.foreign import input_path
 from anabranch._session.values import Codec, Invalid
 from anabranch.errors import UsageError
 
@@ -110,10 +112,22 @@ def _held(codec: Codec, value: object) -> Held:
     except ValueError as error:
         raise refusal from error
     text = as_json(scrub_json(fields))
-    if not codec.holds(text, value):
+    recorded = codec.recorded(text, value)
+    if recorded is None:
         raise refusal
-    blank = [name for name in fields if name not in given] if isinstance(fields, dict) else []
-    return Held(text, tuple(blank))
+    if not isinstance(fields, dict):
+        return Held(recorded)
+    if recorded != text:
+        return Held(as_json(json.loads(recorded)), _blank_as_read(codec, value))
+    return Held(text, tuple([name for name in fields if name not in given]))
+
+
+def _blank_as_read(codec: Codec, value: object) -> tuple[str, ...]:
+    """The fields that have their defaults, under the names by which their class reads them."""
+    dumped = partial(codec.adapter.dump_python, value, by_alias=False, warnings=False)
+    given = dumped(exclude_defaults=True)
+    paths = [input_path(type(value), name) for name in dumped() if name not in given]
+    return tuple([str(path[0]) for path in paths if len(path) == 1])
 
 
 def as_json(value: object) -> str:

@@ -80,6 +80,10 @@ class Encoded:
         self.chunks = links[parent_count:first_tree]
         self._trees = links[first_tree:]
 
+    @property
+    def receipt(self) -> str:
+        return self._fields[4]
+
     def step(self, chunks: dict[str, ChunkData], read: Read, home: object) -> Step:
         """Its step, given its chunks by id. The trees are read when they are used."""
         op, _, _, has_tree, receipt, usage, meta, branch, sandbox = self._fields

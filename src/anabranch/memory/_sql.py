@@ -310,16 +310,35 @@ class SqlMemory(ABC):
         if not self.history(scope, id):  # without the write lock, and without creating a file
             return False
         with self._transaction(write=True) as sql:
-            if not (here := self._scope(sql, scope, write=True)) or not (latest := here.latest(id)):
+            if not self._delete(sql, scope, id):
                 return False
-            n, current, thread = latest
-            if id == current:
-                here.retire(n)
-                sql("DELETE FROM memory_facts WHERE thread = ?", thread)
-                here.save()
-            else:
-                sql("DELETE FROM memory_facts WHERE thread = ? AND id = ?", thread, id)
         self._erase()
+        return True
+
+    def forget_runs(self, runs: Collection[str]) -> int:
+        """Forgets all that came from these runs, with one clearing of the files, and counts it."""
+        with self._transaction() as sql:
+            origins = sql(
+                "SELECT s.name, f.id, f.run FROM memory_facts f JOIN memory_scopes s"
+                f" ON s.id = f.n >> {_BITS} WHERE f.run IS NOT NULL ORDER BY f.n"
+            )
+        if found := [(scope, id) for scope, id, run in origins if run in runs]:
+            with self._transaction(write=True) as sql:
+                for scope, id in found:
+                    self._delete(sql, scope, id)
+        self._erase()  # even with nothing found, as after an erasure that was cut short
+        return len(found)
+
+    def _delete(self, sql: Sql, scope: str, id: str) -> bool:
+        if not (here := self._scope(sql, scope, write=True)) or not (latest := here.latest(id)):
+            return False
+        n, current, thread = latest
+        if id == current:
+            here.retire(n)
+            sql("DELETE FROM memory_facts WHERE thread = ?", thread)
+            here.save()
+        else:
+            sql("DELETE FROM memory_facts WHERE thread = ? AND id = ?", thread, id)
         return True
 
     def scopes(self) -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sqlite3
 import struct
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import Lock
@@ -16,7 +15,7 @@ from anabranch.memory._embedder import Vector
 from anabranch.memory._embeddings import Embeddings
 from anabranch.memory._matrix import Matrix, matrix
 from anabranch.memory._sql import TABLES, Sql, SqlMemory, check_format, listed
-from anabranch.stores._connection import make_folder
+from anabranch.stores._connection import make_folder, rewrite
 
 FILE = "memory.sqlite"
 _PATIENCE = 60.0
@@ -148,16 +147,11 @@ class SqliteMemory(SqlMemory):
             cached.drop(found.keys() - {n for (n,) in kept})
 
     def _erase(self) -> None:
-        # Deleted words stay in the index until it is merged, deleted rows in the file until it is
-        # rebuilt, and both in the log until it is emptied.
         with self._connection(False) as db:
+            # Deleted words stay in the index until it is merged.
             db.execute("INSERT INTO memory_words (memory_words) VALUES ('optimize')")
-            db.execute("VACUUM")
-            deadline = time.monotonic() + _PATIENCE
-            while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                if time.monotonic() > deadline:
-                    raise StoreError(
-                        f"The fact is forgotten, but its bytes stay in {self._path}-wal while "
-                        "another program holds a transaction open there. Close that program."
-                    )
-                time.sleep(0.02)
+            if not rewrite(db):
+                raise StoreError(
+                    f"The fact is forgotten, but its bytes stay in {self._path}-wal while "
+                    "another program holds a transaction open there. Close that program."
+                )

@@ -33,6 +33,7 @@ _EMPTY_BYTES = 1
 """SQLite takes a file of one byte for empty too."""
 _APPLICATION = int.from_bytes(b"anab")
 _BUSY_SECONDS = 120
+_REWRITE_SECONDS = 60
 _MAX_OPEN = 16
 _MAX_HURRIED = 100
 _PATIENT = f"PRAGMA busy_timeout={_BUSY_SECONDS * 1000}; PRAGMA wal_autocheckpoint=2000"
@@ -230,6 +231,20 @@ class StoreConnection:
             db.execute(f"PRAGMA application_id={_APPLICATION}")
             db.execute(f"PRAGMA user_version={VERSION}")
         db.commit()
+
+
+def rewrite(db: sqlite3.Connection) -> bool:
+    """Clears a database's files of what was deleted. False if another's transaction prevents it.
+
+    Deleted rows stay in the file until it is rebuilt, and in the log until that is emptied.
+    """
+    db.execute("VACUUM")
+    deadline = time.monotonic() + _REWRITE_SECONDS
+    while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
 
 
 def make_folder(folder: str) -> None:

@@ -22,6 +22,7 @@ Tags: TypeAlias = Mapping[str, str]
 MAX_TAGS = 32
 MAX_TAG_NAME = 64
 MAX_TAG_VALUE = 500
+MAX_THREAD_NAME = 500
 
 _LONGEST_TERM = 40
 _MOST_TERM_CHARACTERS = 100_000
@@ -99,6 +100,13 @@ def checked_tags(tags: object) -> dict[str, str]:
                 f"not {value!r:.80}."
             )
     return {str.__str__(name): str.__str__(tags[name]) for name in sorted(tags)}
+
+
+def check_thread_name(name: object) -> None:
+    if not (name and _fits(name, MAX_THREAD_NAME)):
+        raise UsageError(
+            f"A thread's name is 1 to {MAX_THREAD_NAME} printable characters, not {name!r:.80}."
+        )
 
 
 def _fits(text: object, length: int) -> bool:

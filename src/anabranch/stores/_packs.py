@@ -24,6 +24,8 @@ from anabranch._objects import digest
 from anabranch._session.usage import Usage
 from anabranch.errors import NotFound, StoreError, UsageError
 from anabranch.stores import _format, _transfer
+from anabranch.stores._cards import card_of, thread_after
+from anabranch.stores._index import is_indexed
 from anabranch.stores._protocol import Batch, Row, RunRow, Status, Store
 
 MAGIC = b"anabranch pack\n\0"
@@ -263,7 +265,12 @@ def load(store: Store, path: str, max_bytes: int) -> str:
                 batch.usage = Usage(*run.usage)
                 batch.times = (run.created, run.updated)
                 batch.sync = True
-                _transfer.send(store, batch, lambda _: pack.objects())
+                # The objects go first, since the card and the thread are read from them.
+                _transfer.send(store, Batch(), lambda _: pack.objects())
+                if is_indexed(store):
+                    batch.card = card_of(run.id, run.data, store.read)
+                    batch.thread = thread_after(store, run.id, status, run.data, run.updated)
+                _transfer.send(store, batch, lambda retry: pack.objects() if retry else ())
             elif present.data != run.data or rows != [
                 Row(row.key, row.scope, row.data) for row in store.rows(run.id)
             ]:

@@ -12,7 +12,7 @@ from anabranch._session.usage import Usage
 from anabranch.errors import RunBusy, StoreError
 from anabranch.stores import _format
 from anabranch.stores import _postgres_schema as schema
-from anabranch.stores._cards import card_of
+from anabranch.stores._cards import cards_of
 from anabranch.stores._finding import Filter, Finder, Sql, thread_columns
 from anabranch.stores._format import Damaged, Prepared
 from anabranch.stores._index import Query, Tags, spelled, terms_of
@@ -49,6 +49,11 @@ SELECT id, status, state, created, updated, cancel,
         SELECT FROM anabranch_leases WHERE run = r.id AND anabranch_alive(owner) OFFSET 0) END,
     requests, input_tokens, cached_tokens, output_tokens, cost
 FROM anabranch_runs r """
+_ADD_WORDS = """
+INSERT INTO anabranch_words
+SELECT r.n, r.created, array_to_tsvector(string_to_array(given.terms, ' '))
+FROM unnest(%s::text[], %s::text[]) given (id, terms),
+LATERAL (SELECT n, created FROM anabranch_runs WHERE id = given.id LIMIT 1) r"""
 _WRITE = f"anabranch_write({', '.join(['%b'] * 24)})"
 
 
@@ -203,6 +208,13 @@ class PostgresStore:
         self._objects.forget()
         return self._tables.use(_collect) if self._tables.exist() else Collected(0, 0)
 
+    def purge(self) -> None:
+        """Only frees the space. To rewrite the files would lock out every other process."""
+        tables = ("runs", "journal", "objects", "tags", "words", "threads", "thread_tags")
+        sql = f"VACUUM (SKIP_LOCKED) {', '.join(f'anabranch_{table}' for table in tables)}"
+        if self._tables.exist():
+            self._tables.use(lambda db, _: db.execute(sql))
+
     def verify(self) -> list[str]:
         def work(db: Db, _: PoolSlot) -> list[str]:
             problems: list[str] = []
@@ -327,14 +339,21 @@ def _index_old_runs(db: Db) -> None:
     """Runs of format 1 have no tags and no thread, so only their words are missing."""
 
     def read(ids: Sequence[str]) -> dict[str, bytes]:
-        return _format.open_objects(db.execute(_EXACTLY, [_format.raw_ids(ids)], binary=True))
+        return _format.open_objects(
+            db.execute(_EXACTLY, [_format.raw_ids(ids)], binary=True, prepare=False)
+        )
 
-    sql = "SELECT id, status, state FROM anabranch_runs"
-    for id, status, state in db.execute(sql, binary=True).fetchall():
-        with suppress(Damaged):  # which `verify` lists
-            card = card_of(id, _format.open_state(id, status, state), read)
-            values = id, terms_of(card.text)
-            db.execute("SELECT anabranch_index(NULL, %s, NULL, NULL, %s)", values)
+    sql = "SELECT n, id, status, state FROM anabranch_runs WHERE n > %s ORDER BY n LIMIT 1000"
+    last = 0
+    while found := db.execute(sql, [last], binary=True, prepare=False).fetchall():
+        last = found[-1][0]
+        states = {}
+        for _, id, status, state in found:
+            with suppress(Damaged):  # which `verify` lists
+                states[id] = _format.open_state(id, status, state)
+        cards = cards_of(states, read)
+        terms = [" ".join(terms_of(card.text)) for card in cards.values()]
+        db.execute(_ADD_WORDS, [list(cards), terms], prepare=False)
 
 
 class _Tables:

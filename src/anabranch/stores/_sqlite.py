@@ -4,95 +4,32 @@ from __future__ import annotations
 
 import os
 import time
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from itertools import chain
 from sqlite3 import Connection as Db
 from typing import Any
 
-import msgspec
-
-from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import StoreError
 from anabranch.stores import _format, _locks, _sqlite_index
-from anabranch.stores._cards import card_of
-from anabranch.stores._connection import StoreConnection
+from anabranch.stores._connection import StoreConnection, rewrite
 from anabranch.stores._format import Damaged, Prepared
-from anabranch.stores._index import Query, Tags, terms_of
+from anabranch.stores._index import Query, Tags
 from anabranch.stores._protocol import Batch, Collected, Lease, Row, RunRow, Status, ThreadRow
 from anabranch.stores._reading import ReadAhead
-from anabranch.stores._transfer import Hurried, WouldWait
+from anabranch.stores._sqlite_migration import begin_writing, migrate
+from anabranch.stores._sqlite_tables import (
+    AROUND,
+    EXACTLY,
+    SPAN,
+    Tables,
+    Tally,
+    among,
+    insert,
+    journal_rows,
+    open_tally,
+)
+from anabranch.stores._transfer import Hurried
 from anabranch.stores._upkeep import Marks, audit
-
-_AT_ONCE = 256
-"""Each step of a statement gives up the GIL, so one statement takes many rows."""
-_SPAN = 1 << 32
-"""A row's number is its run's times this, plus its seq, which saves an index on every write."""
-
-_EXACTLY = "SELECT id, head, body FROM objects WHERE id IN"
-_AROUND = """
-SELECT o.id, o.head, o.body FROM (SELECT n, head FROM objects WHERE id = ?) asked, objects o
-WHERE o.n BETWEEN asked.n - ? * (substr(asked.head, 1, 1) = x'6e') AND asked.n
-AND (o.n = asked.n OR substr(o.head, 1, 1) = x'6e' AND length(o.body) < 4096)"""
-
-
-class _Tally(msgspec.Struct, array_like=True):
-    """The part of a run that every write changes."""
-
-    created: float
-    updated: float
-    usage: Usage = NOTHING
-    cancel: bool = False
-    rows: int = 0
-
-    def seal(self) -> bytes:
-        data = msgspec.msgpack.encode(self)
-        return zlib.crc32(data).to_bytes(4) + data
-
-
-_decode_tally = msgspec.msgpack.Decoder(_Tally).decode
-
-
-def _open_tally(run: str, sealed: bytes) -> _Tally:
-    if not isinstance(sealed, bytes) or zlib.crc32(sealed[4:]).to_bytes(4) != sealed[:4]:
-        raise Damaged(f"the totals of run {run!r} have changed")
-    return _decode_tally(sealed[4:])
-
-
-def _among(db: Db, sql: str, keys: Sequence[bytes], *first: object) -> list[Any]:
-    """Runs a statement that ends in IN, over any number of keys."""
-    found = []
-    for at in range(0, len(keys), _AT_ONCE):
-        part = keys[at : at + _AT_ONCE]
-        found += db.execute(f"{sql} ({'?,' * (len(part) - 1)}?)", (*first, *part)).fetchall()
-    return found
-
-
-def _insert(db: Db, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
-    at = 0
-    while at < len(rows):
-        # Few distinct lengths, so that the statements stay compiled.
-        left = min(len(rows) - at, _AT_ONCE)
-        count = left if left <= 8 else 1 << left.bit_length() - 1
-        marks = f"({'?,' * (len(rows[0]) - 1)}?)"
-        db.execute(f"{sql} VALUES {','.join([marks] * count)}", [*chain(*rows[at : at + count])])
-        at += count
-
-
-def _rows(db: Db, run: int, after: int, scope: bytes) -> list[Any]:
-    return db.execute(
-        "SELECT n - :base, key, scope, data FROM journal WHERE n > :first AND n < :end"
-        " AND (:size = 0 OR substr(scope, 1, :size) = :scope) ORDER BY n",
-        {
-            "base": run * _SPAN,
-            "first": run * _SPAN + min(max(after, 0), _SPAN),
-            "end": (run + 1) * _SPAN,
-            "scope": scope,
-            "size": len(scope),
-        },
-    ).fetchall()
 
 
 class SqliteStore:
@@ -106,8 +43,8 @@ class SqliteStore:
         self._locks = os.path.join(self.url, "anabranch.lock")
         self._reader = reader = StoreConnection(self.url, create=False)
         self._objects = ReadAhead(
-            lambda keys: reader.use(lambda db: _among(db, _EXACTLY, keys)),
-            lambda *values: reader.use(lambda db: db.execute(_AROUND, values).fetchall()),
+            lambda keys: reader.use(lambda db: among(db, EXACTLY, keys)),
+            lambda *values: reader.use(lambda db: db.execute(AROUND, values).fetchall()),
         )
         self._writer = StoreConnection(self.url, create=True)
         self._carer = StoreConnection(self.url, create=False)
@@ -134,17 +71,17 @@ class SqliteStore:
         return (self._writer.use_at_once if type(batch) is Hurried else self._writer.use)(work)
 
     def _write(self, db: Db, batch: Batch, prepared: Prepared) -> set[str]:
-        _begin_writing(db, hurried=type(batch) is Hurried)
+        begin_writing(db, hurried=type(batch) is Hurried)
         if batch.lease and self._epoch(db, batch.lease.run, batch.lease.part) != batch.lease.epoch:
             raise _format.fenced(batch.lease)
         if batch.thread:
             _sqlite_index.move_thread(db, batch.thread)
         skipped = set() if batch.run is None else self._write_run(db, batch.run, batch, prepared)
-        counts = _among(db, "SELECT count(*) FROM objects WHERE id IN", prepared.needs)
+        counts = among(db, "SELECT count(*) FROM objects WHERE id IN", prepared.needs)
         if sum(count for (count,) in counts) < len(prepared.needs):
-            held = _among(db, "SELECT id FROM objects WHERE id IN", prepared.needs)
+            held = among(db, "SELECT id FROM objects WHERE id IN", prepared.needs)
             raise _format.missing(min(set(prepared.needs).difference(*held)))
-        _insert(db, "INSERT OR IGNORE INTO objects (id, head, body)", prepared.objects)
+        insert(db, "INSERT OR IGNORE INTO objects (id, head, body)", prepared.objects)
         if prepared.pin:
             db.execute("INSERT OR IGNORE INTO pins VALUES (?)", (prepared.pin,))
         if batch.sync:
@@ -156,9 +93,9 @@ class SqliteStore:
     def _write_run(self, db: Db, run: str, batch: Batch, prepared: Prepared) -> set[str]:
         now = time.time()
         if found := db.execute("SELECT n, tally FROM runs WHERE id = ?", (run,)).fetchone():
-            number, tally = found[0], _open_tally(run, found[1])
+            number, tally = found[0], open_tally(run, found[1])
         elif prepared.state:
-            tally = _Tally(*batch.times or (now, now))
+            tally = Tally(*batch.times or (now, now))
             row = run, tally.created, batch.card and batch.card.thread
             sql = "INSERT INTO runs (id, created, thread) VALUES (?, ?, ?)"
             number = db.execute(sql, row).lastrowid
@@ -168,10 +105,10 @@ class SqliteStore:
         else:
             raise _format.unknown_run(run, self.url)
         sql = "SELECT key FROM journal WHERE run = ? AND key IN"
-        taken = {key for (key,) in _among(db, sql, list(prepared.rows), number)}
+        taken = {key for (key,) in among(db, sql, list(prepared.rows), number)}
         fresh = [(key, *row) for key, row in prepared.rows.items() if key not in taken]
-        rows = [(n, number, *row) for n, row in enumerate(fresh, number * _SPAN + tally.rows + 1)]
-        _insert(db, "INSERT INTO journal", rows)
+        rows = [(n, number, *row) for n, row in enumerate(fresh, number * SPAN + tally.rows + 1)]
+        insert(db, "INSERT INTO journal", rows)
         tally.rows += len(rows)
         tally.usage += batch.usage
         if batch.times and batch.times[0] != tally.created:
@@ -193,9 +130,9 @@ class SqliteStore:
             found = db.execute("SELECT n, tally FROM runs WHERE id = ?", (run,)).fetchone()
             if not found:
                 return []
-            rows = _rows(db, found[0], after, _format.scope_bytes(scope))
+            rows = journal_rows(db, found[0], after, _format.scope_bytes(scope))
             if not scope:
-                _format.check_count(run, len(rows), after, _open_tally(run, found[1]).rows)
+                _format.check_count(run, len(rows), after, open_tally(run, found[1]).rows)
             return rows
 
         return [_format.open_row(run, *row) for row in self._reader.use(work)]
@@ -213,7 +150,7 @@ class SqliteStore:
             orphan = found == before
         if not found:
             return None
-        data, tally = _format.open_state(id, *found[:2]), _open_tally(id, found[2])
+        data, tally = _format.open_state(id, *found[:2]), open_tally(id, found[2])
         status: Status = "interrupted" if orphan else found[0]
         return RunRow(id, status, data, tally.created, tally.updated, tally.usage, tally.cancel)
 
@@ -249,7 +186,7 @@ class SqliteStore:
 
     def remove_thread(self, name: str) -> None:
         def work(db: Db) -> None:
-            _begin_writing(db)
+            begin_writing(db)
             _sqlite_index.remove_thread(db, name)
             db.commit()
 
@@ -268,7 +205,7 @@ class SqliteStore:
         _format.check_run(run)
 
         def work(db: Db) -> Lease:
-            _begin_writing(db)
+            begin_writing(db)
             last = self._epoch(db, run, part)
             if last and not steal and _locks.alive(self._locks, last):
                 raise _format.busy(run)
@@ -298,7 +235,7 @@ class SqliteStore:
 
     def remove(self, id: str) -> bool:
         def work(db: Db) -> bool:
-            _begin_writing(db)
+            begin_writing(db)
             if self._live(db, id):
                 raise _format.busy(id)
             for (number,) in db.execute("SELECT n FROM runs WHERE id = ?", (id,)).fetchall():
@@ -317,20 +254,20 @@ class SqliteStore:
     def collect(self) -> Collected:
         def work(db: Db) -> Collected:
             marks, collected = Marks(), Collected(0, 0)
-            _migrate(db)
+            migrate(db)
             db.execute("BEGIN")
             sweeps = db.execute("SELECT count FROM sweeps").fetchall()
-            suspects = marks.update(_Tables(db))
+            suspects = marks.update(Tables(db))
             db.rollback()
             if suspects:
                 db.execute("BEGIN IMMEDIATE")
                 if sweeps != db.execute("SELECT count FROM sweeps").fetchall():
                     # After another sweep, new objects may have the numbers of old ones.
                     marks = Marks()
-                garbage = sorted(marks.update(_Tables(db)))
+                garbage = sorted(marks.update(Tables(db)))
                 sql = "SELECT sum(length(head) + length(body)) FROM objects WHERE id IN"
-                size = sum(part or 0 for (part,) in _among(db, sql, garbage))
-                _among(db, "DELETE FROM objects WHERE id IN", garbage)
+                size = sum(part or 0 for (part,) in among(db, sql, garbage))
+                among(db, "DELETE FROM objects WHERE id IN", garbage)
                 db.execute("UPDATE sweeps SET count = count + 1")
                 db.commit()
                 collected = Collected(len(garbage), size)
@@ -340,6 +277,17 @@ class SqliteStore:
         self._objects.forget()
         return self._carer.use(work)
 
+    def purge(self) -> None:
+        def work(db: Db) -> None:
+            db.execute("INSERT INTO words (words) VALUES ('rebuild')")
+            if not rewrite(db):
+                raise StoreError(
+                    f"The runs are removed, but their bytes stay in the log of {self.url} while "
+                    "another program holds a transaction open there. Close it, and erase again."
+                )
+
+        self._carer.use(work)
+
     def verify(self) -> list[str]:
         problems: list[str] = []
 
@@ -348,7 +296,7 @@ class SqliteStore:
             for (line,) in db.execute("PRAGMA integrity_check").fetchall():
                 if line != "ok":
                     problems.append("SQLite finds: " + " ".join(line.split()))
-            audit(_Tables(db), problems.append)
+            audit(Tables(db), problems.append)
 
         self._carer.close_if_idle()  # or pages that it has cached would vouch for the file
         try:
@@ -356,53 +304,6 @@ class SqliteStore:
         except Damaged as damage:
             problems.append(damage.what)
         return problems
-
-
-def _begin_writing(db: Db, *, hurried: bool = False) -> None:
-    if hurried and _is_outdated(db):
-        raise WouldWait
-    if not hurried:
-        _migrate(db)
-    db.execute("BEGIN IMMEDIATE")
-
-
-def _is_outdated(db: Db) -> bool:
-    version: int = db.execute("PRAGMA user_version").fetchone()[0]
-    return version < _format.VERSION
-
-
-def _migrate(db: Db) -> None:
-    """Takes a store of format 1 to 2, in one transaction. No object or row is rewritten.
-
-    A process of format 1 that still has the store open may set its number back, so this can be
-    done again.
-    """
-    if not _is_outdated(db):
-        return
-    db.execute("BEGIN IMMEDIATE")
-    if _is_outdated(db):  # or another process has just done it
-        for statement in () if _sqlite_index.exists(db) else _sqlite_index.SCHEMA:
-            db.execute(statement)
-        sql = "SELECT n FROM runs WHERE n NOT IN (SELECT rowid FROM words)"
-        for (number,) in db.execute(sql).fetchall():
-            _index_old_run(db, number)
-        db.execute(f"PRAGMA user_version={_format.VERSION}")
-    db.commit()
-
-
-def _index_old_run(db: Db, number: int) -> None:
-    sql = "SELECT id, status, state, tally FROM runs WHERE n = ?"
-    id, status, state, tally = db.execute(sql, (number,)).fetchone()
-    created = 0.0
-    with suppress(Damaged):  # which `verify` lists
-        created = _open_tally(id, tally).created
-        card = card_of(id, _format.open_state(id, status, state), partial(_read, db))
-        _sqlite_index.add_run(db, number, created, card, terms_of(card.text))
-    _sqlite_index.date_run(db, number, created)
-
-
-def _read(db: Db, ids: Sequence[str]) -> dict[str, bytes]:
-    return _format.open_objects(_among(db, _EXACTLY, _format.raw_ids(ids)))
 
 
 def _shrink(db: Db) -> None:
@@ -416,27 +317,3 @@ def _shrink(db: Db) -> None:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
     finally:
         db.execute(f"PRAGMA busy_timeout={patience}")
-
-
-class _Tables:
-    def __init__(self, db: Db) -> None:
-        self._db, self._query = db, db.execute
-
-    def runs(self) -> Iterator[tuple[int, str, str, bytes, int]]:
-        sql = "SELECT n, id, status, state, tally FROM runs"
-        for number, id, status, state, tally in self._query(sql).fetchall():
-            yield number, id, status, state, _open_tally(id, tally).rows
-
-    def rows(self, run: int, after: int) -> Iterable[tuple[int, bytes, bytes, bytes]]:
-        return _rows(self._db, run, after, b"")
-
-    def pins(self) -> list[bytes]:
-        heads = " UNION SELECT head FROM threads" if _sqlite_index.exists(self._db) else ""
-        return [key for (key,) in self._query(f"SELECT id FROM pins{heads}")]
-
-    def since(self, after: int) -> Iterable[tuple[int, bytes, bytes, bytes | None]]:
-        body = "CASE WHEN head IS NOT x'62000000' THEN body END"
-        return self._query(f"SELECT n, id, head, {body} FROM objects WHERE n > ?", (after,))
-
-    def objects(self) -> Iterable[tuple[bytes, bytes, bytes]]:
-        return self._query("SELECT id, head, body FROM objects")

@@ -1,16 +1,20 @@
-"""Looking after a store: removing, collecting, verifying, and moving runs between stores."""
+"""Looking after a store: removing, erasing, collecting, verifying, and moving runs."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import TypeAlias
 
-from anabranch.errors import NotFound
+from anabranch._run import erasing
+from anabranch._run.erasing import Erased, MemorySpec
+from anabranch.errors import NotFound, UsageError
 from anabranch.stores import _packs, open_store
 from anabranch.stores._format import unknown_run
+from anabranch.stores._index import Tags, check_thread_name, checked_tags
 from anabranch.stores._protocol import Collected, Store
 
-__all__ = ["gc", "pack", "remove", "unpack", "verify"]
+__all__ = ["Erased", "erase", "gc", "pack", "remove", "unpack", "verify"]
 
 _Path: TypeAlias = "str | os.PathLike[str]"
 
@@ -25,6 +29,37 @@ def remove(id: str, *, store: _Path | Store | None = None) -> None:
         raise NotFound(
             f"There is no run or saved Session {id!r} in {opened.url}. `anabranch runs` lists runs."
         )
+
+
+def erase(
+    *,
+    tags: Tags | None = None,
+    thread: str | None = None,
+    memories: Sequence[MemorySpec] | None = None,
+    store: _Path | Store | None = None,
+) -> Erased:
+    """Removes runs for good, with their threads and the facts that came from them.
+
+    What other runs, threads and saved Sessions share with them stays. Raises `RunBusy` while one
+    of the runs is live.
+
+    Args:
+        tags: The runs and threads that have all of these.
+        thread: One thread by its name, in place of `tags`.
+        memories: The folders, URLs or back ends of any memories outside the store.
+        store: A folder or a `postgresql://` URL; else `ANABRANCH_STORE`, else `./.anabranch`.
+    """
+    wanted = checked_tags(tags)
+    if bool(wanted) == (thread is not None):
+        raise UsageError('Say what to erase: either tags, such as {"user": "ada"}, or a thread.')
+    if thread is not None:
+        check_thread_name(thread)
+    is_a_list = isinstance(memories, list | tuple) and all(
+        isinstance(one, str | os.PathLike) or hasattr(one, "scopes") for one in memories
+    )
+    if memories is not None and not is_a_list:
+        raise UsageError("memories is a list of folders, URLs or back ends.")
+    return erasing.erase(open_store(store), wanted, thread, memories)
 
 
 def gc(*, store: _Path | Store | None = None) -> Collected:
