@@ -20,6 +20,8 @@ check: $(VENV)/.dev  ## Lint, format, types and the direction of imports.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
+	$(BIN)/mypy --strict --platform win32 --cache-dir .mypy_cache/win32 \
+		--exclude sandboxes/_local/ --follow-imports silent src
 	$(BIN)/lint-imports --no-cache
 
 services: $(VENV)/.dev  ## The servers and programs that tests run against. Needs root, on Debian.

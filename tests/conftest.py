@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.windows import lend_linux_git
 
 settings.register_profile(
     "seeded",
@@ -25,6 +26,8 @@ for name in list(os.environ):
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "CLOUDSDK_CONFIG"):
     os.environ[name] = os.devnull
+if os.environ.get("UNDER_WINE"):
+    lend_linux_git()
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -12,6 +11,7 @@ from contextvars import Context, ContextVar, copy_context
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from anabranch._platform import acquire_interruptibly, around_fork
 from anabranch._tracebacks import shorten
 from anabranch.errors import UsageError
 
@@ -75,8 +75,7 @@ def _forget_threads() -> None:
     _idle.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+around_fork(after_in_child=_forget_threads)
 
 
 def check_may_block(instead: str) -> None:
@@ -139,7 +138,7 @@ def wait(work: Coroutine[Any, Any, T], instead: str = "acall") -> T:
         raise asyncio.CancelledError
     lane.loop.call_soon_threadsafe(call.start)
     try:
-        call.done.acquire()
+        acquire_interruptibly(call.done)
     except BaseException:
         # Ctrl-C: let the work record that it was interrupted. A second Ctrl-C leaves at once.
         lane.loop.call_soon_threadsafe(call.cancel)

@@ -1,7 +1,6 @@
 import asyncio
 import io
 import json
-import signal
 import subprocess
 import sys
 import threading
@@ -10,6 +9,7 @@ import pytest
 from support import free_port
 from support.cli import COMMAND, HOSTILE, SPELLED, harmless, shell  # noqa: F401
 from support.provider import Raw, Say
+from support.windows import ctrl_c, interruptible, terminate
 
 import anabranch as ab
 
@@ -149,13 +149,13 @@ def test_stopping_a_live_run(sh, stop):
         await asyncio.sleep(100)
 
     sh.model.script = [Say("One."), hang()]
-    command = ["env", "--default-signal=INT", *COMMAND, "run", "chain.py:Chain", "Hi", "--id", "a"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+    command = [*COMMAND, "run", "chain.py:Chain", "Hi", "--id", "a"]
+    with interruptible(command, stderr=subprocess.PIPE, text=True) as child:
         assert reached.wait(60)
         if stop == "cancel":
             assert sh("cancel", "a").code == 0
         else:
-            child.send_signal(signal.SIGINT if stop == "int" else signal.SIGTERM)
+            (ctrl_c if stop == "int" else terminate)(child)
         err = child.communicate(timeout=60)[1]
     assert "Traceback" not in err
     if stop == "cancel":

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +19,8 @@ embedded_model = pytest.mark.skipif(
 
 def need(present, name):
     """Skips a test whose service is not installed, or fails it in CI."""
+    if sys.platform == "win32":
+        pytest.skip(f"{name} is installed for Linux only.")
     if not present:
         message = f"{name} is not installed. Run: bash .ci/install.d/{name}.sh"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(message)

@@ -1,15 +1,12 @@
 """The `anabranch` command: in this process, as a child, and on a real terminal."""
 
-import fcntl
 import json
 import os
-import pty
 import re
 import select
 import struct
 import subprocess
 import sys
-import termios
 import time
 from dataclasses import dataclass
 from textwrap import dedent
@@ -18,6 +15,7 @@ import pytest
 
 from anabranch._cli import main
 from support.provider import Provider, Say
+from support.windows import WINDOWS
 
 COMMAND = (sys.executable, "-m", "anabranch")
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b1m\r\u202e[bold red]x[/] [/nope] :smile:"
@@ -36,7 +34,7 @@ class Ended:
 
     @property
     def out(self):
-        return self.raw.decode()
+        return self.raw.decode().replace(os.linesep, "\n")
 
     @property
     def json(self):
@@ -57,20 +55,20 @@ class Shell:
 
     def write(self, path, text):
         (file := self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(dedent(text))
+        file.write_text(dedent(text), "utf-8")
         return file
 
     def __call__(self, *args):
         self._capture.readouterr()
         code = main([str(arg) for arg in args])
         out, err = self._capture.readouterr()
-        return Ended(code, out, err.decode())
+        return Ended(code, out, err.decode().replace(os.linesep, "\n"))
 
     def child(self, *args, command=COMMAND, input=b"", **how):
         done = subprocess.run(
             [*command, *args], input=input, capture_output=True, timeout=120, **how
         )
-        return Ended(done.returncode, done.stdout, done.stderr.decode())
+        return Ended(done.returncode, done.stdout, done.stderr.decode().replace(os.linesep, "\n"))
 
 
 @pytest.fixture
@@ -95,6 +93,12 @@ class Terminal:
     """A command whose controlling terminal is a pty."""
 
     def __init__(self, *args, command=COMMAND, rows=24, stdout=None):
+        if WINDOWS:
+            pytest.skip("Windows has no pty.")
+        import fcntl
+        import pty
+        import termios
+
         self._master, slave = pty.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", rows, 100, 0, 0))
         unset = ("COLUMNS", "LINES", "NO_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE")

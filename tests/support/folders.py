@@ -5,6 +5,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from support.windows import WINDOWS
+
 
 class Link(NamedTuple):
     target: str
@@ -26,16 +28,20 @@ AWKWARD = {
     "unended.txt": b"one\ntwo",
     "separators.txt": "one\x0ctwo\u2028three\x85\n".encode(),
     "data.bin": bytes(range(256)) * 40,
+    "with space/$HOME `x`.txt": b"one\n",
+    "日本語/файл é.txt": b"one\n",
+    "-rf": b"one\n",
+}
+NOT_FOR_WINDOWS = {
     "run.sh": Script(b"#!/bin/sh\necho one\n"),
     "link": Link("plain.txt"),
     "dangling": Link("../nowhere"),
-    "with space/$HOME `x`.txt": b"one\n",
-    "日本語/файл é.txt": b"one\n",
     'quote"back\\slash\ttab\nnewline': b"one\n",
     "trailing ": b"one\n",
-    "-rf": b"one\n",
-    os.fsdecode(b"caf\xe9.txt"): b"one\n",
+    "caf\udce9.txt": b"one\n",
 }
+if not WINDOWS:
+    AWKWARD |= NOT_FOR_WINDOWS
 
 
 def make(folder, files):
@@ -61,7 +67,7 @@ def contents(folder):
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if name != ".git"]
         for path in (Path(parent, name) for name in folders + files):
-            name = str(path.relative_to(folder))
+            name = path.relative_to(folder).as_posix()
             if path.is_symlink():
                 found[name] = Link(os.readlink(path))
             elif path.is_file():

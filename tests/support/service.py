@@ -14,6 +14,7 @@ from httpx_sse import connect_sse
 from support import ROOT
 from support.provider import Provider, Raw, Say, chunk, sse
 from support.temporal import until
+from support.windows import interruptible
 
 TOKEN = "a-token-for-the-tests"
 AUTH = {"authorization": f"Bearer {TOKEN}"}
@@ -76,7 +77,7 @@ class Service:
         command = [sys.executable, "-m", "anabranch", "serve", flow, "--store", self.store]
         env = os.environ | self.env | ({"ANABRANCH_TOKEN": token} if token else {})
         with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(
+            self.process = interruptible(
                 [*command, "--port", "0", *flags],
                 cwd=self.folder,
                 env=env,

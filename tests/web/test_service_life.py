@@ -1,7 +1,6 @@
 """Stopping, killing and restarting `anabranch serve`, on both stores and on Temporal."""
 
 import asyncio
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -11,6 +10,7 @@ from support.postgres import postgres, postgres_url  # noqa: F401
 from support.served import Desk
 from support.service import AUTH, FLOW, TOKEN, Service, calls, read_until
 from support.temporal import temporal, until  # noqa: F401
+from support.windows import ctrl_c, terminate
 
 import anabranch as ab
 from anabranch.testing import ScriptedModel
@@ -110,7 +110,7 @@ def test_a_stop_lets_runs_end(service):
     waiting = service.begin("ask")
     with service.follow(id) as events, service.follow(waiting) as idle:
         until(lambda: service.model.held)
-        service.process.send_signal(signal.SIGTERM)
+        terminate(service.process)
         until(lambda: ready(service) == 503)
         assert service.http.get("/health/live").status_code == 200
         assert service.post("Hello").status_code == 503
@@ -129,10 +129,10 @@ def test_a_stop_lets_runs_end(service):
 def test_a_stop_interrupts_what_is_left_after_the_grace_or_a_second_signal(service, grace):
     id = service.start("--grace", grace).begin("slow")
     with service.follow(id) as events:
-        service.process.send_signal(signal.SIGINT)
+        ctrl_c(service.process)
         if grace != "0":
             until(lambda: ready(service) == 503)
-            service.process.send_signal(signal.SIGTERM)
+            terminate(service.process)
         assert list(events)[-1].event in ("status", "text")
     assert service.process.wait(60) == 0
     assert ab.load_run(id, store=service.store).status == "interrupted"

@@ -10,6 +10,7 @@ from importlib import import_module
 
 from anabranch._cli import failures
 from anabranch._cli.commands import Commands
+from anabranch._platform import WINDOWS
 
 GROUPS = (
     "running",
@@ -26,13 +27,19 @@ GROUPS = (
 """Modules of this package, each with a `register(commands)`. They import what is slow on use."""
 
 
+def _encoding() -> str | None:
+    """Windows would write to a pipe or a file in a code page that lacks most characters."""
+    return "utf-8" if WINDOWS and "PYTHONIOENCODING" not in os.environ else None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit code."""
     commands = Commands()
     for group in GROUPS:
         import_module(f"{__name__}.{group}").register(commands)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", encoding=_encoding())
     try:
         code = commands.dispatch(sys.argv[1:] if argv is None else list(argv))
         sys.stdout.flush()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import shlex
 from collections.abc import Callable
 from typing import NoReturn, TypeAlias
 
 from anabranch._cli.output import note
+from anabranch._platform import command_line
 from anabranch.stores import open_store
 
 DONE, FAILED, WRONG_USAGE, PAUSED = range(4)
@@ -98,4 +98,4 @@ def add_upgrade_flag(parser: argparse.ArgumentParser) -> None:
 def spell(args: Args, *words: str) -> str:
     """A command to copy, for the same store as this one."""
     store = () if args.location is None else ("--store", args.store.url)
-    return shlex.join(["anabranch", *words, *store])
+    return command_line(["anabranch", *words, *store])

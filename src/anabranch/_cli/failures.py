@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sysconfig
 import traceback
@@ -9,6 +10,7 @@ from itertools import dropwhile
 
 from anabranch._cli.commands import FAILED, WRONG_USAGE
 from anabranch._cli.output import note
+from anabranch._platform import WINDOWS
 from anabranch.errors import Error, UsageError
 
 INTERRUPTED = 130
@@ -38,7 +40,10 @@ def report(error: BaseException) -> int:
 def reader_left(error: BaseException) -> bool:
     """Whether our own output was closed, as by `| head`, rather than a pipe of the workflow."""
     origin = traceback.extract_tb(error.__traceback__)[-1].filename
-    return isinstance(error, BrokenPipeError) and origin.startswith(os.path.dirname(__file__))
+    is_closed_pipe = isinstance(error, BrokenPipeError)
+    if WINDOWS and isinstance(error, OSError) and error.filename is None:
+        is_closed_pipe |= error.errno == errno.EINVAL
+    return is_closed_pipe and origin.startswith(os.path.dirname(__file__))
 
 
 def _users_frames(trace: traceback.TracebackException) -> list[traceback.FrameSummary]:

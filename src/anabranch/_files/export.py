@@ -14,13 +14,15 @@ import logging
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, Protocol
 
-from anabranch._files import ledger
+from anabranch._files import holding, ledger
 from anabranch._files.entry import Entry, Side
 from anabranch._files.folder import folder_path, read_entry
+from anabranch._files.holding import as_held
 from anabranch._files.limits import parents
 from anabranch._files.merge import merge_entry
 from anabranch._files.spelling import Spelling, fold
@@ -84,10 +86,17 @@ def export(
     unsettled = dict.fromkeys(tree.conflicts, "left by a merge") | plan.clashes
     if unsettled:
         _log.warning("Conflicts to resolve in %r: %s.", root, _explained(unsettled))
+    if links := [path for path, entry in plan.edits.items() if _stands_for_link(tree, path, entry)]:
+        _log.warning("Links written as files that hold their target: %s.", listed(map(repr, links)))
     if plan.undone:
         undone = listed(map(repr, plan.undone))
         _log.warning("Not exported again, since %r has undone it: %s.", root, undone)
     return sorted(plan.edits)
+
+
+def _stands_for_link(tree: Tree, path: str, written: Entry | None) -> bool:
+    entry = tree.get(path)
+    return bool(entry and entry.mode == "link" and written and written.mode != "link")
 
 
 class _Plan:
@@ -108,12 +117,14 @@ class _Plan:
         self._displaced: dict[str, str] = {}
         """Files that cannot have their place, each with the part of its path that is taken."""
 
-        earlier = {path: old for path, old, _ in given.changes(base)}
+        earlier = {path: as_held(old) for path, old, _ in given.changes(base)}
         # With nothing of the earlier exports left, as after `git stash`, this is a first one.
         is_afresh = all(self._found(path) == old for path, old in earlier.items())
         start = base if is_afresh else given
-        for path, old, new in tree.changes(start):
-            self._merge(path, old and old.plain, new and new.plain)
+        changes = list(tree.changes(start))
+        self._check_names([path for path, _, new in changes if new])
+        for path, old, new in changes:
+            self._merge(path, as_held(old), as_held(new))
         if not is_afresh:
             untouched = (path for path in earlier if tree.get(path) == given.get(path))
             self.undone = sorted(p for p in untouched if self._found(p) == earlier[p])
@@ -122,6 +133,13 @@ class _Plan:
                 self.clashes[path] = f"{obstacle!r} is in the way"
                 self._displaced[path] = obstacle if path.startswith(f"{obstacle}/") else path
                 del self.edits[path]
+
+    def _check_names(self, paths: list[str]) -> None:
+        if unfit := {path: why for path in paths if (why := holding.unfit_path(self._root, path))}:
+            raise UsageError(
+                f"Nothing was exported, because {self._root!r} cannot hold {_explained(unfit)}. "
+                "Rename that with session.move, or leave it out with session.delete."
+            )
 
     def _merge(self, path: str, old: Entry | None, new: Entry | None) -> None:
         found = self._found(path)
@@ -149,17 +167,19 @@ class _Plan:
             entry = self._tree.get(path)
             assert entry is not None
             aside = taken + _ASIDE + path.removeprefix(taken)
-            if self._found(aside) != entry.plain:
+            if self._found(aside) != as_held(entry):
                 if self._tree.get(aside) or next(self._obstacles(aside), None):
                     raise ConflictError(
                         f"Nothing was exported: {path!r} clashes with the folder, and {aside!r}, "
                         "where it would go instead, is taken. Move that away."
                     )
-                self.edits[aside] = entry.plain
+                self.edits[aside] = as_held(entry)
             self.clashes[path] += f"; the Session's is {aside!r}"
 
     def _found(self, path: str) -> Entry | None:
         """The file or link at a path that is reached through real folders only."""
+        if holding.unfit_name(path):
+            return None
         real = f"{self._root}/{path}"
         is_reached = all(stat.S_ISDIR(_mode(f"{self._root}/{p}")) for p in parents(path))
         if not (is_reached and _is_file_or_link(_mode(real))):
@@ -169,7 +189,7 @@ class _Plan:
         trees = (self._tree, self._given, self._base)
         if spelled != path and any(tree.get(spelled) for tree in trees):
             return None
-        return read_entry(real, os.lstat(real))
+        return as_held(read_entry(real, os.lstat(real)))
 
     def _will_be_deleted(self, path: str) -> bool:
         spelled = self._spelling.of(path)
@@ -206,7 +226,7 @@ def combine(old: Entry | None, ours: Entry | None, theirs: Entry | None) -> Entr
 def _mode(path: str) -> int:
     """Of a real path, with no link followed. It is 0 if nothing is there."""
     try:
-        return os.lstat(path).st_mode
+        return holding.kind_of(os.lstat(path))
     except (FileNotFoundError, NotADirectoryError):
         return 0
 
@@ -227,6 +247,10 @@ def _carry_out(plan: dict[str, Entry | None], root: str) -> None:
                 staged[path] = os.path.join(root, near, f".anabranch-{secrets.token_hex(8)}")
                 _create(staged[path], entry, _mode(f"{root}/{path}"))
         _check_names_differ(staged)
+        for path in plan:
+            holding.check_not_in_use(f"{root}/{path}")
+        for path in plan:
+            holding.allow_removal(f"{root}/{path}")
         for path in plan.keys() - staged.keys():
             os.unlink(f"{root}/{path}")
             with suppress(OSError):
@@ -238,6 +262,7 @@ def _carry_out(plan: dict[str, Entry | None], root: str) -> None:
     finally:
         for leftover in staged.values():
             with suppress(OSError):
+                holding.allow_removal(leftover)
                 os.unlink(leftover)
 
 
@@ -275,9 +300,11 @@ def _create(real: str, entry: Entry, replaced_mode: int) -> None:
     runs = entry.mode == "exec"
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with open(os.open(real, flags, 0o777 if runs else 0o666), "wb") as file:
-        if stat.S_ISREG(replaced_mode):
+        if stat.S_ISREG(replaced_mode) and sys.platform != "win32":
             os.fchmod(file.fileno(), _permissions(replaced_mode, runs))
         file.write(data)
+    if stat.S_ISREG(replaced_mode) and sys.platform == "win32":
+        os.chmod(real, replaced_mode)  # whether it is read-only
 
 
 def _permissions(replaced_mode: int, runs: bool) -> int:

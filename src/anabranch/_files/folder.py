@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 
 from anabranch._editions import in_force
-from anabranch._files import git, ledger, limits
+from anabranch._files import git, holding, ledger, limits
 from anabranch._files.spelling import Spelling
 from anabranch._files.tree import EMPTY, Entry, Tree
 from anabranch._files.walk import exclude_files, outer_rules, repository_top, walk
@@ -75,6 +75,8 @@ def _files(root: str, tracked: list[str]) -> Iterator[tuple[str, os.stat_result]
 
 def _is_importable(root: str, path: str, spelling: Spelling) -> bool:
     """Whether a tracked path is there, behind no link, and no part of a store."""
+    if holding.unfit_name(path):
+        return False
     folders = [f"{root}/{parent}" for parent in limits.parents(path)]
     if any(os.path.islink(each) or os.path.exists(f"{each}/anabranch.db") for each in folders):
         return False
@@ -87,11 +89,9 @@ def _is_importable(root: str, path: str, spelling: Spelling) -> bool:
 
 def read_entry(path: str, status: os.stat_result) -> Entry:
     """The file or symlink at a real path, given its `lstat`."""
-    if stat.S_ISLNK(status.st_mode):
-        return Entry(Blob(os.fsencode(os.readlink(path))), "link")
+    if stat.S_ISLNK(holding.kind_of(status)):
+        return Entry(Blob(os.fsencode(os.readlink(path).replace(os.sep, "/"))), "link")
     limits.check_size(path, status.st_size)
-    # It may have become a link or a pipe since it was looked at.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    with open(descriptor, "rb", buffering=0) as file:
+    with open(holding.open_regular(path), "rb", buffering=0) as file:
         blob = Blob(file.readall())
-    return Entry(blob, "exec" if status.st_mode & stat.S_IXUSR else "file")
+    return Entry(blob, holding.mode_of(status))

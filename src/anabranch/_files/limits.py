@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from anabranch.errors import UsageError
 
@@ -57,9 +58,16 @@ def name_fault(name: str) -> str | None:
     return None
 
 
+def slashed(path: str | os.PathLike[str]) -> str:
+    """A path object with `/` between its names, as in a tree. Text stays as it is."""
+    if isinstance(path, PurePath):
+        return path.as_posix()
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
 def clean_path(path: str | os.PathLike[str]) -> str:
     """The one spelling of a path in a tree: `./a//b` becomes `a/b`."""
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    text = slashed(path)
     if not isinstance(text, str):
         raise UsageError(f"A file's path is a string, not {type(path).__name__}.")
     names = [name for name in text.split("/") if name not in ("", ".")]

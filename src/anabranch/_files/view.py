@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Literal
 
+from anabranch._files.limits import slashed
 from anabranch._files.tree import EMPTY, Tree
 from anabranch.errors import NotFound, UsageError
 
@@ -61,12 +62,12 @@ class Files(Mapping[str, bytes]):
         return export(self._tree, self._base, self._history, folder, conflicts)
 
     def __getitem__(self, path: str | PurePath) -> bytes:
-        if path in self and (entry := self._tree.get(str(path))):
+        if path in self and (entry := self._tree.get(slashed(path))):
             return entry.blob.read()
         raise _NoSuchFile(f"The Session has no file {path!r}. list(session.files) names them all.")
 
     def __contains__(self, path: object) -> bool:
-        return isinstance(path, str | PurePath) and self._tree.get(str(path)) is not None
+        return isinstance(path, str | PurePath) and self._tree.get(slashed(path)) is not None
 
     def __iter__(self) -> Iterator[str]:
         return (path for path, _ in self._tree.items())

@@ -17,7 +17,7 @@ from pathlib import PurePath
 from typing import NamedTuple, TypeAlias
 
 from anabranch._editions import in_force
-from anabranch._files import git, limits
+from anabranch._files import git, holding, limits
 
 _FOLDERS = frozenset({"node_modules", "__pycache__"})
 MARKS = frozenset({"anabranch.db", "pyvenv.cfg", "conda-meta"})
@@ -110,7 +110,7 @@ def walk(root: str, rules: Rules = ()) -> Iterator[tuple[str, os.stat_result]]:
             rules = (("", len(prefix), _read_rules(own.path)), *rules)
         for name, entry in entries.items():
             path = prefix + name
-            if entry.is_dir(follow_symlinks=False):
+            if holding.is_real_folder(entry):
                 if not ignored(rules, path, name, "/"):
                     stack.append((path + "/", rules))
             elif not ignored(rules, path, name, ""):
@@ -118,7 +118,7 @@ def walk(root: str, rules: Rules = ()) -> Iterator[tuple[str, os.stat_result]]:
                     status = entry.stat(follow_symlinks=False)
                 except FileNotFoundError:
                     continue
-                if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(holding.kind_of(status)):
                     yield path, status
 
 

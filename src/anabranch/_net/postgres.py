@@ -24,6 +24,7 @@ from weakref import WeakSet
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from anabranch._platform import around_fork
 from anabranch.errors import Error, StoreError, UsageError
 
 T = TypeVar("T")
@@ -217,5 +218,5 @@ def _close_all() -> None:
         pool.close()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+around_fork(after_in_child=_disown_all)
 atexit.register(_close_all)

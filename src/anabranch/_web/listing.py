@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from anabranch._audit.report import Spent
 from anabranch._audit.trace import Trace
 from anabranch._audit.why import Failure, failure_of
+from anabranch._platform import command_line
 from anabranch._run.journal.trails import Entry
 from anabranch._run.record import State
 from anabranch._run.run import pending_of
@@ -142,7 +142,7 @@ def head(trace: Trace, run: StoredRun) -> Head:
         error=summary.error,
         failure=failure_of(trace),
         pending=[_waiting(trace, note) for note in summary.waiting],
-        resume=shlex.join(["anabranch", "resume", run.id, "--store", trace.store.url]),
+        resume=command_line(["anabranch", "resume", run.id, "--store", trace.store.url]),
     )
 
 

@@ -8,10 +8,10 @@ widen it again: warily just after a refusal, and faster the longer all is calm.
 from __future__ import annotations
 
 import asyncio
-import os
 from time import monotonic
 
 from anabranch._net.gate import Gate
+from anabranch._platform import around_fork
 from anabranch.models._warming import Prefixes
 
 OPEN = 1024
@@ -94,5 +94,4 @@ def throttle_of(endpoint: str) -> Throttle:
     return _throttles.get(endpoint) or _throttles.setdefault(endpoint, Throttle())
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_throttles.clear)
+around_fork(after_in_child=_throttles.clear)

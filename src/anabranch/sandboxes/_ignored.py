@@ -20,6 +20,7 @@ from anabranch._files import limits
 from anabranch._files.entry import Entry
 from anabranch._objects import Blob
 from anabranch.errors import SandboxError, ToolError
+from anabranch.sandboxes._options import runs_in_cmd
 from anabranch.sandboxes._workspace import TEMPORARY, Workspace, WorkspaceState, state_of
 
 Need: TypeAlias = Literal["file", "folder", "nothing"]
@@ -46,6 +47,9 @@ case "$real/" in "$(pwd -P)"/*|"$TMPDIR"/*|"$HOME"/*) ;; *) exit 1 ;; esac
 @asynccontextmanager
 async def reaching(workspace: Workspace, path: object, need: Need) -> AsyncIterator[None]:
     state = state_of(workspace)
+    if runs_in_cmd(state.sandbox):
+        yield
+        return
     state.has_temporary = TEMPORARY not in state.tree.names()
     try:
         found = _only_in_the_sandbox(state, path, need)

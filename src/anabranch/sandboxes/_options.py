@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from anabranch._platform import WINDOWS
 from anabranch._session.placement import Sandbox
 from anabranch.errors import UsageError
 
@@ -16,6 +17,9 @@ T = TypeVar("T", bound=msgspec.Struct)
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Amount = Annotated[float, msgspec.Meta(gt=0, le=1e7)]
 Megabytes = Annotated[int, msgspec.Meta(ge=16, le=2**30)]
+
+RUN_PYTHON = "if command -v python >/dev/null; then exec python -; else exec python3 -; fi"
+"""Runs the program on standard input. A box whose shell is not `sh` has its own way."""
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -30,6 +34,11 @@ class Limits(msgspec.Struct, frozen=True):
 def repeatable(sandbox: Sandbox) -> bool:
     """Whether a command here can change nothing but its workspace, and so may be run again."""
     return not sandbox.network and sandbox.spec.partition(":")[2] != "unconfined"
+
+
+def runs_in_cmd(sandbox: Sandbox) -> bool:
+    """Whether its shell is that of Windows, which cannot run our scripts."""
+    return WINDOWS and sandbox.spec.partition(":")[0] == "local"
 
 
 def parse(kind: type[T], options: Mapping[str, object], sandbox: str) -> T:

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -24,6 +23,7 @@ from typing import TypeVar
 
 from anabranch import _bridge, _plugins
 from anabranch._net.gate import Gate
+from anabranch._platform import WINDOWS, around_fork
 from anabranch._session.placement import Sandbox
 from anabranch.sandboxes._furnish import Belongings
 from anabranch.sandboxes._mirror import Mirror
@@ -33,7 +33,7 @@ from anabranch.sandboxes._protocol import Backend, Chain, Nearby
 T = TypeVar("T")
 
 BUILTIN = {
-    "local": "anabranch.sandboxes._local.backend:Local",
+    "local": f"anabranch.sandboxes.{'_windows' if WINDOWS else '_local'}.backend:Local",
     "opensandbox": "anabranch.sandboxes._opensandbox:OpenSandbox",
 }
 
@@ -265,5 +265,4 @@ def _disown() -> None:
     _pools.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+around_fork(after_in_child=_disown)

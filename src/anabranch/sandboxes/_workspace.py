@@ -23,6 +23,7 @@ from anabranch._session.placement import Sandbox
 from anabranch._session.process_local import Scratch
 from anabranch.errors import ToolError, UsageError
 from anabranch.sandboxes._execute import CommandExecution
+from anabranch.sandboxes._options import runs_in_cmd
 from anabranch.sandboxes._output import Collected, CommandResult
 from anabranch.sandboxes._pool import end_processes_of
 from anabranch.sandboxes._protocol import ROOT, Chain
@@ -96,9 +97,11 @@ class WorkspaceState:
 
     def resolve(self, path: str | os.PathLike[str], *, follow: bool = True) -> str:
         """The path in the tree that the shell would reach; "" is the workspace itself."""
-        given = os.fspath(path) if isinstance(path, os.PathLike) else path
+        given = limits.slashed(path)
         if not isinstance(given, str):
             raise ToolError(f"A path is a string, not {type(path).__name__}.")
+        if runs_in_cmd(self.sandbox) and self.tree.get(given) is None:
+            given = given.replace("\\", "/")
         outside = ToolError(
             f"{given[:300]!r} leads outside the workspace. Use a path relative to it, such as "
             "'src/main.py'."

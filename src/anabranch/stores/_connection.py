@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
 
+from anabranch._platform import around_fork
 from anabranch.errors import Error, StoreError
 from anabranch.stores import _sqlite_index
 from anabranch.stores._format import VERSION, Damaged, check_version
@@ -302,5 +303,5 @@ def _close_all() -> None:
         connection.close_if_idle(wait=2)
 
 
-os.register_at_fork(before=_pause, after_in_parent=_go_on, after_in_child=_go_on)
+around_fork(before=_pause, after_in_parent=_go_on, after_in_child=_go_on)
 atexit.register(_close_all)

@@ -1,17 +1,18 @@
 """Signs of life: the owner of a lease locks the byte of a file at the lease's epoch.
 
-POSIX record locks end with their process, and no child inherits them. But closing any descriptor
+Such locks end with their process, and no child inherits them. But on POSIX, closing any descriptor
 of a file drops all the process's locks on it, so each file is opened here only, and once.
 """
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from anabranch._byte_locks import try_lock, unlock
+from anabranch._platform import around_fork
 
 _guard = threading.Lock()
 _files: dict[tuple[int, int], int] = {}
@@ -43,20 +44,10 @@ def _close_if_idle(descriptor: int) -> None:
         os.close(descriptor)
 
 
-def _try(descriptor: int, mode: int, epoch: int) -> bool:
-    try:
-        fcntl.lockf(descriptor, mode | fcntl.LOCK_NB, 1, epoch)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        raise
-    return True
-
-
 def hold(path: str, epoch: int) -> int:
     """Locks the first free epoch from this one on, and returns it."""
     with _opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
-        while epoch in _held or not _try(descriptor, fcntl.LOCK_EX, epoch):
+        while epoch in _held or not try_lock(descriptor, epoch):
             epoch += 1
         _held[epoch] = descriptor
     return epoch
@@ -65,16 +56,16 @@ def hold(path: str, epoch: int) -> int:
 def drop(epoch: int) -> None:
     with _guard:
         if (descriptor := _held.pop(epoch, None)) is not None:
-            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, epoch)
+            unlock(descriptor, epoch)
             _close_if_idle(descriptor)
 
 
 def alive(path: str, epoch: int) -> bool:
     """Whether any process holds the epoch. Nobody takes one twice, so the probe hinders no one."""
     with suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as descriptor:
-        if _held.get(epoch) == descriptor or not _try(descriptor, fcntl.LOCK_SH, epoch):
+        if _held.get(epoch) == descriptor or not try_lock(descriptor, epoch, shared=True):
             return True
-        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, epoch)
+        unlock(descriptor, epoch)
     return False
 
 
@@ -88,4 +79,4 @@ def _forget() -> None:
     _held.clear()
 
 
-os.register_at_fork(after_in_child=_forget)
+around_fork(after_in_child=_forget)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import select
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -129,6 +130,8 @@ class StorePool(ConnectionPool):
 
 
 def _readable(socket: int, seconds: float) -> bool:
+    if sys.platform == "win32":
+        return bool(select.select([socket], [], [], seconds)[0])
     poll = select.poll()
     poll.register(socket, select.POLLIN)
     return bool(poll.poll(seconds * 1000))

@@ -26,7 +26,7 @@ _OWNER = """
 import os, sys
 from anabranch.stores import open_store
 open_store(sys.argv[1]).acquire("r")
-if os.fork():
+if not hasattr(os, "fork") or os.fork():
     print("owned", flush=True)
 sys.stdin.read()
 """

@@ -7,9 +7,9 @@ from anabranch._flow.tools.tool import ToolContext, tool
 from anabranch._session.placement import Sandbox
 from anabranch._text import one_line
 from anabranch.sandboxes import CommandResult, repeatable
-from anabranch.sandboxes._options import Limits
+from anabranch.sandboxes._options import RUN_PYTHON, Limits
 
-_PYTHON = "if command -v python >/dev/null; then exec python -; else exec python3 -; fi"
+_PYTHON = RUN_PYTHON
 
 
 @tool(repeatable=repeatable)

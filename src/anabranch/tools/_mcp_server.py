@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import TypeAlias, TypeGuard
 
 from anabranch._net.urls import is_web_url
+from anabranch._platform import WINDOWS
 from anabranch._secrets import URL_SCHEME, Secret, hide_suspected, scrub
 from anabranch.errors import UsageError
 
@@ -148,7 +149,8 @@ def _words(address: object) -> list[Value]:
         raise UsageError("To read a settings file, use MCP.from_file(path).")
     if isinstance(address, str):
         try:
-            address = shlex.split(address, posix=os.name != "nt")
+            # On Windows a backslash is part of a path, and escapes nothing.
+            address = shlex.split(address.replace("\\", "\\\\") if WINDOWS else address)
         except ValueError as error:
             raise UsageError(f"The MCP command cannot be split ({error}). Give a list.") from None
     address = [address] if isinstance(address, os.PathLike) else address

@@ -21,14 +21,6 @@ import msgspec
 
 from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, UsageError
-from anabranch.sandboxes._options import Count, Megabytes, parse
-from anabranch.sandboxes._protocol import ROOT, Chain, Command, File, Lost, Stat
-
-if os.name != "posix":
-    raise SandboxError(
-        "The local sandbox runs commands on Linux and macOS only. Use WSL, or `opensandbox:IMAGE`."
-    )
-
 from anabranch.sandboxes._local import disk, lending
 from anabranch.sandboxes._local.environment import environment_of
 from anabranch.sandboxes._local.mechanisms import (
@@ -42,6 +34,8 @@ from anabranch.sandboxes._local.mechanisms import (
 from anabranch.sandboxes._local.resident import Resident
 from anabranch.sandboxes._local.stash import Stash, empty_trash
 from anabranch.sandboxes._local.variables import surroundings
+from anabranch.sandboxes._options import Count, Megabytes, parse
+from anabranch.sandboxes._protocol import ROOT, Chain, Command, File, Lost, Stat
 
 MAX_STASHES = 256
 
