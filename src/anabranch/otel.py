@@ -7,8 +7,11 @@ import re
 from typing import Any
 
 from anabranch import _plugins
+from anabranch._objects import canonical
 from anabranch._run import events
-from anabranch._run.events import Event
+from anabranch._run.events import Event, ReplyListener
+from anabranch._secrets import scrub
+from anabranch.models._protocol import Reply
 
 with _plugins.extra("otel", "Tracing"):
     from opentelemetry import context, trace
@@ -16,6 +19,7 @@ with _plugins.extra("otel", "Tracing"):
 __all__ = ["instrument", "uninstrument"]
 
 _PROVIDERS = {"google": "gcp.gemini", "azure": "azure.ai.openai", "mistral": "mistral_ai"}
+_PROVIDERS |= {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "xai": "x_ai"}
 _ENDS = {
     "run_end": "run_start",
     "agent_end": "agent_start",
@@ -55,6 +59,7 @@ class _Open:
         self.before = context.get_current()
         self.children: set[_Open] = set()
         self.said: dict[str, list[str]] = {"reasoning": [], "text": []}
+        self.reply = Reply()
         self.ended = False
         self.is_agent = False
         if parent is not None and parent.start.run == start.run:
@@ -73,7 +78,7 @@ class _Open:
             self.span.end()
 
 
-class _Spans:
+class _Spans(ReplyListener):
     """Events arrive in the task that they are about, so its context says which span is open.
 
     Their run and scope cannot: those of two bare calls may be equal.
@@ -101,6 +106,12 @@ class _Spans:
             _mark_as_agent(inner)  # the call came from a record, so it gets no span
         elif inner and event.type in ("decision", "pause", "message", "progress", "handoff"):
             self._remark(inner, event)
+
+    def take_reply(self, run: str, scope: str, reply: Reply) -> None:
+        inner: Any = context.get_value(_INNERMOST)
+        is_this_call = inner is not None and inner.start.type == "request"
+        if call := inner if is_this_call else self._speaking.get((run, scope)):
+            call.reply = reply
 
     def _start(self, parent: _Open | None, event: Event) -> None:
         title, attributes = self._describe(event)
@@ -188,11 +199,27 @@ class _Spans:
             put("gen_ai.usage.output_tokens", usage.output_tokens)
             if usage.cost is not None:
                 put("anabranch.cost", usage.cost)
-        if not event.error:
-            put("gen_ai.response.model", event.name.partition(":")[2] or event.name)
-        if parts := [{"type": k, "content": "".join(v)} for k, v in call.said.items() if v]:
-            message = {"role": "assistant", "parts": parts}
-            message["finish_reason"] = "error" if event.error else "stop"
+        reply = call.reply
+        served = reply.served or {}
+        reason = "tool_call" if reply.calls else "stop"
+        if event.error:
+            reason = "error"
+        else:
+            asked = event.name.partition(":")[2] or event.name
+            put("gen_ai.response.model", served.get("model", asked))
+        put("gen_ai.response.finish_reasons", [reason])
+        if "id" in served:
+            put("gen_ai.response.id", served["id"])
+        if written := (reply.billed or {}).get("cache_write_tokens"):
+            put("gen_ai.usage.cache_creation.input_tokens", written)
+        parts = [{"type": k, "content": "".join(v)} for k, v in call.said.items() if v]
+        for made in reply.calls if self._content else ():
+            arguments = scrub(canonical(made.arguments))
+            parts.append(
+                {"type": "tool_call", "name": canonical(made.name), "arguments": arguments}
+            )
+        if parts:
+            message = {"role": "assistant", "parts": parts, "finish_reason": reason}
             put("gen_ai.output.messages", json.dumps([message], ensure_ascii=False))
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support import embeddings
+from support.provider import Raw, provider  # noqa: F401
 
 import anabranch as ab
 from anabranch.memory import open_memory
@@ -90,3 +91,16 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
     command = [sys.executable, *warnings, "-c", code, endpoint.url, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout == "1\n" and "Unclosed" not in done.stderr
+
+
+def test_an_openviking_that_is_too_old_is_named(provider):  # noqa: F811
+    def answer(request):
+        if "batch-write" in request.path:
+            return Raw({"error": {"message": "body.defer_processing: Extra inputs"}}, 400)
+        if not request.raw:
+            return Raw({"error": {"message": "Not found: viking://user"}}, 404)
+        return Raw({"result": {}})
+
+    provider.answer = answer
+    with pytest.raises(ab.StoreError, match=r"0\.5\.2 or later"):
+        ab.Memory(f"openviking+{provider.url}", scope="ada").add("Ada likes tea.")

@@ -51,3 +51,20 @@ async def test_xai_has_a_prefix(provider, monkeypatch):
     await provider.model("xai:m", api_key=None).complete(asking())
     sent = provider.requests[0]
     assert (sent.api, sent.headers["authorization"]) == ("chat", "Bearer xai-some-key")
+
+
+def test_a_header_may_be_a_secret_that_is_read_anew(provider, monkeypatch):
+    monkeypatch.setenv("GATEWAY", "first-gateway-pass")
+    headers = {"X-Pass": ab.Secret.env("GATEWAY"), "X-Fixed": ab.Secret("fixed-gateway-pass")}
+    model = provider.model(api_key=None, headers=headers)
+    agent = ab.Agent("Be brief.")
+    ab.run(agent, ab.Session("Hi"), model=model)
+    monkeypatch.setenv("GATEWAY", "second-gateway-pass")
+    provider.script = [Raw("No credit for second-gateway-pass.", 402)]
+    with pytest.raises(ab.ModelError) as caught:
+        ab.run(agent, ab.Session("Hi"), id="a", model=model)
+    assert "gateway-pass" not in str(caught.value)
+    ab.run(agent, id="a")  # with the model from the record
+    sent = [request.headers["x-pass"].partition("-")[0] for request in provider.requests]
+    assert sent == ["first", "second", "second"]
+    assert provider.requests[0].headers["x-fixed"] == "fixed-gateway-pass"

@@ -231,21 +231,54 @@ async def test_a_proxy_is_used_but_not_for_loopback(provider, monkeypatch):
     assert "proxy-authorization" in proxied.headers and direct.path == "/chat/completions"
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-async def test_certificates_are_checked_against_the_usual_variable(tmp_path, monkeypatch):
+@pytest.fixture
+def tls_server(tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
     options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert "
-    options += "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    options += "-subj /CN=test -addext subjectAltName=IP:127.0.0.1,DNS:model.invalid"
     subprocess.run(["openssl", *options.split()], cwd=tmp_path, check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     server = Provider(tls=context)
-    try:
-        with pytest.raises(ModelError, match=r"not trusted.*SSL_CERT_FILE"):
-            await server.model().complete(asking())
-        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
-        assert (await server.model().complete(asking())).text == "Fine."
-    finally:
-        server.close()
+    yield server
+    server.close()
+
+
+async def test_certificates_are_checked_against_the_usual_variable(
+    tls_server, tmp_path, monkeypatch
+):
+    with pytest.raises(ModelError, match=r"not trusted.*SSL_CERT_FILE"):
+        await tls_server.model().complete(asking())
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+    assert (await tls_server.model().complete(asking())).text == "Fine."
+
+
+async def test_https_goes_through_a_proxy_that_sees_no_key(tls_server, tmp_path, monkeypatch):
+    asked, writers = [], []
+
+    async def relay(reader, writer):
+        writers.append(writer)
+        while data := await reader.read(2**16):
+            writer.write(data)
+
+    async def tunnel(reader, writer):
+        asked.append(await reader.readuntil(b"\r\n\r\n"))
+        port = tls_server.url.rpartition(":")[2]
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(relay(reader, far_writer), relay(far_reader, writer))
+
+    proxy = await asyncio.start_server(tunnel, "127.0.0.1", 0)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+    model = tls_server.model(base_url="https://model.invalid/v1", api_key="key-for-the-model")
+    assert (await model.complete(asking())).text == "Fine."
+    assert asked[0].startswith(b"CONNECT model.invalid:443 ") and b"key-for" not in asked[0]
+    for opened in (*writers, proxy):
+        opened.close()
 
 
 async def test_prices_count_cache_reads_and_writes(provider):

@@ -181,3 +181,33 @@ def test_a_checked_answer_is_in_its_span_only_if_it_passed():
     rejected, passed = (span.attributes for span in traces.named("chat"))
     assert "gen_ai.output.messages" not in rejected and rejected["gen_ai.usage.output_tokens"]
     assert "Card on file" in passed["gen_ai.output.messages"]
+
+
+def test_a_chat_span_says_what_the_reply_said_of_itself(traces, provider):  # noqa: F811
+    def look(up: str) -> str:
+        return "found"
+
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+    use = {"type": "tool_use", "name": "look", "input": {"up": "a"}}
+    usage = {"input_tokens": 5, "cache_creation_input_tokens": 70}
+    reply = {
+        "id": "msg_1",
+        "model": "claude-dated",
+        "content": [search, found, use],
+        "usage": usage,
+    }
+    provider.script = [Raw(reply)]
+    otel.instrument(traces.provider, content=True)
+    ab.run(ab.Agent("Look.", tools=[look]), TASK, model=provider.model("messages"))
+    first, second = (span.attributes for span in traces.named("chat"))
+    assert (first["gen_ai.response.model"], first["gen_ai.response.id"]) == (
+        "claude-dated",
+        "msg_1",
+    )
+    assert first[gen_ai_attributes.GEN_AI_USAGE_CACHE_CREATION_INPUT_TOKENS] == 70
+    [message] = json.loads(first["gen_ai.output.messages"])
+    assert message["finish_reason"] == "tool_call" and message["parts"][-1]["name"] == "look"
+    assert second["gen_ai.response.finish_reasons"] == ("stop",)
+    [hosted] = traces.named("execute_tool web_search")
+    assert hosted.parent.span_id == traces.named("chat")[0].context.span_id

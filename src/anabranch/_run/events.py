@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from anabranch._session.usage import Usage
+from anabranch.models._protocol import Reply
 
 EventType: TypeAlias = Literal[
     "run_start",
@@ -80,6 +82,15 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 Listener: TypeAlias = Callable[[Event], object]
+
+
+class ReplyListener(ABC):
+    """A listener that is also given each live reply, for what events do not say of it."""
+
+    @abstractmethod
+    def take_reply(self, run: str, scope: str, reply: Reply) -> None:
+        """Comes before the `usage` event that ends the call."""
+
 
 everywhere: list[Listener] = []
 """Listeners to every run of this process, bare calls included."""

@@ -124,6 +124,10 @@ class OpenVikingMemory:
                     raise _Stale from None
                 if fault.status == 409 and "already exists" in str(fault):
                     return None
+                if "defer_processing" in str(fault):
+                    raise self._error(
+                        "the server is too old. Upgrade it to 0.5.2 or later"
+                    ) from None
                 if fault.status != 409 or time.monotonic() > deadline:
                     raise self._error(fault) from None
             except (KeyError, TypeError):

@@ -199,7 +199,7 @@ class MessagesReader(_wire.Reader):
 
     def _start(self, message: Json) -> None:
         self._earlier.append(self.counts)
-        self.note(message, model="model")
+        self.note(message, id="id", model="model")
         self.counts, self._stop, self._open = dict(message.get("usage") or {}), message, {}
         for block in message.get("content") or ():
             self._add(block)

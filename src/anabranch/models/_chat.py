@@ -215,7 +215,7 @@ class ChatReader(_wire.Reader):
     def event(self, event: Json, key: str = "delta") -> None:
         # Running totals, where a server sends several.
         self.counts = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self.counts
-        self.note(event, model="model", service_tier="service_tier")
+        self.note(event, id="id", model="model", service_tier="service_tier")
         # Perplexity and xAI list their sources beside the choices.
         self.cited += filter(None, map(event.get, ("search_results", "citations")))
         if event.get("error"):

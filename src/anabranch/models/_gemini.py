@@ -159,7 +159,7 @@ class GeminiReader(_wire.Reader):
     def event(self, event: Json) -> None:
         if count(event, "usageMetadata", "promptTokenCount"):
             self.counts = event["usageMetadata"]
-        self.note(event, model="modelVersion")
+        self.note(event, id="responseId", model="modelVersion")
         self.note(self.counts, service_tier="serviceTier")
         if event.get("error"):
             raise _faults.Reported(event)

@@ -49,6 +49,7 @@ class Price:
             return usage
         facts = dict(served or {})
         named = facts.pop("model", "")
+        facts.pop("id", None)
         tier = {key: value for key, value in facts.items() if value not in _USUAL_TIERS}
         for name in (named if named != _STAND_IN else "", self._name):
             if name and (seller := await self._seller_of(name)):

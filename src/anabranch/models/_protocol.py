@@ -53,8 +53,8 @@ class Reply(msgspec.Struct, frozen=True):
     """Further counts that bear on the price, by their names in genai-prices, such as
     `cache_write_tokens`."""
     served: dict[str, str] | None = None
-    """What the reply says of how it was served, which bears on the price too: the `model`, the
-    `service_tier` and the `speed`."""
+    """What the reply says of how it was served: its `id`, and the `model`, `service_tier` and
+    `speed`, which bear on the price too."""
     citations: tuple[Citation, ...] = ()
     hosted: tuple[HostedCall, ...] = ()
     """What the provider's own tools did on the way. Each becomes a pair of events."""

@@ -158,7 +158,7 @@ class ResponsesReader(_wire.Reader):
 
     def _end(self, response: Json) -> None:
         self._response, self.done = response, True
-        self.note(response, model="model", service_tier="service_tier")
+        self.note(response, id="id", model="model", service_tier="service_tier")
         self.counts = response.get("usage") or {}
         if response.get("error") or response.get("status") == "failed":
             raise _faults.Reported(response.get("error") or "The response failed.")

@@ -77,6 +77,28 @@ class StorePool(ConnectionPool):
         cause = " ".join((error.diag.message_primary or str(error)).split())
         return StoreError(scrub(f"The store {self.url} cannot be used ({cause}). {advice}"))
 
+    def _connect(self, slot: PoolSlot) -> Db:
+        if not self._has_answered:
+            self._check_sessions()
+        return super()._connect(slot)
+
+    def _check_sessions(self) -> None:
+        """Refuses a pooler that lends one session to several clients, and with it their locks."""
+
+        def session_of(db: Db) -> int:
+            return int(db.execute("SELECT pg_backend_pid()").fetchall()[0][0])
+
+        with psycopg.connect(autocommit=True, **self._options) as first:
+            session = session_of(first)
+            if session == first.info.backend_pid:
+                return  # a pooler makes up the number that it greets a client with
+            with psycopg.connect(autocommit=True, **self._options) as second:
+                if session_of(second) == session or session_of(first) != session:
+                    raise StoreError(
+                        f"The store {self.url} is behind a pooler in transaction mode, such as "
+                        "PgBouncer. Use its session mode, or connect to PostgreSQL directly."
+                    )
+
     def claim(self) -> tuple[int, int]:
         """This process's name as an owner, and a new claim. It looks alive while it has any."""
         with self._guard:

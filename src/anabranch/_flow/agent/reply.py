@@ -7,6 +7,7 @@ from typing import Any
 from anabranch._flow.agent.intercept import Interception
 from anabranch._objects import canonical
 from anabranch._run import allowance, faults
+from anabranch._run.events import ReplyListener
 from anabranch._run.record import Record, fingerprint
 from anabranch._run.scope import Scope
 from anabranch._secrets import Scrubber, scrub
@@ -47,6 +48,9 @@ async def reply_to(scope: Scope, model: Model, request: Request, record: Record)
     if reply.text and not pieces.has_text and context.announcer.listeners:
         pieces.emit("text", reply.text)
     pieces.finish()
+    for listener in context.announcer.listeners:
+        if isinstance(listener, ReplyListener):
+            listener.take_reply(context.id, scope.path, reply)
     return reply
 
 
