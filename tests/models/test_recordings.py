@@ -247,6 +247,9 @@ async def test_every_recorded_reply_reads_as_in_the_official_sdk(api, provider, 
                 assert "".join(text for kind, text in heard if kind == "text") == reply.text, (
                     record["name"]
                 )
+                if api == "converse":
+                    sent = body if isinstance(body, bytes) else body.encode()
+                    assert len(reply.hosted) == sent.count(b'"server_tool_use"'), record["name"]
                 if api == "converse" and reply.text == "Fine.":  # the answer to a second request
                     found = ("only reasoning",)
             if found != expected:

@@ -139,6 +139,14 @@ async def test_schemas_keep_their_fields(provider):
     assert schema["required"] == [] and "$ref" not in json.dumps(schema)
 
 
+async def test_ollama_is_sent_only_keywords_that_it_reads(provider):
+    fields = {"kind": {"oneOf": [{"const": "a"}]}, "page": {"allOf": [{"$ref": "#/$defs/Page"}]}}
+    tools = (ToolSpec("t", "Does.", {"properties": fields, "$defs": {"Page": PAGE}}),)
+    await provider.model("ollama:m").complete(asking(tools=tools))
+    sent = provider.last["tools"][0]["function"]["parameters"]["properties"]
+    assert sent == {"kind": {"anyOf": [{"enum": ["a"]}]}, "page": PAGE}
+
+
 async def test_only_the_file_and_the_schema_at_fault_are_put_into_words(provider):
     provider.answer = strict("claude")
     tools = ToolSpec("odd", "Does.", ODD), ToolSpec("page", "Does.", PAGE)

@@ -102,7 +102,10 @@ def _target(reference: str, root: Json) -> Json:
 
 
 def inlined(schema: Json) -> Json:
-    """The schema with its references written out. One that leads back to itself is any object."""
+    """The schema with its references written out. One that leads back to itself is any object.
+
+    Ollama also drops `oneOf`, `allOf` and `const` without a word, so those are respelt.
+    """
     left = _MOST_INLINED
 
     def expand(start: Json, path: tuple[str, ...]) -> Json:
@@ -110,6 +113,12 @@ def inlined(schema: Json) -> Json:
             nonlocal left
             for key in ("$defs", "definitions"):
                 node.pop(key, None)
+            if len(_keyword(node, "allOf", list)) == 1 and isinstance(node["allOf"][0], dict):
+                node = node.pop("allOf")[0] | node
+            if "oneOf" in node and "anyOf" not in node:
+                node["anyOf"] = node.pop("oneOf")
+            if "const" in node:
+                node["enum"] = [node.pop("const")]
             if not (reference := node.pop("$ref", None)):
                 return node
             left -= 1
