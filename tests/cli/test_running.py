@@ -236,3 +236,25 @@ def test_help_imports_nothing_heavy(sh):
     imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
     assert "argparse" in imported and "rerun" in done.out
     assert not imported & {"rich", "pydantic", "aiohttp", "fastapi", "mcp", "sqlite3"}
+
+
+def test_flags_place_the_commands_and_a_rerun_keeps_those_not_named(shell, monkeypatch):  # noqa: F811
+    shell.write(
+        "flow.py",
+        """
+        from anabranch.tools import shell
+
+        def flow(session):
+            return shell.call(session, command="cat ~/made; echo $PASSED ${PATH%%:*}")
+        """,
+    )
+    tools = shell.write("tools/program", "").parent
+    monkeypatch.setenv("PASSED", "on")
+    flags = ("--setup", "echo installed >~/made", "--path", "tools", "--inherit", "PASSED")
+    ended = shell("run", "flow.py:flow", "--id", "first", "--network", *flags)
+    assert f"installed\non {tools}" in ended.out, ended
+    assert shell("rerun", "first", "--id", "second", "--no-network", "--redo", "shell").code == 0
+    kept = {"setup": flags[1], "path": [tools], "inherit": ["PASSED"]}
+    assert ab.load_run("first").result.sandbox == ab.Sandbox(network=True, **kept)
+    assert ab.load_run("second").result.sandbox == ab.Sandbox(**kept)
+    shell("run", "flow.py:flow", "--setup", "").refused(2, "setup is one shell command")

@@ -1,5 +1,6 @@
 """Processes that live across one branch's calls."""
 
+import asyncio
 import gc
 import os
 import re
@@ -12,6 +13,8 @@ from support.commands import local, ok, out, sleepers, wait_until  # noqa: F401
 from support.opensandbox import opensandbox  # noqa: F401
 
 import anabranch as ab
+from anabranch._files.tree import EMPTY
+from anabranch.sandboxes import Workspace
 from anabranch.testing import ScriptedModel, call
 from anabranch.tools import read_file, shell
 
@@ -30,6 +33,13 @@ def start(session, command):
     return started, *re.search(r"goes to (\S+)\. To stop: (.*)]", started.output.stderr).groups()
 
 
+def until_it_ends(session):
+    for _ in range(300):
+        if "has ended" not in session.output.stderr:
+            session = ok(session, "sleep 0.1")
+    return session
+
+
 def test_a_process_lives_on_is_read_and_is_stopped(local, mark):  # noqa: F811
     session = ab.Session("Go.", files={"ask": ""}, sandbox=ab.Sandbox(local, concurrency=1))
     echo = f"sleep {mark} & until [ -s ask ]; do sleep 0.05; done; cat ask | tee answer"
@@ -43,9 +53,7 @@ def test_a_process_lives_on_is_read_and_is_stopped(local, mark):  # noqa: F811
     assert session.output.timed_out and sleepers(mark) == 1
     session = read_file.call(session, path=log)
     assert session.output == "hello\n"
-    session = ok(session, stop)
-    if "has ended" not in session.output.stderr:
-        session = ok(session, "sleep 1")
+    session = until_it_ends(ok(session, stop))
     assert "has ended with exit code 143" in session.output.stderr
     wait_until(lambda: sleepers(mark) == 0)
     assert ok(session.fork("later"), "true").output.stderr == ""
@@ -70,10 +78,9 @@ def test_a_server_is_reached_by_its_own_branch_only(local):  # noqa: F811
 
 def test_one_that_fails_at_once_gives_its_output(local):  # noqa: F811
     done = shell.call(ab.Session("Go.", sandbox=local), command="echo no; exit 3", background=True)
-    if "has ended" in done.output.stderr:
-        assert (done.output.exit_code, done.output.stdout) == (3, "no\n")
-    else:
-        assert "exit code 3" in ok(done, "sleep 2").output.stderr
+    ended = until_it_ends(done)
+    assert "has ended with exit code 3" in ended.output.stderr
+    assert ended is not done or (done.output.exit_code, done.output.stdout) == (3, "no\n")
 
 
 def test_processes_end_with_a_merge_the_run_or_the_last_reference(local, mark):  # noqa: F811
@@ -133,6 +140,25 @@ def test_a_model_keeps_one_across_turns_and_the_run_replays(mark):
     run = ab.run(agent, ab.Session("Go."), model=model)
     assert run.result.chunks[-2].text == "exit code 0\nstdout:\n1"
     assert ab.replay(agent, run.id).result.id == run.result.id
+
+
+def test_files_that_come_and_go_meanwhile_break_no_command(local):  # noqa: F811
+    churn = "while :; do mkdir -p d/e; echo x >d/e/f; rm -r d; done"
+    session = start(ab.Session("Go.", files={"kept": "0"}, sandbox=local), churn)[0]
+    for number in range(10):
+        session = ok(session.write("kept", str(number)), "cat kept")
+        assert (session.output.stdout, session.output.stderr) == (str(number), "")
+        assert set(session.files) <= {"kept", "d/e/f"}
+
+
+async def test_cancelling_a_command_spares_the_background(mark):
+    workspace = Workspace(EMPTY, ab.Sandbox())
+    await workspace.arun(f"sleep {mark}", background=True)
+    running = asyncio.create_task(workspace.arun(f"sleep {mark}"))
+    await asyncio.to_thread(wait_until, lambda: sleepers(mark) == 2)
+    running.cancel()
+    await asyncio.wait([running])
+    assert sleepers(mark) == 1 and (await workspace.arun("true")).stderr == ""
 
 
 def test_the_oldest_is_ended_when_there_are_too_many(mark, monkeypatch):

@@ -195,8 +195,10 @@ def test_all_this_holds_for_a_plain_user():
             view += ["--dir", parent]
         view += ["--ro-bind", path, path]
     user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--inh-caps=-all"]
-    tests = [__file__, Path(__file__).with_name("test_conformance.py")]
-    chosen = "test_confinement or ((every_kind or scratch or background) and not unconfined)"
+    names = ("confinement", "conformance", "setup", "git", "background")
+    tests = [Path(__file__).with_name(f"test_{name}.py") for name in names]
+    some = "every_kind or scratch or with_their_command or runs_once or git_sees or lives_on"
+    chosen = f"test_confinement or (({some}) and not unconfined)"
     with tempfile.TemporaryDirectory() as home:
         os.chown(home, 65534, 65534)
         env = {"PATH": os.defpath, "HOME": home, "TMPDIR": home, "CI": "1"}

@@ -1,5 +1,6 @@
 """`setup=`: installed once, and private to each branch."""
 
+import asyncio
 import gc
 import os
 import subprocess
@@ -10,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from support.commands import local, ok, out  # noqa: F401
+from support.commands import local, ok, out, sleepers, wait_until  # noqa: F401
 from support.folders import make, repository
 from support.opensandbox import opensandbox  # noqa: F401
 from support.packages import EDITABLE
@@ -18,6 +19,7 @@ from support.packages import EDITABLE
 import anabranch as ab
 from anabranch._cli import main
 from anabranch.sandboxes import clean_cache
+from anabranch.sandboxes._local.mechanisms import Bubblewrap
 from anabranch.tools import shell
 
 # Enough files to be mounted rather than copied.
@@ -56,13 +58,49 @@ def test_it_runs_once_and_each_branch_has_its_own(local, project):  # noqa: F811
     installs_once_and_privately(begin(project, local))
 
 
+def test_a_bubblewrap_with_no_overlays_copies(project, monkeypatch):
+    monkeypatch.setattr(Bubblewrap, "can_overlay", lambda self, folder: False)
+    installs_once_and_privately(begin(project))
+    ok(begin(project), "rm -r node_modules")
+
+
+def test_tracked_files_among_the_installed_stay_the_branchs(local, tmp_path):  # noqa: F811
+    folder = repository(tmp_path / "project", {"package.json": "1", "node_modules/ours": "1"})
+    session = begin(folder, local, INSTALL.replace("mkdir", "mkdir -p"), concurrency=1)
+    session = ok(session.write("node_modules/7", "7"), "cat node_modules/{7,ours}")
+    assert session.output.stdout == "71"
+    ok(session.fork("between").delete("node_modules"), "test -e node_modules/8")
+    session = ok(session, "echo 2 >node_modules/ours; cat node_modules/7; ls node_modules | wc -l")
+    assert (session.output.stdout, session.files["node_modules/ours"]) == ("7153\n", b"2\n")
+
+
+def test_a_file_written_into_an_overlay_stays_in_its_branch(project):
+    session = begin(project, concurrency=1)
+    own = ok(ok(session, "echo own >node_modules/8").write("node_modules/7", "7"), "true")
+    assert out(session, "cat node_modules/{7,8}") == ""
+    own = ok(own, "cat node_modules/{7,8}; rm node_modules/7")
+    assert own.output.stdout == "7own\n" and own.files == session.files
+    assert out(session, "cat node_modules/{7,8}") == ""
+
+
+async def test_cancelling_ends_the_setup_and_caches_nothing(project):
+    mark = f"66{os.getpid()}"
+    running = asyncio.ensure_future(shell.acall(begin(project, setup=f"sleep {mark}"), command=":"))
+    await asyncio.to_thread(wait_until, lambda: sleepers(mark) == 1)
+    running.cancel()
+    await asyncio.wait([running])
+    await asyncio.to_thread(wait_until, lambda: sleepers(mark) == 0 and not cached())
+
+
 def test_a_container_gets_an_archive(opensandbox, project):  # noqa: F811
     sandbox = opensandbox.sandbox(
         setup=f"{INSTALL}; mkdir /srv; echo out >/srv/side", concurrency=2
     )
     session = ab.Session("Go.", files=project, sandbox=sandbox)
     installs_once_and_privately(session)
-    assert out(session, "cat /srv/side") == "out\n"
+    changed = ok(session, "cat /srv/side; touch node_modules/old; echo 2 >package.json")
+    assert changed.output.stdout == "out\n"
+    assert out(changed, "cat node_modules/was; ls node_modules | wc -l") == "2\n152\n"
 
 
 def test_another_process_finds_it_and_cleaning_spares_what_is_in_use(project, capsys):

@@ -52,6 +52,8 @@ class Furnisher:
         self.mirror.bring_to(shown)
         self.mirror.installed = frozenset(layer.scratch if layer else ())
         if layer and layer is not has.layer:
+            if has.layer and not isinstance(box, Nearby):
+                box.put(has.layer.scratch, ())
             layer.give_to(box, self.command)
             self.mirror.rewrite([*layer.scratch, *(has.layer.scratch if has.layer else ())])
             has.layer = layer

@@ -117,12 +117,15 @@ async def _fetch(workspace: Workspace, path: str, need: Need) -> dict[str, Entry
     if code not in (0, _IS_A_FOLDER):
         return {}
     try:
-        return await _bridge.in_thread(lambda: _unpack(path, data, code == _IS_A_FOLDER))
+        entries = await _bridge.in_thread(lambda: _unpack(path, data, code == _IS_A_FOLDER))
     except (EOFError, OSError, tarfile.TarError):
         raise ToolError(
             f"{path!r} is ignored, and has over {MAX_FILES:,} files or {MAX_BYTES >> 20} MiB. "
             "Name a part of it, or use a command."
         ) from None
+    if not entries:
+        raise ToolError(f"{path!r} is a folder with no files.")
+    return entries
 
 
 def _unpack(path: str, packed: bytes, is_folder: bool) -> dict[str, Entry]:

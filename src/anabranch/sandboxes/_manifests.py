@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 import re
 from fnmatch import translate
-from functools import lru_cache
 
 from anabranch._files.tree import Tree
 
@@ -22,6 +21,9 @@ _NAME = re.compile("|".join(map(translate, _NAMES.split())))
 _IN_A_FOLDER = re.compile(r"(.*/)?(requirements/.*\.(txt|in)|patches/.*\.patch)")
 _RUNNERS = {"make": "Makefile", "just": "justfile", "tox": "tox.ini", "nox": "noxfile.py"}
 
+_by_tree: dict[str, dict[str, str]] = {}
+"""By id, since a tree may hold gigabytes."""
+
 
 def manifests(command: str, tree: Tree, imported: Tree) -> list[tuple[str, str]]:
     """Each path with its content's id. Most are as imported, so only the changes are looked at."""
@@ -37,9 +39,14 @@ def manifests(command: str, tree: Tree, imported: Tree) -> list[tuple[str, str]]
     return sorted(found.items())
 
 
-@lru_cache(maxsize=4)
 def _all_in(tree: Tree) -> dict[str, str]:
-    return {path: entry.blob.id for path, entry in tree.items() if _is_manifest(path)}
+    found = _by_tree.get(tree.id)
+    if found is None:
+        found = {path: entry.blob.id for path, entry in tree.items() if _is_manifest(path)}
+        if len(_by_tree) > 64:
+            _by_tree.clear()
+        _by_tree[tree.id] = found
+    return found
 
 
 def _is_manifest(path: str) -> bool:

@@ -93,7 +93,8 @@ class WorkspaceState:
             return entry
         if self.tree.folder(path) is not None:
             raise ToolError(f"{path or '.'!r} is a folder, not a file.")
-        raise ToolError(f"There is no file {path!r}.")
+        hint = "" if self.has_temporary else " (An ignored file can be read by a command.)"
+        raise ToolError(f"There is no file {path!r}.{hint}")
 
     def resolve(self, path: str | os.PathLike[str], *, follow: bool = True) -> str:
         """The path in the tree that the shell would reach; "" is the workspace itself."""

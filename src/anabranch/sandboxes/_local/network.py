@@ -41,7 +41,8 @@ def network_settings() -> tuple[dict[str, str], list[str]]:
     configured = _pip_settings() | _npm_settings()
     overridden = {name.upper() for name in os.environ}
     given = {name: value for name, value in configured.items() if name not in overridden}
-    variables = {}
+    # In a new home folder, each would ask its index about itself at every install.
+    variables = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "NPM_CONFIG_UPDATE_NOTIFIER": "false"}
     paths = []
     for name, value in (given | os.environ).items():
         if name.upper() in _PROXIES:

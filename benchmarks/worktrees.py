@@ -1,0 +1,106 @@
+"""Twenty branches with their dependencies, beside twenty git worktrees with an install each.
+
+    python benchmarks/worktrees.py FOLDER [FOLDER ...]
+
+A folder is a git checkout of a Python or JavaScript project. It is cloned, and not changed. Both
+sides run the same install, two at a time. A branch or worktree is ready once it has changed a file
+and a command there has found the test runner. The worktrees share a package cache that is warm.
+The branches' one setup has none, and is counted whole, with the import.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import anabranch as ab
+from anabranch.tools import shell
+
+COPIES = 20
+AT_ONCE = 2
+PYTHON = "python -m venv .venv && .venv/bin/pip install -q -e . pytest", "ls .venv/bin/pytest"
+JAVASCRIPT = "npm install --silent", "ls node_modules/.bin/*"
+
+
+def sh(folder: Path, command: str) -> str:
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.check_output(command, shell=True, cwd=folder, env=env, text=True)
+
+
+def timed(work: Callable[[], object]) -> tuple[object, float]:
+    began = time.perf_counter()
+    return work(), time.perf_counter() - began
+
+
+def megabytes(*folders: Path) -> float:
+    """Blocks on the disk. A file with several links counts once."""
+    total = subprocess.check_output(["du", "-skc", *folders], text=True).splitlines()[-1]
+    return int(total.split()[0]) / 1024
+
+
+def branches(clone: Path, install: str, check: str) -> list[ab.Session]:
+    start = ab.Session(files=clone, sandbox=ab.Sandbox(setup=install, concurrency=AT_ONCE))
+
+    def branch(number: int) -> ab.Session:
+        ready = shell.call(start.fork(f"b{number}"), command=f"echo {number} >own && {check}")
+        assert ready.output.exit_code == 0, ready.text
+        return ready
+
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        return list(threads.map(branch, range(COPIES)))
+
+
+def worktrees(clone: Path, place: Path, install: str, check: str) -> None:
+    for number in range(COPIES):
+        sh(clone, f"git worktree add -q --detach {place}/{number}")
+    command = f"{install} && echo 1 >own && {check}"
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        list(threads.map(lambda number: sh(place / str(number), command), range(COPIES)))
+
+
+def compare(folder: Path, place: Path, work: Path) -> None:
+    install, check = JAVASCRIPT if (folder / "package.json").exists() else PYTHON
+    clone, warming, cache = place / "clone", place / "warming", place / "cache"
+    for target in (clone, warming):
+        subprocess.run(["git", "clone", "-q", folder, target], check=True)
+    sh(warming, install)
+
+    os.environ["XDG_CACHE_HOME"] = str(cache)
+    kept, first = timed(lambda: branches(clone, install, check))
+    ours = megabytes(cache, work)
+    del kept
+    _, again = timed(lambda: branches(clone, install, check))
+    del os.environ["XDG_CACHE_HOME"]
+
+    _, theirs = timed(lambda: worktrees(clone, place / "worktrees", install, check))
+    disk = megabytes(place / "worktrees")
+    print(f"{folder.name}: {install}")
+    print(f"  worktrees                 {theirs:7.1f} s {disk:7.0f} MB")
+    print(f"  branches, with the setup  {first:7.1f} s {ours:7.0f} MB", end="  ")
+    print(f"{theirs / first:.1f} times faster, in 1/{disk / ours:.1f} of the disk")
+    print(f"  branches, setup cached    {again:7.1f} s{'':13}{theirs / again:.0f} times faster")
+
+
+def main() -> None:
+    folders = [Path(each).resolve() for each in sys.argv[1:]]
+    if not folders:
+        print("Name one or more git checkouts to measure.")
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        work = Path(temporary, "work")
+        work.mkdir()
+        tempfile.tempdir = str(work)
+        os.environ["XDG_STATE_HOME"] = f"{temporary}/state"
+        for number, folder in enumerate(folders):
+            compare(folder, Path(temporary, str(number)), work)
+    print(f"Load average: {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
+
+
+if __name__ == "__main__":
+    main()
