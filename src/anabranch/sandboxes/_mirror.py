@@ -3,6 +3,7 @@
 A box serves one branch after another, and copying a whole workspace for each command would cost
 more than the command. So the mirror remembers which tree the box holds, and sends the difference.
 Afterwards it finds what the command changed as git does: by each file's `stat`, not its content.
+In a large workspace it looks only at the folders that the box saw change, if the box can tell.
 
 Whatever else is in the workspace is scratch. It is listed, so that it can leave with its chain.
 """
@@ -10,6 +11,7 @@ Whatever else is in the workspace is scratch. It is listed, so that it can leave
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Set
+from operator import itemgetter
 from stat import S_IFLNK, S_IFREG, S_ISDIR, S_ISLNK, S_ISREG, S_IXUSR
 
 from anabranch._files import limits, walk
@@ -17,11 +19,15 @@ from anabranch._files.entry import Entry, Mode
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._objects import Blob
 from anabranch.sandboxes._moves import find_moved
-from anabranch.sandboxes._protocol import Box, Chain, File, Stat
+from anabranch.sandboxes._protocol import Box, Chain, File, Nearby, Stat
 
 _MODES: dict[Mode, int] = {"file": S_IFREG | 0o644, "exec": S_IFREG | 0o755, "link": S_IFLNK}
 _MAX_PATH_BYTES = 3000
 _MAX_RULES_BYTES = 1 << 20
+_DECIDING = walk.MARKS | {".gitignore"}
+
+WORTH_WATCHING = 2000
+"""Files. Fewer are scanned in less time than a command takes to start."""
 
 
 class Mirror:
@@ -41,6 +47,10 @@ class Mirror:
         """Files that an earlier chain touched. They are written afresh, so that it cannot show."""
         self._rules: dict[str, tuple[Stat, bytes]] = {}
         """Each folder's .gitignore, with the state in which it was read."""
+        self._entered: dict[str, walk.Rules | None] = {}
+        """The folders of the last whole scan, each with the rules from above it."""
+        self._watched_under: object = None
+        """The outer rules and the setup's paths at that scan, if the box has watched since."""
 
     def switch(self, chain: Chain) -> None:
         """Hands the box to another chain, without the scratch of the one that had it."""
@@ -83,12 +93,14 @@ class Mirror:
         """
         before = self._known
         notes: list[str] = []
-        changed = dict(self._scan(before, rules, set(), notes))
+        only = self._changed_folders(rules)
+        changed = dict(self._scan(before, rules, set(), notes, only))
         scratch = [path for path in self.untracked if path != ".git"]
         if scratch and (deleted := self._missing(before, changed)):
             moved, left = find_moved(self.box, self._tree, deleted, scratch)
             if moved:
                 notes.clear()
+                only = None
                 changed = dict(self._scan(before, rules, moved, notes))
             notes += left
         self._refuse_excess(changed, notes)
@@ -103,7 +115,27 @@ class Mirror:
         edits |= dict.fromkeys(self._missing(before, changed))
         self._touched.update(changed)
         self._tree = self._tree.update(edits)
+        if only is None:
+            self._watch(rules)
         return edits, notes
+
+    def _watch(self, rules: walk.Rules) -> None:
+        self._watched_under = None
+        if self._tree.count >= WORTH_WATCHING and isinstance(self.box, Nearby):
+            self.box.watch([*self._entered], self.untracked)
+            self._watched_under = (rules, self.installed)
+
+    def _changed_folders(self, rules: walk.Rules) -> set[str] | None:
+        """Those that must be looked at again. None means all."""
+        if self._watched_under != (rules, self.installed) or not isinstance(self.box, Nearby):
+            return None
+        paths = self.box.changed()
+        if paths is None or any(_split(path)[1] in _DECIDING for path in paths):
+            return None
+        folders = {_split(path)[0] for path in paths}
+        # A file that was put in an ignored folder makes that one to be entered.
+        is_new = any(folder in self._known for folder in folders - self._entered.keys())
+        return None if is_new else folders & self._entered.keys()
 
     def _missing(
         self, before: Mapping[str, dict[str, Stat]], changed: Mapping[str, Stat]
@@ -122,18 +154,27 @@ class Mirror:
         outer: walk.Rules,
         moved: Set[str],
         notes: list[str],
+        only: Set[str] | None = None,
     ) -> Iterator[tuple[str, Stat]]:
         """Yields the new and changed files to track, and notes the rest.
 
-        Those in `moved` are tracked whatever the rules say.
+        Those in `moved` are tracked whatever the rules say. With `only`, the other folders are
+        known to be as they were.
         """
-        self._known = {}
-        self.untracked = []
-        on_the_way = {folder for path in moved for folder in limits.parents(path)}
         stack: list[tuple[str, walk.Rules | None]] = [("", outer)]
+        if only is None:
+            self._known = {}
+            self._entered = {}
+            self.untracked = []
+        else:
+            self._known = dict(before)
+            self.untracked = [path for path in self.untracked if _split(path)[0] not in only]
+            stack = [(folder, self._entered[folder]) for folder in only]
+        on_the_way = {folder for path in moved for folder in limits.parents(path)}
         while stack:
             # Rules are None in an ignored folder, which is entered only for its tracked files.
             folder, rules = stack.pop()
+            self._entered[folder] = rules
             listing = self.box.list(folder)
             known = before.get(folder, {})
             if folder and not walk.MARKS.isdisjoint(listing):
@@ -149,6 +190,8 @@ class Mirror:
                     same[name] = state
                     continue
                 path = _join(folder, name)
+                if only is not None and path in self._entered:
+                    continue
                 mode = state[0]
                 slash = "/" if S_ISDIR(mode) else ""
                 ignored = rules is None or walk.ignored(rules, path, name, slash)
@@ -180,7 +223,7 @@ class Mirror:
         if not changed:
             return
         count = sum(map(len, self._known.values()))
-        size = sum(state[1] for files in self._known.values() for state in files.values())
+        size = sum(sum(map(itemgetter(1), files.values())) for files in self._known.values())
         refused = []
         # Tracked files first, then the small ones.
         for path in sorted(changed, key=lambda p: (self._tree.get(p) is None, changed[p][1], p)):

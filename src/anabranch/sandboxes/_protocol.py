@@ -7,7 +7,7 @@ limits, recovery and the scrubbing of secrets. Methods block, and are called on 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -134,6 +134,12 @@ class Nearby(Protocol):
 
     def restore(self, folder: str) -> None:
         """Gives the chain a private copy of what was saved there."""
+
+    def watch(self, folders: Sequence[str], scratch: Sequence[str]) -> None:
+        """Begins to note changes. These are all the folders and the scratch that a scan found."""
+
+    def changed(self) -> Set[str] | None:
+        """The files that anybody made, changed or removed since. None if it cannot be sure."""
 
     def leave(self, *, running: bool) -> None:
         """Called after each use. Background processes go on, or else are ended."""

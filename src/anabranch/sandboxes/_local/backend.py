@@ -34,6 +34,7 @@ from anabranch.sandboxes._local.mechanisms import (
 from anabranch.sandboxes._local.resident import Resident
 from anabranch.sandboxes._local.stash import Stash, empty_trash
 from anabranch.sandboxes._local.variables import surroundings
+from anabranch.sandboxes._local.watcher import Watcher
 from anabranch.sandboxes._options import Count, Megabytes, parse
 from anabranch.sandboxes._protocol import ROOT, Chain, Command, File, Lost, Stat
 
@@ -96,6 +97,7 @@ class LocalBox:
         self._stash = Stash(backend.mechanism)
         self._root = self._stash.places.workspace
         self._resident: Resident | None = None
+        self._watcher = Watcher()
         os.mkdir(self._root)
 
     def ready(self, sandbox: Sandbox) -> None:
@@ -125,6 +127,19 @@ class LocalBox:
 
     def restore(self, folder: str) -> None:
         self._stash.restore(folder)
+
+    def watch(self, folders: Sequence[str], scratch: Sequence[str]) -> None:
+        # Only a mount of its own keeps a file from being linked to where nothing is watched.
+        can_tell = self._stash.view.workspace == ROOT and not self._resident
+        # What is written through an overlay may not be reported, nor can it be linked elsewhere.
+        mounted = self._stash.mounted_in_workspace()
+        if can_tell and mounted.isdisjoint(folders):
+            self._watcher.watch(self._root, folders, set(scratch) - mounted)
+        else:
+            self._watcher = Watcher()
+
+    def changed(self) -> set[str] | None:
+        return None if self._resident else self._watcher.changed(self._root)
 
     def leave(self, *, running: bool) -> None:
         if self._resident and running:

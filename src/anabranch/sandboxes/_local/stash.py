@@ -130,6 +130,10 @@ class Stash:
         place, _, rest = path.partition("/")
         return f"{getattr(self.view, place)}/{rest}"
 
+    def mounted_in_workspace(self) -> set[str]:
+        places = (path.partition("/") for path in self._mounted)
+        return {rest for place, _, rest in places if place == "workspace"}
+
     def overlays(self) -> Iterator[Overlay]:
         for number, (path, source) in enumerate(self._mounted.items()):
             has_its_parent = disk.is_real(self.folder, os.path.dirname(path))
