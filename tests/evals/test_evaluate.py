@@ -206,7 +206,12 @@ def wrapping_errors(session):
         raise RuntimeError("The model failed.") from error
 
 
-@pytest.mark.parametrize("flow", [shout, wrapping_errors])
+def swallowing_errors(session):
+    [result] = shout.map([session], errors="collect")
+    return session if isinstance(result, ab.Failure) else result
+
+
+@pytest.mark.parametrize("flow", [shout, wrapping_errors, swallowing_errors])
 def test_an_outage_stops_and_a_resume_pays_nothing_twice(flow):
     down = ["b"]
 
@@ -218,7 +223,7 @@ def test_an_outage_stops_and_a_resume_pays_nothing_twice(flow):
 
     model = ScriptedModel(reply)
     for _ in range(2):
-        with pytest.raises((ab.ModelError, RuntimeError)) as stopped:
+        with pytest.raises(ab.ModelError) as stopped:
             evaluate(flow, CASES, exact, model=model, id="e", limit=2)
         assert stopped.value.__notes__ == [
             "Evaluation e keeps its work so far. To go on, call again with id='e'."

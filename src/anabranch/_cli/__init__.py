@@ -19,6 +19,7 @@ GROUPS = (
     "listing",
     "looking",
     "auditing",
+    "evaluating",
     "memory",
     "care",
     "cluster",

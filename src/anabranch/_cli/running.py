@@ -140,7 +140,7 @@ def _stdout_kept(args: Args) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def _terminated_gently() -> Iterator[None]:
+def terminated_gently() -> Iterator[None]:
     """A supervisor's SIGTERM stops child processes and is recorded, as Ctrl-C is."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -225,7 +225,7 @@ def _execute(
         while True:
             with (
                 _stdout_kept(args),
-                _terminated_gently(),
+                terminated_gently(),
                 _advice_spelled(args, id),
                 display.shown(),
             ):

@@ -8,14 +8,11 @@ from typing import Any, TypedDict, Unpack
 
 from anabranch._bridge import in_thread, wait
 from anabranch._flow.workflow import Layer, Workflow, workflow
-from anabranch._run import faults
 from anabranch._run.budget import Budget
 from anabranch._run.order import run_id, title_of
-from anabranch._run.record import Fault
-from anabranch._run.start import Engine, areplay
+from anabranch._run.start import Engine
 from anabranch._run.stored import StoredRun, StoreSpec
-from anabranch._run.summary import stated
-from anabranch.errors import Diverged, NotFound, UsageError
+from anabranch.errors import UsageError
 from anabranch.evals._case import Case, checked_cases, keys_of
 from anabranch.evals._conducting import (
     Task,
@@ -26,8 +23,8 @@ from anabranch.evals._conducting import (
     warn_of_failed_scores,
 )
 from anabranch.evals._report import Report
-from anabranch.evals._row import Tried
 from anabranch.evals._score import Scorer, check_scorer
+from anabranch.evals._sitting import differs
 from anabranch.evals._stored import Evaluation, Listed, Plan
 from anabranch.evals._trials import DEFAULT_LIMIT, Sample, Trials
 from anabranch.evals._versions import middleware_version, version_of
@@ -57,12 +54,14 @@ async def aevaluate(
     flow: Layer[Any], cases: Iterable[Case], score: Scorer, **options: Unpack[_Options]
 ) -> Report:
     """The async form of `evaluate`."""
-    task = await in_thread(partial(_task, workflow(flow), cases, score, options))
+    flow = workflow(flow)
+    task = await in_thread(partial(_task, flow, cases, score, options))
     row = await in_thread(partial(task.store.run, task.id))
     if row is not None:
         stored = await in_thread(partial(check_same_plan, StoredRun(task.store, row), task.plan))
         for tried in stored.tried:
-            await _check_same_code(task, tried)
+            if difference := await differs(flow, tried.run, tried.fault, task.store):
+                raise changed(task.id, "code", difference)
     evaluation, trials = await conduct(task)
     warn_of_failed_scores(trials)
     return Report(evaluation, trials)
@@ -184,27 +183,3 @@ def _names(allow: Iterable[str]) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise UsageError('allow is a list of the names of tools, as in allow=["lookup"].')
     return names
-
-
-async def _check_same_code(task: Task, tried: Tried) -> None:
-    """Replays a finished trial, which is the one exact test of whether the workflow changed."""
-    assert task.flow is not None
-    fault: Fault | None = None
-    try:
-        replayed = await areplay(task.flow, tried.run, store=task.store)
-        if replayed.status != "done":  # it was left waiting for a person, as it is again
-            return
-    except Diverged as error:
-        raise changed(task.id, "code", str(error).rpartition("\n")[0]) from None
-    except Exception as error:
-        if isinstance(error, NotFound) and task.store.run(tried.run) is None:
-            raise
-        fault = faults.capture(error)
-    if _kind(fault) != _kind(tried.fault):
-        raise changed(
-            task.id, "code", f"Trial {tried.run} now gives {stated(fault) or 'a result'}."
-        )
-
-
-def _kind(fault: Fault | None) -> str:
-    return "" if fault is None else fault.type.rpartition(":")[2]

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 from anabranch._bridge import in_thread
 from anabranch._run import faults
 from anabranch._run.journal.trails import Entry, read_entries
-from anabranch._run.order import Order
+from anabranch._run.order import Order, Runnable
 from anabranch._run.record import Fault
 from anabranch._run.run import Pending, Run, pending_of, stored_of
-from anabranch._run.start import Engine, carry_out
+from anabranch._run.start import Engine, areplay, carry_out
 from anabranch._run.states import Stage
 from anabranch._run.stored import StoredRun
+from anabranch._run.summary import stated
 from anabranch._session.values import Invalid
 from anabranch._text import brief
-from anabranch.errors import Cancelled, Error, UsageError
+from anabranch.errors import Cancelled, Diverged, Error, UsageError
 from anabranch.evals._case import Case
 from anabranch.evals._stops import stops_the_work
+from anabranch.stores._protocol import Store
 
 MAX_PAUSES = 100
 _BY = "the case"
@@ -69,6 +71,26 @@ def _failed_for_good(order: Order) -> Sat | None:
     behind = [e.record.fault for e in read_entries(order.store, row.id) if e.key in state.retry]
     errors = [faults.revive(fault) for fault in (state.fault, *behind) if fault is not None]
     return None if any(map(stops_the_work, errors)) else Sat(Run(stored, typed=True), state.fault)
+
+
+async def differs(flow: Runnable[Any], id: str, fault: Fault | None, store: Store) -> str | None:
+    """How a workflow differs from the one that made a trial. A replay is the one exact test."""
+    await in_thread(partial(StoredRun.load, id, store))  # so that its absence is no difference
+    now: Fault | None = None
+    try:
+        if (await areplay(flow, id, store=store)).status != "done":
+            return None  # it was left waiting for a person, as it is again
+    except Diverged as error:
+        return str(error).rpartition("\n")[0] or str(error)
+    except Exception as error:
+        now = faults.capture(error)
+    if _kind(now) == _kind(fault):
+        return None
+    return f"Trial {id} now gives {stated(now) or 'a result'}."
+
+
+def _kind(fault: Fault | None) -> str:
+    return "" if fault is None else fault.type.rpartition(":")[2]
 
 
 def _play_the_person(run: Run[Any], case: Case) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from anabranch._flow.agent.reply import is_an_outage
 from anabranch._flow.tools.once import NotAllowed
 from anabranch._flow.tools.result import BEYOND_THE_MODEL
 from anabranch._run import faults
-from anabranch.errors import BudgetExceeded, ContextOverflow, ModelError, Refused, Truncated
+from anabranch.errors import BudgetExceeded
 
-_OF_THE_CASE = (ContextOverflow, Refused, Truncated)
-_OF_THE_WORLD = (*BEYOND_THE_MODEL, ModelError, NotAllowed, ConnectionError)
+_OF_THE_WORLD = (*BEYOND_THE_MODEL, NotAllowed, ConnectionError)
 
 
 def stops_the_work(error: BaseException) -> bool:
@@ -18,6 +18,4 @@ def stops_the_work(error: BaseException) -> bool:
 
 def _is_of_the_world(error: BaseException) -> bool:
     is_the_flows_own_limit = isinstance(error, BudgetExceeded) and error.inner
-    if is_the_flows_own_limit or isinstance(error, _OF_THE_CASE):
-        return False
-    return isinstance(error, _OF_THE_WORLD)
+    return is_an_outage(error) or (isinstance(error, _OF_THE_WORLD) and not is_the_flows_own_limit)

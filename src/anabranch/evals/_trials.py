@@ -56,7 +56,7 @@ from anabranch.errors import UsageError
 from anabranch.evals._case import Case
 from anabranch.evals._row import Marked, Row, Trial, Tried
 from anabranch.evals._score import Scorer, as_score
-from anabranch.evals._sitting import Sat, sit
+from anabranch.evals._sitting import Sat, differs, sit
 from anabranch.evals._stops import stops_the_work
 from anabranch.models._model import ITS_KEY
 from anabranch.stores._protocol import Store
@@ -238,10 +238,17 @@ class _Batch:
         allowance.admit(scope)
         allowance.count_in_flight(scope, 1)
         try:
-            return await sit(order, sample.case, engine)
+            sat = await sit(order, sample.case, engine)
         finally:
+            spent = _less(await in_thread(partial(self._owed, id)), before)
             allowance.count_in_flight(scope, -1)
-            scope.charge(_less(await in_thread(partial(self._owed, id)), before))
+            scope.charge(spent)
+        if difference := await differs(self._flow, id, sat.fault, self._store):
+            raise UsageError(
+                "The cluster's workers have another workflow than the one to be measured. Start "
+                f"them with this code and these parameters, and use a new id.\n{difference}"
+            )
+        return sat
 
     async def _marked(self, trial: Trial, scope: Scope) -> Marked:
         id = trial.tried.run

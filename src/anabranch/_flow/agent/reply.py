@@ -13,7 +13,7 @@ from anabranch._run.scope import Scope
 from anabranch._secrets import Scrubber, scrub
 from anabranch._session.chunk import ChunkData
 from anabranch._session.message import HostedCall
-from anabranch.errors import Error
+from anabranch.errors import ContextOverflow, Error, ModelError, Refused, Truncated
 from anabranch.models import _hosted
 from anabranch.models._model import Model
 from anabranch.models._protocol import Reply, Request
@@ -39,6 +39,8 @@ async def reply_to(scope: Scope, model: Model, request: Request, record: Record)
     except BaseException as error:
         usage = getattr(error, "usage", None) if isinstance(error, Error) else None
         scope.emit("usage", name=model.spec, usage=usage, error=faults.describe(error))
+        if context.trial is not None and is_an_outage(error):
+            context.end_with(error)  # a workflow that caught it would be scored for the provider
         raise
     finally:
         _hosted.listener.reset(listening)
@@ -70,6 +72,12 @@ def _tell_hosted(scope: Scope, call: HostedCall, number: int, *, replayed: bool)
         scope.emit("tool_result", error=scrub(call.result) or "The call failed.", **about)
     else:
         scope.emit("tool_result", text=scrub(call.result), **about)
+
+
+def is_an_outage(error: BaseException) -> bool:
+    """Whether a model call failed for a reason other than what it asked."""
+    is_of_the_request = isinstance(error, ContextOverflow | Refused | Truncated)
+    return isinstance(error, ModelError) and not is_of_the_request
 
 
 class _Pieces:

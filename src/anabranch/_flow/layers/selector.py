@@ -163,7 +163,7 @@ class Selector(Workflow[T_co]):
         with scope.backstage():
             value, reason = (await converse(judge, scope, aside, f"{name}:selector")).output
         note = {"selector": name, **about, "choice": value, "reason": reason}
-        await _record_decision(scope, session, note)
+        await record_decision(scope, session, note)
         shown = value if isinstance(value, str) else json.dumps(value)
         with scope.backstage():
             scope.emit("decision", name=shown, text=reason)
@@ -228,7 +228,7 @@ class Selector(Workflow[T_co]):
         return wait(self.adecide(session, question))
 
 
-async def _record_decision(scope: Scope, session: Session, note: dict[str, Any]) -> None:
+async def record_decision(scope: Scope, session: Session, note: dict[str, Any]) -> None:
     """It follows from the model's reply, and is recorded for the audit."""
     digest = fingerprint(note)
 
