@@ -179,7 +179,13 @@ def test_the_same_id_with_a_change_is_never_the_old_report(change, named):
 def test_an_id_that_was_removed_starts_afresh():
     evaluate(shout, CASES, exact, model=shouting(), id="e")
     care.remove("e")
+    assert ab.list_runs(tags={"trial_of": "e"}) == []
     assert evaluate(shout, CASES, exact, model=shouting("ab"), id="e").mean == 0.5
+
+
+def test_trials_are_erased_with_their_evaluation():
+    evaluate(shout, CASES, exact, model=shouting(), id="e", tags={"user": "ada"})
+    assert len(care.erase(tags={"user": "ada"}).runs) == 5
 
 
 def test_a_failure_is_a_row_and_is_not_tried_again():

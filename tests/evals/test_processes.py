@@ -58,6 +58,7 @@ def test_the_command_says_how_to_go_on_after_an_outage(shell):  # noqa: F811
     )
     shell(*command).refused(1, "401", "the same command with --id e")
     assert "failed" in shell("evals").out and shell("evals", "e", "--min", "0").code == 1
+    shell("resume", "e").refused(2, "is an evaluation", "--id e")
     shell.model.answer = answer
     assert "mean 1.000" in shell(*command).out
 

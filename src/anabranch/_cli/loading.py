@@ -133,8 +133,13 @@ def _no_script(place: str) -> Iterator[None]:
 
 def flow_of(run: Run[Any], given: str | None, parameters: str | None = None) -> Workflow[Any]:
     """The workflow of a stored run. Its code and its parameters are as given, or as remembered."""
-    flow = _code_of(run, given, parameters)
     stored = stored_of(run)
+    if stored.state.tags.get("anabranch") == "evaluation":
+        raise UsageError(
+            f"{run.id} is an evaluation. Give the `anabranch eval` command that began it, with "
+            f"--id {run.id} to go on, or --reuse {run.id} to compute only what changed."
+        )
+    flow = _code_of(run, given, parameters)
     if parameters is not None or stored.state.spec is None:
         return flow
     try:

@@ -14,6 +14,7 @@ import msgspec
 
 from anabranch._run.journal.trails import read_entries
 from anabranch._run.listing import find_runs
+from anabranch._run.record import HELD_BACK, TRIAL_OF
 from anabranch._run.states import Kind
 from anabranch._run.stored import StoredRun
 from anabranch._session.step import Encoded
@@ -25,7 +26,7 @@ from anabranch.stores._protocol import Store, full_url
 
 MemorySpec: TypeAlias = "str | os.PathLike[str] | Backend"
 
-_WRITES = ("add", "commit")
+_WRITES = ("add", "commit", "keep")
 
 
 class Erased(msgspec.Struct, frozen=True):
@@ -67,9 +68,14 @@ def erase(
     return Erased(tuple(removed), tuple(names), facts, shared)
 
 
+def remove_trials(store: Store, run: str) -> None:
+    for trial in find_runs(store, tags={TRIAL_OF: run}):
+        store.remove(trial.id)
+
+
 def _find(store: Store, tags: Tags, thread: str | None) -> tuple[list[StoredRun], list[str]]:
     """Every turn of a thread goes with it, since each holds the messages before it."""
-    tagged = find_runs(store, tags=tags) if tags else []
+    tagged = find_runs(store, tags=tags, with_trials=True) if tags else []
     names = {thread, *(run.state.thread for run in tagged)}
     if tags and is_indexed(store):
         names |= {row.name for row in store.threads(tags, None, None)}
@@ -110,6 +116,8 @@ def _backends(
         for entry in read_entries(store, run.id):
             item = entry.record
             if item.kind is not Kind.MEMORY or item.name not in _WRITES:
+                continue
+            if item.variant.endswith(HELD_BACK):
                 continue
             if not item.variant:
                 has_its_own = True

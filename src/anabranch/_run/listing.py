@@ -61,6 +61,7 @@ def find_runs(
     search: str = "",
     limit: int | None = None,
     before: str | None = None,
+    with_trials: bool = False,
 ) -> list[StoredRun]:
     """Like `list_runs`. Each word of `search` must begin one of the id, workflow or prompt."""
     if status is not None and status not in get_args(Status):
@@ -73,7 +74,7 @@ def find_runs(
     terms = tuple(terms_of(search)[:_MOST_TERMS])
     query = Query(checked_tags(tags), _stored_as(status), thread, terms, before, limit)
     rows = (row for row in _candidates(store, query) if status in (None, status_of(row)))
-    if TRIAL_OF not in query.tags:
+    if not with_trials and TRIAL_OF not in query.tags:
         rows = (row for row in rows if TRIAL_OF not in heading_of(row.data).tags)
     return [StoredRun(store, row) for row in islice(rows, limit)]
 

@@ -21,6 +21,8 @@ SHORT_ID = 12
 """How many characters of a key users know a call by."""
 NO_FILES = b"-"
 """The `files` of a tool call that never asked for its workspace."""
+HELD_BACK = b" held"
+"""Ends the `variant` of a Memory's call that was made on an overlay, and so wrote nothing."""
 TRIAL_OF = "trial_of"
 """The tag that lists a trial under its evaluation, and keeps it out of other lists."""
 

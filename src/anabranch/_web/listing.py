@@ -11,6 +11,7 @@ from anabranch._audit.trace import Trace
 from anabranch._audit.why import Failure, failure_of
 from anabranch._platform import command_line
 from anabranch._run.journal.trails import Entry
+from anabranch._run.listing import find_runs
 from anabranch._run.record import State
 from anabranch._run.run import pending_of
 from anabranch._run.states import Topic
@@ -119,7 +120,7 @@ def _listed(store: Store, rows: Sequence[RunRow]) -> list[Listed]:
 
 
 def listing(store: Store, search: str, limit: int) -> Listing:
-    rows = store.runs()
+    rows = [run.row for run in find_runs(store)]
     words = search.casefold().split()
     if not words:
         return Listing(_listed(store, rows[:limit]), len(rows))

@@ -22,13 +22,14 @@ _Path: TypeAlias = "str | os.PathLike[str]"
 def remove(id: str, *, store: _Path | Store | None = None) -> None:
     """Removes a run, or lets go of a saved Session. `gc` then frees what only it used.
 
-    Raises `RunBusy` while the run is live.
+    An evaluation's trials go with it. Raises `RunBusy` while the run is live.
     """
     opened = open_store(store)
     if not opened.remove(id):
         raise NotFound(
             f"There is no run or saved Session {id!r} in {opened.url}. `anabranch runs` lists runs."
         )
+    erasing.remove_trials(opened, id)
 
 
 def erase(

@@ -10,7 +10,7 @@ from anabranch._bridge import in_thread
 from anabranch._flow.memory.holding import Change, Holding, Overlay
 from anabranch._run.calls import operation
 from anabranch._run.effect import Effect, Outcome
-from anabranch._run.record import fingerprint
+from anabranch._run.record import HELD_BACK, fingerprint
 from anabranch._run.scope import Scope
 from anabranch._run.states import Kind
 from anabranch._session.session import Session
@@ -82,7 +82,7 @@ async def perform(
         session=session,
         info={"scope": facts_scope, "args": str(request)[:300]},
         # A write that was held back is not the real one, nor does it serve another holder.
-        variant=f"{place} held".encode() if is_held else place.encode(),
+        variant=place.encode() + (HELD_BACK if is_held else b""),
         reusable=reusable and not is_held,
     )
     return await effect.perform(on_an_overlay if is_held else directly)
