@@ -43,6 +43,9 @@ def desk(session):
         return session.say("Flights only.", author="desk")
     return agent(session)
 
+def prompted(session):
+    return agent(session.say("Be kind."))
+
 def both(session):
     return ab.parallel(session, [agent, agent])[0]
 
@@ -103,6 +106,13 @@ def test_a_conversation_from_a_pipe(desk):
     assert "anabranch approve" in ended.err
     (thread,) = desk("threads", "--tag", "user=ada", "--json").json
     assert len(desk("runs", "--thread", thread["name"], "--json").json) == 3
+
+
+def test_undo_takes_back_whole_turns(desk):
+    lines = b"one\ntwo\nthree\n/undo\n/undo\nfour\n"
+    assert desk.child("chat", "desk.py:prompted", "--thread", "t", input=lines).code == 0
+    said = [chunk.text for chunk in ab.Thread("t").session.chunks if chunk.kind == "message"]
+    assert said == ["one", "Be kind.", "four", "Be kind."]
 
 
 def test_a_models_text_stays_text_and_branches_do_not_mix(desk):

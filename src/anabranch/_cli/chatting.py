@@ -18,11 +18,10 @@ from anabranch._cli.reports import describe_pending
 from anabranch._cli.transcript import Transcript
 from anabranch._run import start
 from anabranch._run.order import run_id
-from anabranch._run.run import Run
-from anabranch._run.stored import FINISHED
+from anabranch._run.run import Run, stored_of
+from anabranch._run.stored import FINISHED, load_session
 from anabranch._run.thread import Thread
 from anabranch._run.threads import IfPending, turn_of
-from anabranch._session.session import node_of
 from anabranch.errors import UsageError
 
 _HELP = "/retry goes on with an unfinished turn, /undo takes back the last message, /quit leaves."
@@ -155,16 +154,16 @@ class _Chat:
 
     def _undo(self) -> int:
         turn = self._last_turn()
-        is_unfinished = turn is not None and turn.status != "done"
-        session = turn.input if turn is not None and is_unfinished else self._thread.session
-        while session.parents:
-            step = node_of(session).step
-            session = session.parents[0]
-            if step.op == "say" and step.chunks[0].author == "user":
-                self._thread.rewind(session, pending="reject")
-                note("Your last message is taken back. What tools did for it stays done.")
-                return DONE
-        note("There is no message to take back.")
+        if turn is None or turn.status == "done":
+            head = self._thread.session.id
+            made_it = (run for run in self._thread.runs if stored_of(run).state.node == head)
+            turn = next(made_it, None)
+        if turn is None:
+            note("There is no message to take back.")
+            return DONE
+        before = load_session(stored_of(turn).state.base or "", store=self._args.store)
+        self._thread.rewind(before, pending="reject")
+        note("Your last message is taken back. What tools did for it stays done.")
         return DONE
 
     def _see_through(self, begin: Callable[..., Run[Any]]) -> int:

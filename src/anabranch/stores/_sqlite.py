@@ -71,7 +71,9 @@ class SqliteStore:
         return (self._writer.use_at_once if type(batch) is Hurried else self._writer.use)(work)
 
     def _write(self, db: Db, batch: Batch, prepared: Prepared) -> set[str]:
-        begin_writing(db, hurried=type(batch) is Hurried)
+        if batch.lease is None:  # else taking the lease has done it
+            migrate(db)
+        db.execute("BEGIN IMMEDIATE")
         if batch.lease and self._epoch(db, batch.lease.run, batch.lease.part) != batch.lease.epoch:
             raise _format.fenced(batch.lease)
         if batch.thread:

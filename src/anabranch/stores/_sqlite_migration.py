@@ -16,14 +16,10 @@ from anabranch.stores._sqlite_tables import (
     among,
     open_tally,
 )
-from anabranch.stores._transfer import WouldWait
 
 
-def begin_writing(db: Db, *, hurried: bool = False) -> None:
-    if hurried and _is_outdated(db):
-        raise WouldWait
-    if not hurried:
-        migrate(db)
+def begin_writing(db: Db) -> None:
+    migrate(db)
     db.execute("BEGIN IMMEDIATE")
 
 
