@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import anabranch as ab
 from anabranch.tools import shell
@@ -33,9 +34,20 @@ def sh(folder: Path, command: str) -> str:
     return subprocess.check_output(command, shell=True, cwd=folder, env=env, text=True)
 
 
-def timed(work: Callable[[], object]) -> tuple[object, float]:
+class Cost(NamedTuple):
+    seconds: float
+    cpu: float
+    """Of this process and all that it started. A busy machine changes it least."""
+
+    def __str__(self) -> str:
+        return f"{self.seconds:7.1f} s {self.cpu:7.1f} s of CPU"
+
+
+def timed(work: Callable[[], object]) -> tuple[object, Cost]:
     began = time.perf_counter()
-    return work(), time.perf_counter() - began
+    spent = sum(os.times()[:4])
+    result = work()
+    return result, Cost(time.perf_counter() - began, sum(os.times()[:4]) - spent)
 
 
 def megabytes(*folders: Path) -> float:
@@ -81,10 +93,9 @@ def compare(folder: Path, place: Path, work: Path) -> None:
     _, theirs = timed(lambda: worktrees(clone, place / "worktrees", install, check))
     disk = megabytes(place / "worktrees")
     print(f"{folder.name}: {install}")
-    print(f"  worktrees                 {theirs:7.1f} s {disk:7.0f} MB")
-    print(f"  branches, with the setup  {first:7.1f} s {ours:7.0f} MB", end="  ")
-    print(f"{theirs / first:.1f} times faster, in 1/{disk / ours:.1f} of the disk")
-    print(f"  branches, setup cached    {again:7.1f} s{'':13}{theirs / again:.0f} times faster")
+    print(f"  worktrees                 {theirs} {disk:7.0f} MB")
+    print(f"  branches, with the setup  {first} {ours:7.0f} MB")
+    print(f"  branches, setup cached    {again}")
 
 
 def main() -> None:
