@@ -10,6 +10,7 @@ from itertools import count
 
 import pytest
 from support.commands import local, ok, out, sleepers, wait_until  # noqa: F401
+from support.folders import make
 from support.opensandbox import opensandbox  # noqa: F401
 
 import anabranch as ab
@@ -140,6 +141,17 @@ def test_a_model_keeps_one_across_turns_and_the_run_replays(mark):
     run = ab.run(agent, ab.Session("Go."), model=model)
     assert run.result.chunks[-2].text == "exit code 0\nstdout:\n1"
     assert ab.replay(agent, run.id).result.id == run.result.id
+
+
+def test_a_file_written_among_installed_ones_is_seen_while_it_lives_on(local, tmp_path):  # noqa: F811
+    make(tmp_path, {"node_modules/dep/index.js": "old"})
+    session = start(ab.Session("Go.", files=tmp_path, sandbox=local), "sleep 600")[0]
+    look = "cat node_modules/dep/index.js node_modules/dep/new.js || :"
+    session = ok(session, look)
+    session = session.write("node_modules/dep/index.js", "1").write("node_modules/dep/new.js", "2")
+    done = ok(session, look)
+    assert (done.output.stdout, done.files) == ("12", session.files)
+    assert out(done.delete("node_modules/dep/new.js"), look) == "1"
 
 
 def test_files_that_come_and_go_meanwhile_break_no_command(local):  # noqa: F811

@@ -13,7 +13,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from stat import S_IFLNK, S_IFSOCK, S_IMODE
 
@@ -169,32 +169,41 @@ class LocalBox:
         empty_trash()
 
     def put(self, remove: Sequence[str], write: Iterable[File]) -> Mapping[str, Stat]:
+        root_for = self._roots()
         for path in remove:
-            if not disk.is_real(self._root, os.path.dirname(path)):
+            root = root_for(path)
+            if not disk.is_real(root, os.path.dirname(path)):
                 continue  # A background process has moved it.
-            disk.remove(f"{self._root}/{path}")
+            disk.remove(f"{root}/{path}")
             self._drop_bytecode(path)
             with suppress(OSError):
                 while path := os.path.dirname(path):
-                    os.rmdir(f"{self._root}/{path}")
+                    os.rmdir(f"{root}/{path}")
         written = {}
         ready = {""}
         for path, mode, data in write:
+            root = root_for(path)
             folder = path.rpartition("/")[0]
             if folder not in ready:
-                disk.make_folders(self._root, folder)
+                disk.make_folders(root, folder)
                 ready.add(folder)
             self._stash.disown(path)
-            target = f"{self._root}/{path}"
+            target = f"{root}/{path}"
             try:
                 _create(target, mode, data)
             except FileExistsError:
                 disk.remove(target)
                 self._drop_bytecode(path)
                 _create(target, mode, data)
-            state = os.lstat(target)
+            state = os.lstat(f"{self._root}/{path}")
             written[path] = state.st_mode, state.st_size, state.st_ino, state.st_ctime_ns
         return written
+
+    def _roots(self) -> Callable[[str], str]:
+        """Where to change each path. A mounted overlay sees only what is written through it."""
+        mounted = tuple(f"{folder}/" for folder in self._stash.mounted_in_workspace())
+        inside = self._resident.workspace() if self._resident and mounted else None
+        return lambda path: inside if inside and path.startswith(mounted) else self._root
 
     def _drop_bytecode(self, path: str) -> None:
         """Python trusts it while the size and the second of the source are the same."""

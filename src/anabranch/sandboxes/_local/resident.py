@@ -28,7 +28,7 @@ from anabranch.sandboxes._local.environment import installation_of
 from anabranch.sandboxes._local.mechanisms import LAUNCH, Launch, Mechanism, Orders, pipe
 from anabranch.sandboxes._local.process import supervise
 from anabranch.sandboxes._output import Capture
-from anabranch.sandboxes._protocol import Command, Lost
+from anabranch.sandboxes._protocol import ROOT, Command, Lost
 
 _KILLED = 137
 _PATIENCE_SECONDS = 5
@@ -112,6 +112,10 @@ class Resident:
         if fault:
             raise SandboxError(f"A command could not be started: {fault.decode()}")
         return None if code is None else int(number or _KILLED)
+
+    def workspace(self) -> str | None:
+        """A path to the workspace as it is mounted inside bubblewrap, while that is alive."""
+        return next((f"/proc/{pid}/root{ROOT}" for pid in self._descendants()), None)
 
     def freeze(self) -> None:
         if self._mechanism.name == "unconfined" or not self.is_alive:
