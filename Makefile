@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints requirements.lock
+BIOME := $(or $(ANABRANCH_DEV_TOOLS),$(HOME)/.cache/anabranch-dev)/biome/biome
 
 export UV_SYSTEM_CERTS := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests and benchmarks start many processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check services bench cluster lock
+.PHONY: demo test check check-page format services bench cluster lock
 
 demo: $(VENV)/.demo  ## The showcase, on the embedded model. FOLDER=... runs it on your own code.
 	$(BIN)/python examples/implement.py $(FOLDER)
@@ -16,13 +17,22 @@ demo: $(VENV)/.demo  ## The showcase, on the embedded model. FOLDER=... runs it 
 test: $(VENV)/.dev  ## All tests. Those that need a service skip until `make services`.
 	$(BIN)/pytest -q -ra -n auto --dist loadfile $(TESTS)
 
-check: $(VENV)/.dev  ## Lint, format, types and the direction of imports.
+check: $(VENV)/.dev check-page  ## Lint, format, types and the direction of imports.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/mypy --strict --platform win32 --cache-dir .mypy_cache/win32 \
 		--exclude sandboxes/_local/ --follow-imports silent src
 	$(BIN)/lint-imports --no-cache
+
+check-page:  ## Lint and format of the viewer's JavaScript and CSS. Needs npm or micromamba.
+	bash .ci/install.d/biome.sh
+	$(BIOME) ci --error-on-warnings
+
+format: $(VENV)/.dev  ## Formats Python, JavaScript and CSS.
+	$(BIN)/ruff format .
+	bash .ci/install.d/biome.sh
+	$(BIOME) check --write
 
 services: $(VENV)/.dev  ## The servers and programs that tests run against. Needs root, on Debian.
 	set -e; for script in .ci/install.d/*.sh; do echo "$$script"; bash "$$script"; done

@@ -50,8 +50,9 @@ async function why(ask) {
 async function files(ask) {
   const { node, path } = place();
   const label = "Blame any file, by its path";
-  const go = ({ key, target }) =>
-    key === "Enter" && (location.hash = link({ node, tab: "files", path: target.value || null }));
+  const go = ({ key, target }) => {
+    if (key === "Enter") location.hash = link({ node, tab: "files", path: target.value || null });
+  };
   const input = h("input", { value: path, placeholder: label, "aria-label": label, onkeydown: go });
   const search = h("label.search", icon("file"), input);
   const where = node ? "the selected node" : "the end of the run";

@@ -17,10 +17,14 @@ export async function send(route, values = {}, body = undefined) {
 
 export const get = async (route, values) => (await send(route, values)).json();
 
-/** `run`, `node`, `tab`, `view`, `path` and `find`: all the state, so that any view has a link. */
+/** All of a screen's state is in the address, so that any view has a link and Back returns to it. */
 export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
-export const link = (values) => `#${query({ run: place().run, ...values })}`;
+/** The address of any view. The first name is its screen's, as in `{ run: id, tab: "files" }`. */
+export const address = (values) => `#${query(values)}`;
+
+/** The address of a view of the run that is open. */
+export const link = (values) => address({ run: place().run, ...values });
 
 /** Selecting a node opens its own tab, unless Files is open, which also shows a node. */
 export function linkToSelect(node) {

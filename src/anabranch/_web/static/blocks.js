@@ -200,6 +200,12 @@ const VERBS = {
 const heading = (node, mark, title, on, role) =>
   h(node ? "a.by" : ".by", { href: node && link({ node }) }, mark, h("b", title), branch(on, role));
 
+function originOfFact(run) {
+  if (!run) return h("span", "from no stored run");
+  if (run === place().run) return h("span", "from this run");
+  return h("a.small", { href: link({ run, tab: "memory" }) }, `from run ${run}`);
+}
+
 export function memory({ action, scope, agent, branch: on, node, role, facts }) {
   const fact = ({ id, text: said, score, run, sources, supersedes }) =>
     h(
@@ -210,11 +216,7 @@ export function memory({ action, scope, agent, branch: on, node, role, facts }) 
         h("code", id),
         score !== null && h("span", `score ${score.toFixed(2)}`),
         supersedes && h("span", `supersedes ${supersedes}`),
-        !run
-          ? h("span", "from no stored run")
-          : run === place().run
-            ? h("span", "from this run")
-            : h("a.small", { href: link({ run, tab: "memory" }) }, `from run ${run}`),
+        originOfFact(run),
       ),
       sources.length > 0 &&
         h("details", h("summary", count(sources.length, "source")), sources.map(turn)),

@@ -1,5 +1,6 @@
 // Building elements. Strings only ever become text nodes: no markup is parsed anywhere.
 
+// biome-ignore lint/suspicious/noControlCharactersInRegex: they are what it looks for
 const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
 /** Spells out controls, and the marks that could make a command read as another. */
@@ -84,8 +85,11 @@ export const number = (value) => value.toLocaleString("en");
 export const count = (value, noun, plural = `${noun}s`) =>
   `${number(value)} ${value === 1 ? noun : plural}`;
 export const tokens = (usage) => usage.input_tokens + usage.output_tokens;
-export const money = (cost) =>
-  cost === null ? "unknown" : cost === 0 ? "$0" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
+export function money(cost) {
+  if (cost === null) return "unknown";
+  if (cost === 0) return "$0";
+  return `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
+}
 /** Tokens, and the cost where there is one. */
 export const spent = (usage) =>
   count(tokens(usage), "token") + (usage.cost ? ` · ${money(usage.cost)}` : "");

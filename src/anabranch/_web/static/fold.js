@@ -111,7 +111,7 @@ export function fold(nodes, wanted, extra) {
           const from = ENDS + (extra.get(key) ?? 0);
           const folded = (at) =>
             at >= from && at < steps.length - ENDS && steps.length - from > ENDS + 1;
-          steps.forEach((step, at) => hidden.set(step, key && folded(at) && key));
+          for (const [at, step] of steps.entries()) hidden.set(step, folded(at) && key);
         }
         const key = hidden.get(node);
         item = key ? foldOf(key, node, { steps: true }) : add(node.id, node, { node, members: [] });

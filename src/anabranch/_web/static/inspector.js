@@ -1,7 +1,7 @@
 // The tab about one node.
 
-import { link } from "./api.js";
 import { usageFigures } from "./answers.js";
+import { link } from "./api.js";
 import {
   BEFORE_UPGRADE,
   badge,
@@ -84,7 +84,7 @@ async function conversation(ask, node, _, before = null) {
 
 const modelCalls = (detail) => detail.calls.filter(({ kind }) => kind === "model");
 
-async function input(ask, node, detail) {
+async function input(ask, _node, detail) {
   const requests = await Promise.all(
     modelCalls(detail)
       .slice(0, 10)

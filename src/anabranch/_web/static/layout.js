@@ -33,7 +33,8 @@ export function layout(items) {
 
   const columns = [];
   for (const item of items) {
-    const column = (columns[item.column] ??= { width: 0, rise: 0 });
+    columns[item.column] ??= { width: 0, rise: 0 };
+    const column = columns[item.column];
     column.width = Math.max(column.width, item.width);
     item.y = item.lane.row * LANE;
     item.parents.forEach((parent, at) => {

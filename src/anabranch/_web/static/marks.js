@@ -1,7 +1,7 @@
 // How the graph's items look.
 
 import { link } from "./api.js";
-import { ICONS, clip, clipMiddle, count, spent, svg, visible } from "./dom.js";
+import { clip, clipMiddle, count, ICONS, spent, svg, visible } from "./dom.js";
 
 /** For each op: its icon, its colour, and what it is called. */
 const OPS = {

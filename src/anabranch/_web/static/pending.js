@@ -177,7 +177,9 @@ export class Waiting {
 
   constructor(run, changed) {
     [this.#run, this.#changed] = [run, changed];
-    const shrink = () => this.#cards.forEach((card) => card.shrink());
+    const shrink = () => {
+      for (const card of this.#cards.values()) card.shrink();
+    };
     this.element = h("div", {
       onpointerleave: ({ pointerType }) => pointerType === "mouse" && shrink(),
     });

@@ -46,6 +46,16 @@ function heading({ run }, nodes) {
   ];
 }
 
+function tabAt({ tab, node }) {
+  if (Object.hasOwn(PANELS, tab)) return tab;
+  return node ? "node" : "why";
+}
+
+async function contentOf(tab, ask, node, view) {
+  if (tab !== "node") return PANELS[tab][1](ask);
+  return node ? inspect(ask, node, view) : empty("This run has no such node.");
+}
+
 function failureCard({ error, agent, branch: on, node, traceback }) {
   const where = h("b", agent ? `It failed in ${agent}` : "It failed here");
   return h(
@@ -56,8 +66,7 @@ function failureCard({ error, agent, branch: on, node, traceback }) {
   );
 }
 
-/** Fills `bar` and `main`, and gives what to call when the address changes. */
-export function runPage(run, bar, main, signal) {
+export function open({ subject: run, bar, main, signal }) {
   const [graph, timeline] = [new Graph(), new Timeline(signal)];
   const [tabs, body] = [
     h("nav.tabs", { "aria-label": "Questions" }),
@@ -70,7 +79,9 @@ export function runPage(run, bar, main, signal) {
   const panel = h("aside", h(".alerts", waiting.element, trouble, state), tabs, body, news);
   // What somebody has typed in or opened is not drawn afresh until they ask.
   let isInUse = false;
-  body.addEventListener("input", () => (isInUse = true));
+  body.addEventListener("input", () => {
+    isInUse = true;
+  });
   body.addEventListener(
     "click",
     ({ target }) => {
@@ -78,8 +89,9 @@ export function runPage(run, bar, main, signal) {
     },
     { capture: true },
   );
-  const close = ({ key, target }) =>
-    key === "Escape" && !target.matches("input, textarea") && (location.hash = link({}));
+  const close = ({ key, target }) => {
+    if (key === "Escape" && !target.matches("input, textarea")) location.hash = link({});
+  };
   fill(
     main,
     h(".workspace", { onkeydown: close }, h(".picture", graph.element, timeline.element), panel),
@@ -96,7 +108,10 @@ export function runPage(run, bar, main, signal) {
   }
 
   function offerNews() {
-    const onclick = () => (body.focus(), moved());
+    const onclick = () => {
+      body.focus();
+      moved();
+    };
     if (!news.firstChild)
       fill(news, h("button.more", { onclick }, "The run has moved on. Refresh"));
   }
@@ -104,7 +119,7 @@ export function runPage(run, bar, main, signal) {
   /** `isUnasked` if it is the run that changed, and not the address. */
   async function showPanel(node, isUnasked) {
     const here = place();
-    const tab = Object.hasOwn(PANELS, here.tab) ? here.tab : here.node ? "node" : "why";
+    const tab = tabAt(here);
     view = here.view ?? view; // stepping through the graph keeps to the same view
     if (tab === "node" && view !== "step") history.replaceState(null, "", link({ ...here, view }));
     const [mine, focused] = [++turns, document.activeElement?.closest("nav a")?.textContent];
@@ -122,10 +137,7 @@ export function runPage(run, bar, main, signal) {
         h("a", { href: href(name), "aria-current": name === tab && "true" }, title),
       ),
     );
-    const missing = async () => empty("This run has no such node.");
-    const content = await (
-      tab !== "node" ? PANELS[tab][1](ask) : node ? inspect(ask, node, view) : missing()
-    ).catch(notice);
+    const content = await contentOf(tab, ask, node, view).catch(notice);
     if (mine !== turns) return;
     if (isUnasked && isInUse) return offerNews();
     const hadFocus = body.contains(document.activeElement);

@@ -29,7 +29,7 @@ const row = (run) =>
     h("span.figure.when", WHEN.format(run.created * 1000)),
   );
 
-export function runsPage(main, signal) {
+export function open({ main, signal }) {
   let [limit, shown, asked] = [100, "", 0];
   const label = "Search by name, status or prompt";
   const search = h("input", {
@@ -54,7 +54,10 @@ export function runsPage(main, signal) {
   function show(found) {
     const focused = document.activeElement?.getAttribute("href");
     const titles = ["Tokens", "Cost", "Time", "Started"].map((title) => h("span.figure", title));
-    const more = () => ((limit += 200), load());
+    const more = () => {
+      limit += 200;
+      load();
+    };
     const none = search.value
       ? "No run matches."
       : "This store has no runs yet. ab.run records one.";
