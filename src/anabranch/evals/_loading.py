@@ -158,6 +158,11 @@ def _rows(name: str, text: str, input: str) -> Iterator[_Item]:
                 f"{name}, line {line}: there are {len(cells)} cells under {len(header)} columns. "
                 f"Put quotes around any text that has {separator!r} in it."
             )
+        if len(cells) == 1 < sum(map(bool, header)):
+            raise UsageError(
+                f"{name}, line {line}: {brief(cells[0], 40)!r} has no {separator!r}, so it is not "
+                "a row of the table. Complete it, or remove it."
+            )
         fields = zip(header, cells, strict=False)
         yield _Item(line, [field for field in fields if folded(field[0]) not in _OPTIONAL[2:]])
 
