@@ -9,6 +9,7 @@ from anabranch import audit
 from anabranch.evals import Case, Judge, Score, aevaluate, evaluate, list_reports, load_report
 from anabranch.stores import care
 from anabranch.testing import ScriptedModel, call
+from anabranch.tools import shell
 
 CASES = [Case(word, expected=word.upper()) for word in ("a", "b", "c", "d")]
 shout = ab.Agent("Shout.", name="shout")
@@ -126,6 +127,21 @@ def test_reuse_pays_only_for_what_changed_since_any_evaluation_in_the_chain():
     assert evaluate(flow("One."), CASES, exact, model=other, reuse=back.id).usage.requests == 8
 
 
+def test_a_sandboxed_command_is_reused_and_a_score_may_run_one():
+    def reply(request):
+        is_done = request.messages[-1].role == "tool"
+        return "Done." if is_done else call("shell", command="head -c 9 /dev/urandom > out")
+
+    def made(result, case):
+        return shell.call(result, command="test -s out").output.exit_code == 0
+
+    given = [Case("Go.", files={"a": "1"})], made
+    first = evaluate(ab.Agent("Work.", tools=[shell]), *given, model=ScriptedModel(reply))
+    second = evaluate(ab.Agent("Work well.", tools=[shell]), *given, reuse=first.id)
+    assert (second.mean, second.usage.requests) == (1, 2)
+    assert second.rows[0].result.files["out"] == first.rows[0].result.files["out"]
+
+
 def test_reuse_gives_a_failure_no_second_chance():
     picky = ab.Agent("Shout.", validate=lambda text: text != "?", retries=0)
     first = evaluate(picky, CASES, exact, model=shouting("a"))
@@ -240,6 +256,12 @@ def test_an_outage_stops_and_a_resume_pays_nothing_twice(flow):
     report = evaluate(flow, CASES, exact, model=model, id="e", limit=2)
     assert (report.mean, report.usage.requests) == (1, 4)
     assert sorted(map(asked, model.requests)) == [*"abbbcd"]
+
+
+def test_a_model_that_is_not_set_up_is_no_wrong_answer():
+    with pytest.raises(ab.ModelError, match="opnai"):
+        evaluate(ab.Agent("Shout.", "opnai:x"), CASES, exact, id="e")
+    assert load_report("e").rows == []
 
 
 def test_a_budget_covers_trials_and_scores_and_no_workflow_can_swallow_it():

@@ -11,6 +11,7 @@ from anabranch._bridge import check_may_block, wait
 from anabranch._flow import identity
 from anabranch._flow.layers.agent import Agent
 from anabranch._session.session import Session, require_session
+from anabranch._text import shortened
 from anabranch.errors import UsageError
 from anabranch.evals._case import Case
 from anabranch.evals._score import Score
@@ -49,6 +50,9 @@ class Judge:
         self.rubric = rubric
         self._model = None if model is None else as_model(model)
         self._agent = Agent(_INSTRUCTIONS + rubric, self._model, name="judge", output=Grade)
+
+    def __repr__(self) -> str:
+        return f"Judge({shortened(self.rubric, 60)!r})"
 
     def __call__(self, result: Session[Any], case: Case | None = None) -> Score:
         check_may_block("judge.acall")

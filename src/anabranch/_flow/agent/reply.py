@@ -13,7 +13,7 @@ from anabranch._run.scope import Scope
 from anabranch._secrets import Scrubber, scrub
 from anabranch._session.chunk import ChunkData
 from anabranch._session.message import HostedCall
-from anabranch.errors import ContextOverflow, Error, ModelError, Refused, Truncated
+from anabranch.errors import ContextOverflow, Error, ModelError, Refused, Truncated, UsageError
 from anabranch.models import _hosted
 from anabranch.models._model import Model
 from anabranch.models._protocol import Reply, Request
@@ -39,8 +39,8 @@ async def reply_to(scope: Scope, model: Model, request: Request, record: Record)
     except BaseException as error:
         usage = getattr(error, "usage", None) if isinstance(error, Error) else None
         scope.emit("usage", name=model.spec, usage=usage, error=faults.describe(error))
-        if context.trial is not None and is_an_outage(error):
-            context.end_with(error)  # a workflow that caught it would be scored for the provider
+        if context.trial is not None:
+            _end_the_trial_for(error, scope)
         raise
     finally:
         _hosted.listener.reset(listening)
@@ -72,6 +72,14 @@ def _tell_hosted(scope: Scope, call: HostedCall, number: int, *, replayed: bool)
         scope.emit("tool_result", error=scrub(call.result) or "The call failed.", **about)
     else:
         scope.emit("tool_result", text=scrub(call.result), **about)
+
+
+def _end_the_trial_for(error: BaseException, scope: Scope) -> None:
+    """An outage or a wrong setting is no answer, whatever the workflow would make of it."""
+    if isinstance(error, UsageError):
+        scope.context.end_with(ModelError(str(error)))
+    elif is_an_outage(error):
+        scope.context.end_with(error)
 
 
 def is_an_outage(error: BaseException) -> bool:
