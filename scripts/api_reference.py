@@ -28,6 +28,8 @@ PROTOCOLS = {
 }
 
 HANDED_OUT = {
+    "Attempt",
+    "Optimized",
     "Report",
     "Row",
     "Choice",

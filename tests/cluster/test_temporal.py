@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, free_port
-from support.cluster_flows import Company, mixed
+from support.cluster_flows import Company, mixed, parrot
 from support.postgres import postgres, postgres_url  # noqa: F401
 from support.temporal import temporal, until  # noqa: F401
 
@@ -166,3 +166,20 @@ def test_workers_use_the_parameters_that_a_run_was_begun_with(cluster):
     calls = [call for call in audit.timeline(run).calls if call.kind == "model"]
     assert {audit.request(run, call.id).instructions for call in calls} == {"Pay at once."}
     assert ab.replay(tuned, run.id, store=cluster.store).result == run.result
+
+
+def test_an_optimisations_trials_run_on_the_workers(cluster):
+    from anabranch.evals import Case
+    from anabranch.optim import optimize
+    from anabranch.testing import ScriptedModel
+
+    cluster.workers("parrot", count=1)
+    tuned = optimize(
+        parrot,
+        [Case("One."), Case("Two.")],
+        lambda result, case: "Please" in result.text,
+        teacher=ScriptedModel("Speak. Please."),
+        **cluster.options,
+    )
+    assert tuned.parameters == {"instructions": "Speak. Please."}
+    assert [attempt.score for attempt in tuned.history] == [0, 1]

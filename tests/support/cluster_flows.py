@@ -92,3 +92,6 @@ def mixed(session):
     planned = planner(session)
     done = branch.map([planned.fork(word) for word in session.text.split()])
     return session.merge(*done, *ab.parallel(session, [lambda s: s.say("local")]))
+
+
+parrot = ab.Agent("Speak.", ScriptedModel(lambda request: request.instructions), name="parrot")

@@ -20,6 +20,7 @@ GROUPS = (
     "looking",
     "auditing",
     "evaluating",
+    "optimising",
     "memory",
     "care",
     "cluster",

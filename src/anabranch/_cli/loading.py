@@ -139,6 +139,11 @@ def flow_of(run: Run[Any], given: str | None, parameters: str | None = None) -> 
             f"{run.id} is an evaluation. Give the `anabranch eval` command that began it, with "
             f"--id {run.id} to go on, or --reuse {run.id} to compute only what changed."
         )
+    if stored.state.tags.get("anabranch") == "optimisation":
+        raise UsageError(
+            f"{run.id} is an optimisation. To go on, give the `anabranch optimize` command that "
+            f"began it, with --id {run.id}."
+        )
     flow = _code_of(run, given, parameters)
     if parameters is not None or stored.state.spec is None:
         return flow

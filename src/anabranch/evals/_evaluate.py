@@ -102,15 +102,12 @@ def _task(flow: Workflow[Any], given: Iterable[Case], score: Scorer, options: _O
     cases = checked_cases(given)
     check_scorer(score, "result", "case")
     repeats = _whole("repeats", options.get("repeats", 1))
-    limit = options.get("limit")
     if len(cases) * repeats > MAX_TRIALS:
         raise UsageError(
             f"An evaluation has at most {MAX_TRIALS:,} trials, not {len(cases) * repeats:,}. "
             "Split the cases, or ask for fewer repeats."
         )
-    engine = options.get("engine")
-    if engine is not None and not hasattr(engine, "_run"):
-        raise UsageError('engine is an object, such as anabranch.temporal.Temporal("host:7233").')
+    trials = trials_with(score, options)
 
     store = open_store(options.get("store"))
     reuse = options.get("reuse")
@@ -134,14 +131,7 @@ def _task(flow: Workflow[Any], given: Iterable[Case], score: Scorer, options: _O
 
     # Middleware is no part of a request, yet a result that passed through other code is stale.
     alike = [one for one in reversed(ancestors) if one.plan.middleware == plan.middleware]
-    trials = partial(
-        Trials,
-        score,
-        allow=_names(options.get("allow", ())),
-        limit=DEFAULT_LIMIT if limit is None else _whole("limit", limit),
-        engine=engine,
-        earlier=[tried for one in alike for tried in one.tried],
-    )
+    trials = partial(trials, earlier=[tried for one in alike for tried in one.tried])
     pairs = zip(cases, keys, strict=True)
     return Task(
         run_id(options.get("id")),
@@ -158,6 +148,21 @@ def _task(flow: Workflow[Any], given: Iterable[Case], score: Scorer, options: _O
             "reuse": reuse,
         },
         options.get("progress"),
+    )
+
+
+def trials_with(score: Scorer, options: Mapping[str, Any]) -> partial[Trials]:
+    """Checks the options `allow`, `limit` and `engine`."""
+    limit = options.get("limit")
+    engine = options.get("engine")
+    if engine is not None and not hasattr(engine, "_run"):
+        raise UsageError('engine is an object, such as anabranch.temporal.Temporal("host:7233").')
+    return partial(
+        Trials,
+        score,
+        allow=_names(options.get("allow", ())),
+        limit=DEFAULT_LIMIT if limit is None else _whole("limit", limit),
+        engine=engine,
     )
 
 

@@ -74,6 +74,8 @@ class Sample(NamedTuple):
     repeat: int = 0
     made: Trial | None = None
     """An earlier trial that is only to be scored."""
+    flow: Runnable[Any] | None = None
+    """A variant of the workflow for this case alone."""
 
 
 class Trials:
@@ -220,7 +222,7 @@ class _Batch:
         engine = self._trials.engine
         _check_nothing_is_lacking(scope, engine)
         order = Order(
-            self._flow,
+            self._flow if sample.flow is None else sample.flow,
             sample.case.session,
             id,
             self._store,
