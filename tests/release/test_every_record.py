@@ -29,8 +29,10 @@ from anabranch._run import record
 from anabranch._run.states import Kind, Stage, Topic
 from anabranch._session import chunk, step
 from anabranch._session.session import node_of
+from anabranch.evals import Case, evaluate, load_report
 from anabranch.memory import open_memory
 from anabranch.models import Reasoning, Reply
+from anabranch.search import TreeSearch
 from anabranch.stores import Status, care, open_store
 from anabranch.testing import ScriptedModel, call
 from anabranch.tools import shell
@@ -219,6 +221,27 @@ def send(store):
     chat.send(Small(), "I drink tea.", id="turn", tags={"user": "ada"}, model=ScriptedModel(script))
 
 
+class Noting(Pinned):
+    memory = ab.Memory(scope="notes", embeddings=False)
+
+    def forward(self, session):
+        self.memory.add(session.text)
+        return session
+
+
+class Searching(Pinned):
+    search = TreeSearch(Noting(), lambda session: len(session.chunks), steps=3)
+
+    def forward(self, session):
+        return self.search(session)
+
+
+def measure(folder, store):
+    cases = [Case("I drink tea.", expected="tea")]
+    report = evaluate(Searching(), cases, lambda result, case: 0.5, id="evaluation", store=store)
+    care.pack(report.rows[0].run.id, folder / "kinds/trial.pack", store=store)
+
+
 def make(folder, store):
     from support.temporal import Server
 
@@ -266,6 +289,7 @@ def make(folder, store):
     with Server(durable=False) as server:
         asyncio.run(on_a_cluster(Temporal(server.address)))
     (folder / "kinds").mkdir(parents=True, exist_ok=True)
+    measure(folder, store)
     for run in ab.list_runs(store=store):
         care.pack(run.id, folder / f"kinds/{run.id}.pack", store=store)
     memory = sqlite3.connect(f"{store}/memory.sqlite")
@@ -322,7 +346,9 @@ def test_it_holds_every_kind_of_record_and_phase(stores):
     assert {item.phase.split(":")[0] for item in records} == set(Stage)
     waits = {f"{p}:{topic}" for p in ("pending", "settled") for topic in get_args(Topic)}
     assert waits <= {item.phase.rpartition(":")[0] for item in records}
-    uses = written(r"(?:self\._plain\(|self\._perform\(scope, |MEMORY, digest, name=)'(\w+)'")
+    uses = written(
+        r"(?:self\._plain\(|self\._scope, scope, |(?:MEMORY, digest|facts_scope), name=)'(\w+)'"
+    )
     assert {item.name for item in records if item.kind == "memory"} == uses
     assert unused(record.Record, records) == set()
 
@@ -373,6 +399,13 @@ def test_its_runs_replay_resume_and_can_be_audited(stores, fixture):
     care.unpack(fixture / "kinds/failed.pack", store=copy)
     assert ab.load_run("failed", store=copy).error.errno == 5
     assert ab.run(Small(), id="failed", store=copy, model=ScriptedModel(script)).status == "done"
+
+
+def test_its_evaluation_opens_and_its_search_replays(store):
+    report = load_report("evaluation", store=store)
+    [row] = report.rows
+    assert (report.mean, row.case) == (0.5, Case("I drink tea.", expected="tea"))
+    assert ab.replay(Searching(), row.run.id, store=store).result == row.result
 
 
 @every_fixture
