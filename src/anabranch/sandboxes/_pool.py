@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 BUILTIN = {
     "local": f"anabranch.sandboxes.{'_windows' if WINDOWS else '_local'}.backend:Local",
+    "docker": "anabranch.sandboxes._docker.backend:Docker",
     "opensandbox": "anabranch.sandboxes._opensandbox:OpenSandbox",
 }
 

@@ -1,4 +1,4 @@
-"""The shell side of the OpenSandbox back end. It needs no Python in the image.
+"""The shell side of a box in a container. It needs no Python in the image.
 
 A step finds its inputs in `$job`, and leaves an archive called `out` in `$ours`.
 """
@@ -53,7 +53,9 @@ tar -xzmpf $job/files --no-same-owner
 """
 
 GET = r"""
-tar -czf $ours/out --no-recursion --hard-dereference --null --verbatim-files-from -T $job/wanted
+# A background process may change or remove a file as it is read.
+tar -czf $ours/out --no-recursion --hard-dereference --null --verbatim-files-from -T $job/wanted \
+    --ignore-failed-read || [ $? = 1 ]
 """
 
 # Its arguments are the time-out, the file that stops it, and how much output to keep at each end.
@@ -103,9 +105,13 @@ done
 REPORT = r"""
 mkdir -p /workspace
 cd /workspace
-find . \( -type d ! -perm 755 -exec chmod 00755 {} \; \
-    -o -type f ! -perm -u=r -exec chmod u+r {} \; -o -true \) \
-    ! -path . -printf '%y %m %s %i %C@ %P\0' >$job/results/listing
+list() {
+    find . -ignore_readdir_race \( -type d ! -perm 755 -exec chmod 00755 {} \; \
+        -o -type f ! -perm -u=r -exec chmod u+r {} \; -o -true \) \
+        ! -path . -printf '%y %m %s %i %C@ %P\0' >$job/results/listing
+}
+# A background process may remove a folder as it is listed.
+list || list || list
 tar -czf $ours/out -C $job/results .
 rm -rf $job
 """
