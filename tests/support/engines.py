@@ -47,11 +47,12 @@ class Engine:
         need(_TAR.exists() and os.geteuid() == 0, "docker")
         self.name = name
         self._folder = Path(tempfile.mkdtemp(prefix="engine-"))
+        (self._folder / "config.json").write_text("{}")
         address = f"unix://{self._folder}/socket"
         self.env = {
             "DOCKER_HOST": address,
             "DOCKER_CONTEXT": "",
-            "DOCKER_CONFIG": f"{self._folder}/client",
+            "DOCKER_CONFIG": str(self._folder),
             "CONTAINER_HOST": address,
         }
         """With these, neither client can reach any other engine."""
@@ -75,7 +76,7 @@ class Engine:
 
     def _is_up(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()[-3000:]
-        return (self._folder / "socket").exists() and self._run("version").returncode == 0
+        return (self._folder / "socket").exists() and self.succeeds("version")
 
     def _run(self, *arguments):
         env = os.environ | self.env
@@ -85,6 +86,9 @@ class Engine:
         done = self._run(*arguments)
         assert done.returncode == 0, done.stderr
         return done.stdout.split()
+
+    def succeeds(self, *arguments):
+        return self._run(*arguments).returncode == 0
 
     def containers(self):
         return self("ps", "--all", "--quiet")

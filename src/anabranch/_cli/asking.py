@@ -55,8 +55,9 @@ def offer_unconfined(args: Args, session: Session) -> Session:
     if sandboxes.confinement_available():
         return session
     note(
-        "Commands cannot be confined on this machine, so they will be refused. With "
-        "--sandbox local:unconfined they can read, change and send all that you can."
+        "Commands cannot be confined on this machine, so they will be refused. To confine them "
+        "with Docker or Podman, start again with --sandbox docker:python:3.12 or another image. "
+        "With --sandbox local:unconfined they can read, change and send all that you can."
     )
     try:
         if _choose("Use local:unconfined for this run? [y/N]: ", ("yes", "no"), "no") == "no":

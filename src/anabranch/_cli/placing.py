@@ -13,7 +13,9 @@ _SETTINGS = ("setup", "network", "path", "inherit", "read_only")
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sandbox").add_argument
-    add("--sandbox", help="local (the default), local:unconfined or opensandbox:IMAGE")
+    add(
+        "--sandbox", help="local (the default), docker:IMAGE, local:unconfined or opensandbox:IMAGE"
+    )
     add("--setup", metavar="COMMAND", help="install with this, once, for every branch")
     add("--network", action=argparse.BooleanOptionalAction, help="let commands use the network")
     add("--path", metavar="FOLDER", action="append", help="put this folder's programs on the PATH")

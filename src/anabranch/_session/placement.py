@@ -27,7 +27,7 @@ class Sandbox:
     """A placement with settings: `Sandbox("local", network=True, env={"TOKEN": secret})`.
 
     Args:
-        spec: `local`, `local:unconfined`, `opensandbox:IMAGE`, or a plugin's name.
+        spec: `local`, `docker:IMAGE`, `local:unconfined`, `opensandbox:IMAGE`, or a plugin's name.
         network: Whether commands may use the network. If so, they are not repeatable.
         env: Variables for commands. A plain string is recorded; an `ab.Secret` is not.
         read_only: Further folders of this machine that commands may read.

@@ -6,31 +6,27 @@ endings and bytes that are not UTF-8 from a command's output.
 
 from __future__ import annotations
 
-import io
 import logging
 import os
 import shlex
-import tarfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from posixpath import dirname, join, split
-from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE, S_ISDIR
 from typing import Annotated
 
 import msgspec
 
 from anabranch import _plugins
-from anabranch._files.limits import MAX_FILE_BYTES, raw, unraw
 from anabranch._secrets import Secret, hide, scrub
 from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, UsageError
 from anabranch.sandboxes import _scripts
+from anabranch.sandboxes._archives import ArchiveBox, inputs_of, or_lost, pack, pass_on_output
 from anabranch.sandboxes._options import Amount, Count, Megabytes, parse
-from anabranch.sandboxes._protocol import Chain, Command, File, Lost, Stat
+from anabranch.sandboxes._protocol import Command, Lost
 
 with _plugins.extra("opensandbox", "An OpenSandbox sandbox"):
     from opensandbox import SandboxSync
@@ -42,7 +38,6 @@ with _plugins.extra("opensandbox", "An OpenSandbox sandbox"):
 # The SDK logs a traceback for each error that it also raises.
 logging.getLogger("opensandbox").addHandler(logging.NullHandler())
 
-_KINDS = {b"d": S_IFDIR, b"f": S_IFREG, b"l": S_IFLNK}
 _PATIENCE_SECONDS = 300
 """For a container to start, and for a step of ours beyond the command's own time."""
 _STOP_SECONDS = 20
@@ -122,15 +117,12 @@ def _advice(error: SandboxException) -> str:
     return "Check the image's name, and the server's log."
 
 
-class Container:
-    """A box. Each step reports the whole workspace's listing, so `list` needs no request."""
-
+class Container(ArchiveBox):
     def __init__(self, remote: SandboxSync, keep_alive: float, network: bool) -> None:
+        super().__init__()
         self._remote = remote
         self._keep_alive = keep_alive
         self._network = network
-        self._commands = 0
-        self._folders: dict[str, dict[str, Stat]] = {}
 
     def ready(self, sandbox: Sandbox) -> None:
         if sandbox.read_only:
@@ -141,58 +133,11 @@ class Container:
         if not self._remote.is_healthy():
             raise Lost("it does not answer")
 
-    def switch(self, chain: Chain, scratch: Sequence[str]) -> None:
-        if self._commands:
-            self.step(_scripts.CLEAN, {"remove": _list(scratch)})
-
-    def put(self, remove: Sequence[str], write: Iterable[File]) -> Mapping[str, Stat]:
-        buffer = io.BytesIO()
-        written = []
-        with tarfile.open(
-            fileobj=buffer, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT, encoding="utf8"
-        ) as archive:
-            for path, mode, data in write:
-                member = tarfile.TarInfo(f"./{path}")
-                if mode == S_IFLNK:
-                    member.type = tarfile.SYMTYPE
-                    member.linkname = unraw(data)
-                    data = b""
-                member.mode = S_IMODE(mode)
-                member.size = len(data)
-                archive.addfile(member, io.BytesIO(data))
-                written.append(path)
-        doomed = sorted({*remove, *(p for path in written for p in self._in_the_way(path))})
-        lists = {"remove": _list(doomed), "prune": _list({*map(dirname, remove)} - {""})}
-        self._results(_scripts.PUT, {"files": buffer.getvalue(), **lists})
-        if missing := [path for path in written if self._state(path) is None]:
-            raise Lost(f"{missing[0]!r} did not arrive")
-        return {path: state for path in written if (state := self._state(path))}
-
-    def _state(self, path: str) -> Stat | None:
-        folder, name = split(path)
-        return self.list(folder).get(name)
-
-    def _in_the_way(self, path: str) -> Iterator[str]:
-        """What must go before a file is written: itself, its bytecode, a file on its path."""
-        if self._state(path):
-            yield path
-        folder, name = split(path)
-        cache = join(folder, "__pycache__")
-        if name.endswith(".py") and self._state(cache):
-            stem = name.removesuffix("py")
-            yield from (f"{cache}/{other}" for other in self.list(cache) if other.startswith(stem))
-        while path := dirname(path):
-            if (state := self._state(path)) and not S_ISDIR(state[0]):
-                yield path
-
     def execute(self, command: Command) -> int | None:
         self._renew(command.timeout)
         self._commands += 1
         stop = f"stop-{self._commands}"
-        exports = [f"export {name}={shlex.quote(value)}\n" for name, value in command.env.items()]
-        if command.sandbox.path:
-            exports.append(f'export PATH={shlex.quote(":".join(command.sandbox.path))}:"$PATH"\n')
-        given = {"command": raw(command.text), "stdin": command.stdin, "env": raw("".join(exports))}
+        given = inputs_of(command)
         script = f"set -- {command.timeout:f} {stop} {command.stdout.keeps}\n{_scripts.EXECUTE}"
         job: Future[dict[str, bytes]] = Future()
 
@@ -216,24 +161,8 @@ class Container:
                 raise Lost("it stopped answering")
         results = job.result()
         with _or_lost():
-            for name, output in (("stdout", command.stdout), ("stderr", command.stderr)):
-                head = results[f"{name}.head"]
-                tail = results[f"{name}.tail"]
-                output.write(head)
-                output.skip(max(int(results[f"{name}.size"]) - len(head) - len(tail), 0))
-                output.write(tail)
+            pass_on_output(results, command)
             return None if "killed" in results else int(results["code"])
-
-    def list(self, folder: str) -> Mapping[str, Stat]:
-        return self._folders.get(folder, {})
-
-    def get(self, paths: Sequence[str]) -> Iterable[bytes]:
-        if not paths:
-            return ()
-        self.step(_scripts.GET, {"wanted": _list(paths)})
-        files = self._download()
-        with _or_lost():
-            return [files[path] for path in paths]
 
     def close(self) -> None:
         try:
@@ -244,10 +173,9 @@ class Container:
             self._remote.close()
 
     def step(self, script: str, files: Mapping[str, bytes] = {}, seconds: float = 0) -> None:
-        """Runs a script of ours, with these files beside it."""
         with _or_lost():
             if files:
-                self._remote.files.write_file(f"{_scripts.FOLDER}/in", _pack(files), mode=600)
+                self._remote.files.write_file(f"{_scripts.FOLDER}/in", pack(files), mode=600)
             whole = _scripts.COMMON + (_scripts.UNPACK if files else "") + script
             limit = RunCommandOpts(timeout=timedelta(seconds=seconds + _PATIENCE_SECONDS))
             ran = self._remote.commands.run(f"sh -c {shlex.quote(whole)}", opts=limit)
@@ -255,70 +183,14 @@ class Container:
             said = " ".join(line.text for line in ran.logs.stderr)[-300:]
             raise Lost(said or f"a step ended with exit code {ran.exit_code}")
 
-    def _results(
-        self, script: str, files: Mapping[str, bytes], seconds: float = 0
-    ) -> dict[str, bytes]:
-        """Runs a script, gives the files that it left, and takes note of the new listing."""
-        self.step(script + _scripts.REPORT, files, seconds)
-        results = self._download()
-        self._folders = {}
+    def fetch(self) -> bytes:
         with _or_lost():
-            for line in results["listing"].split(b"\0")[:-1]:
-                kind, mode, size, inode, changed, path = line.split(b" ", 5)
-                folder, name = split(unraw(path))
-                st_mode = _KINDS.get(kind, 0) | int(mode, 8)
-                state = (st_mode, int(size), int(inode), *map(int, changed.split(b".")))
-                self._folders.setdefault(folder, {})[name] = state
-        return results
-
-    def _download(self) -> dict[str, bytes]:
-        """Reads the archive that a step left. Nothing in it reaches this machine's disk."""
-        files = {}
-        with _or_lost():
-            data = io.BytesIO(self._remote.files.read_bytes(f"{_scripts.FOLDER}/out"))
-            with tarfile.open(fileobj=data, mode="r:gz", encoding="utf8") as archive:
-                for member in archive:
-                    name = member.name.removeprefix("./")
-                    if member.issym():
-                        files[name] = raw(member.linkname)
-                    elif member.size > MAX_FILE_BYTES:
-                        raise Lost(f"it sent too large a file, {name!r}")
-                    elif member.isfile() and (file := archive.extractfile(member)):
-                        files[name] = file.read()
-        return files
+            return self._remote.files.read_bytes(f"{_scripts.FOLDER}/out")
 
     def _renew(self, seconds: float) -> None:
         with _or_lost():
             self._remote.renew(timedelta(seconds=seconds + self._keep_alive))
 
 
-@contextmanager
-def _or_lost() -> Iterator[None]:
-    """A container that fails, or answers nonsense, is given up."""
-    try:
-        yield
-    except Lost:
-        raise
-    except (
-        SandboxException,
-        tarfile.TarError,
-        EOFError,
-        OSError,
-        LookupError,
-        ValueError,
-    ) as error:
-        raise Lost(str(error)[:300]) from None
-
-
-def _list(paths: Iterable[str]) -> bytes:
-    return b"".join(b"./" + raw(path) + b"\0" for path in paths)
-
-
-def _pack(files: Mapping[str, bytes]) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
-        for name, data in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
-    return buffer.getvalue()
+def _or_lost() -> AbstractContextManager[None]:
+    return or_lost(SandboxException)

@@ -73,9 +73,9 @@ class Local:
         if working is None:
             problems = "; ".join(f"{each.name}: {each.problem()}" for each in candidates)
             raise SandboxError(
-                f"Commands cannot be confined on this machine ({problems}). Install bubblewrap, "
-                "use `opensandbox:IMAGE`, or, if you trust the commands with all that you can "
-                "reach, choose the sandbox `local:unconfined`."
+                f"Commands cannot be confined on this machine ({problems}). Install bubblewrap "
+                "on Linux, or choose the sandbox `docker:IMAGE`, such as docker:python:3.12. If "
+                "you trust the commands with all that you can reach, choose `local:unconfined`."
             )
         self.mechanism = working
         self.lock = threading.Lock()
