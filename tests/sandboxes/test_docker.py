@@ -68,7 +68,7 @@ def test_a_container_sees_no_network_folder_or_variable_of_ours(engine, tmp_path
     assert "NoNewPrivs:\t1" in out(session, "cat /proc/self/status")
     if engine.name == "docker":  # Podman's bridge would need iptables.
         assert "eth0" in out(start(engine, network=True), "ls /sys/class/net")
-    with pytest.raises(ab.UsageError, match="Remove read_only"):
+    with pytest.raises(ab.ToolError, match="Remove read_only"):
         out(start(engine, read_only=[tmp_path]), "true")
 
 
@@ -154,8 +154,9 @@ def test_an_engine_that_is_not_there_says_so(engine, tmp_path, monkeypatch):
         ("docker:x", {"cpus": 1}),
     ],
 )
-def test_bad_settings_are_refused(spec, options):
-    with pytest.raises(ab.UsageError):
+def test_bad_settings_are_refused(spec, options, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ab.ToolError, match=r"Name an image|option|processes=32"):
         out(ab.Session(sandbox=ab.Sandbox(spec, **options)), "true")
 
 
