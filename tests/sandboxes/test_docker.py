@@ -66,8 +66,7 @@ def test_a_container_sees_no_network_folder_or_variable_of_ours(engine, tmp_path
     look = f"ls /sys/class/net; test -e {tmp_path}; echo $? $PASSED ${{PATH%%:*}}"
     assert out(session, look) == "lo\n1 on /opt/bin\n"
     assert "NoNewPrivs:\t1" in out(session, "cat /proc/self/status")
-    if engine.name == "docker":  # Podman's bridge would need iptables.
-        assert "eth0" in out(start(engine, network=True), "ls /sys/class/net")
+    assert "eth0" in out(start(engine, network=True), "ls /sys/class/net")
     with pytest.raises(ab.ToolError, match="Remove read_only"):
         out(start(engine, read_only=[tmp_path]), "true")
 
@@ -83,7 +82,7 @@ def test_streams_and_signals_are_those_of_a_shell(engine):
     session = start(engine)
     done = shell.call(session, command="echo a >&2; echo b >/dev/stderr; sh -c 'kill -INT $$'")
     assert (done.output.exit_code, done.output.stderr) == (130, "a\nb\n")
-    # These are the keys that detach a terminal, arriving by themselves.
+    # These are the keys that detach a terminal.
     assert python.call(session, code="print(1) # \x10\x11").output.stdout == "1\n"
 
 
@@ -133,6 +132,18 @@ def test_a_missing_or_unfit_image_says_what_to_do(engine, tmp_path):
     assert engine("ps", "--all", "--quiet", "--filter=ancestor=localhost/bare") == []
 
 
+def test_an_image_with_a_user_an_entry_point_and_a_volume(engine, tmp_path):
+    changes = ["USER nobody", 'ENTRYPOINT ["/bin/false"]', "VOLUME /data", "ENV FROM=image"]
+    engine("create", "--name=base", IMAGE, "sh")
+    engine("commit", *(f"--change={change}" for change in changes), "base", "localhost/app")
+    engine("rm", "base")
+    root = start(engine, image="localhost/app", concurrency=1)
+    assert out(root.fork("a"), "touch /data/mine; echo $FROM") == "image\n"
+    assert out(root.fork("b"), "ls /data") == ""
+    close_pools()
+    until(lambda: engine("volume", "ls", "--quiet") == [])
+
+
 def test_an_engine_that_is_not_there_says_so(engine, tmp_path, monkeypatch):
     session = ab.Session(sandbox="docker:localhost/elsewhere")
     for name in ("DOCKER_HOST", "CONTAINER_HOST"):
@@ -161,8 +172,6 @@ def test_bad_settings_are_refused(spec, options, monkeypatch):
 
 
 def test_a_setup_runs_once_and_each_branch_has_its_own_copy(engine):
-    if engine.name == "podman":
-        pytest.skip("A setup has the network, and Podman's bridge would need iptables.")
     setup = "mkdir node_modules; (date +%N | tee node_modules/built; ls /sys/class/net) >/usr/built"
     root = start(engine, {"package.json": "{}"}, setup=setup)
     look = "cat node_modules/built /usr/built; ls /sys/class/net"

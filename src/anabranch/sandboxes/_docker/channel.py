@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import queue
 import subprocess
@@ -50,8 +51,8 @@ class Channel:
         self._replies: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - it is closed with the container
         argv = [program, "run", "--interactive", "--rm", "--pull=never", f"--name={self._name}"]
-        # The streams carry files and secrets: no log may keep them, and no bytes may mean "detach".
-        argv += ["--label=created-by=anabranch", "--log-driver=none", "--detach-keys="]
+        # The streams carry files and secrets: no log may keep them.
+        argv += ["--label=created-by=anabranch", "--log-driver=none"]
         argv += ["--no-healthcheck", "--entrypoint=sh", *settings, "-c", scripts.ENTRY]
         self._client = subprocess.Popen(
             argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, **_apart()
@@ -89,6 +90,7 @@ class Channel:
         must_stop: Callable[[], bool] = lambda: False,
     ) -> bytes:
         """Runs a script, and gives the archive that it left."""
+        given = base64.b64encode(given)
         self._requests.put(b"step %d %d\n%s" % (len(script), len(given), script))
         self._requests.put(given)
         return self._await_reply(seconds, must_stop)

@@ -5,8 +5,9 @@ however this process ends, its containers end too. For that the server must alwa
 each step runs beside it.
 
 A request is a line: `stop`, `quit`, or `step` with the sizes of a script and of an archive, which
-follow. A step's reply is a line with its exit code and a size, then that much of its archive or,
-if it failed, of what it printed.
+follow. The archive is in base64, since Podman takes certain bytes for the keys that detach it. A
+step's reply is a line with its exit code and a size, then that much of its archive or, if it
+failed, of what it printed.
 """
 
 from anabranch.sandboxes._scripts import FOLDER
@@ -64,7 +65,7 @@ echo {GREETING.decode().strip()}
 while read -r request script_size input_size; do
     case $request in
     step)
-        head -c $script_size >$ours/step && head -c $input_size >$ours/in || exit
+        head -c $script_size >$ours/step && head -c $input_size | base64 -d >$ours/in || exit
         answer </dev/null &
         ;;
     stop) sweep ;;
