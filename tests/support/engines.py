@@ -63,6 +63,7 @@ class Engine:
             self._process = subprocess.Popen(
                 [*unshare, "bash", "-c", _PREPARE + _START[self.name], "bash", self._folder],
                 env={"PATH": "/usr/sbin:/usr/bin", "HOME": str(self._folder)},
+                cwd=self._folder,  # Podman leaves a file there when memory runs out.
                 stdout=log,
                 stderr=log,
             )

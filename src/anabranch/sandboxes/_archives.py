@@ -20,6 +20,13 @@ from anabranch.sandboxes import _scripts
 from anabranch.sandboxes._protocol import Chain, Command, File, Lost, Stat
 
 _KINDS = {b"d": S_IFDIR, b"f": S_IFREG, b"l": S_IFLNK}
+_FAULTS: tuple[type[Exception], ...] = (
+    tarfile.TarError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+)
 
 
 class ArchiveBox(ABC):
@@ -114,7 +121,7 @@ class ArchiveBox(ABC):
         files = {}
         with or_lost():
             data = io.BytesIO(self.fetch())
-            with tarfile.open(fileobj=data, mode="r:gz", encoding="utf8") as archive:
+            with tarfile.open(fileobj=data, mode="r:*", encoding="utf8") as archive:
                 for member in archive:
                     name = member.name.removeprefix("./")
                     if member.issym():
@@ -150,7 +157,7 @@ def or_lost(*others: type[Exception]) -> Iterator[None]:
         yield
     except Lost:
         raise
-    except (*others, tarfile.TarError, EOFError, OSError, LookupError, ValueError) as error:
+    except _FAULTS + others as error:
         raise Lost(str(error)[:300]) from None
 
 

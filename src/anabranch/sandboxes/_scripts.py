@@ -8,7 +8,7 @@ FOLDER = "/var/tmp/.anabranch"
 COMMON = rf"""
 set -e
 umask 022
-ours={FOLDER} job={FOLDER}/job
+ours={FOLDER} job={FOLDER}/job zip=-z
 mkdir -p $ours /workspace
 rm -rf $job $ours/out
 mkdir $job $job/results
@@ -54,8 +54,8 @@ tar -xzmpf $job/files --no-same-owner
 
 GET = r"""
 # A background process may change or remove a file as it is read.
-tar -czf $ours/out --no-recursion --hard-dereference --null --verbatim-files-from -T $job/wanted \
-    --ignore-failed-read || [ $? = 1 ]
+tar $zip -cf $ours/out --no-recursion --hard-dereference --null --verbatim-files-from \
+    --ignore-failed-read -T $job/wanted || [ $? = 1 ]
 """
 
 # Its arguments are the time-out, the file that stops it, and how much output to keep at each end.
@@ -112,6 +112,6 @@ list() {
 }
 # A background process may remove a folder as it is listed.
 list || list || list
-tar -czf $ours/out -C $job/results .
+tar $zip -cf $ours/out -C $job/results .
 rm -rf $job
 """

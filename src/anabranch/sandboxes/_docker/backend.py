@@ -186,7 +186,7 @@ class DockerBox(ArchiveBox):
     def _run(
         self, script: str, files: Mapping[str, bytes], seconds: float, must_stop: Callable[[], bool]
     ) -> None:
-        whole = _scripts.COMMON + (_scripts.UNPACK if files else "") + script
+        whole = _scripts.COMMON + scripts.UNCOMPRESSED + (_scripts.UNPACK if files else "") + script
         given = pack(files) if files else b""
         self._archive = self._channel.ask(raw(whole), given, seconds, must_stop)
 

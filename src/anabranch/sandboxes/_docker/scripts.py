@@ -76,6 +76,9 @@ exit
 }}
 """
 
+# The engine is nearly always on this machine, where gzip costs more than it saves.
+UNCOMPRESSED = "zip=\n"
+
 CHECK = r"""
 setsid true
 dd --version >/dev/null
