@@ -36,9 +36,10 @@ SIZE = 8
 _UNAMBIGUOUS = re.compile(r"([^@/?]*@)?[^@/?]*(/[^@?]*)?(\?[^=@]*=.*)?")
 """libpq would take part of a password with a bare @ or / for the host, and quote it in errors."""
 # The keepalives end the leases of a machine that vanishes. A commit is always synced, since the
-# server may crash while the run goes on.
+# server may crash while the run goes on. Parallel workers take longer to start than a page to find.
 _SETTINGS = """
 SET default_transaction_isolation = 'read committed';
+SET max_parallel_workers_per_gather = 0;
 SET idle_in_transaction_session_timeout = '5min';
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
 SELECT set_config('synchronous_commit', 'on', false)
