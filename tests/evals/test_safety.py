@@ -1,7 +1,9 @@
+import asyncio
+
 import pytest
 
 import anabranch as ab
-from anabranch.evals import Case, evaluate
+from anabranch.evals import Case, aevaluate, evaluate
 from anabranch.evals._case import keys_of
 from anabranch.evals._trials import Sample, Trials
 from anabranch.testing import ScriptedModel, call
@@ -111,6 +113,31 @@ def test_approval_does_not_allow_a_tool(refund, refunds):
     with pytest.raises(ab.UsageError, match="not repeatable"):
         evaluate(agent, [Case("Go.", approve=True)], anything, model=calling("refund", amount=5))
     assert refunds == []
+
+
+def test_an_allowed_call_that_was_cut_off_waits_for_a_persons_word():
+    begun = []
+
+    async def refund(amount: int) -> str:
+        begun.append(amount)
+        await asyncio.sleep(60)
+
+    given = directly(refund), [Case("Go.")], anything
+    options = {"model": calling("refund", amount=5), "allow": ["refund"], "id": "e"}
+
+    async def interrupt():
+        evaluating = asyncio.ensure_future(aevaluate(*given, **options))
+        while not begun:
+            await asyncio.sleep(0.01)
+        evaluating.cancel()
+        await asyncio.wait([evaluating])
+
+    asyncio.run(interrupt())
+    with pytest.raises(ab.UsageError, match=r"began in trial .* with no result"):
+        evaluate(*given, **options)
+    [trial] = ab.list_runs(tags={"trial_of": "e"})
+    trial.answer(trial.pending[0].id, "Refunded.")
+    assert (evaluate(*given, **options).rows[0].result.text, begun) == ("Refunded.", [5])
 
 
 def test_a_case_answers_questions():

@@ -75,7 +75,9 @@ def _failed_for_good(order: Order) -> Sat | None:
 
 async def differs(flow: Runnable[Any], id: str, fault: Fault | None, store: Store) -> str | None:
     """How a workflow differs from the one that made a trial. A replay is the one exact test."""
-    await in_thread(partial(StoredRun.load, id, store))  # so that its absence is no difference
+    stored = await in_thread(partial(StoredRun.load, id, store))
+    if stored.status == "cancelled":  # its record stops short of any workflow's end
+        return None
     now: Fault | None = None
     try:
         if (await areplay(flow, id, store=store)).status != "done":
