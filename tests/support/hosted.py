@@ -50,6 +50,8 @@ class Shop(ab.Workflow):
         if session.text == "ask":
             count = ab.ask(session.say("Let me ask.", author="shop"), "How many?", output=int)
             return count.say(f"{count.output} it is.", author="shop")
+        if session.text == "token":
+            return session.say(f"It is {TOKEN}.", author="shop")
         if session.text == "both":
             return session.merge(*self.clerk.map([session.say("left"), session.say("right")]))
         answered = self.clerk(session)

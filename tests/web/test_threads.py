@@ -15,7 +15,8 @@ from support.temporal import until
 
 import anabranch as ab
 from anabranch import web
-from anabranch.testing import ScriptedModel
+from anabranch._run.order import known_models
+from anabranch.testing import ScriptedModel, call
 
 PAY = 'pay {"amount": 5}'
 
@@ -112,6 +113,12 @@ def test_a_message_while_an_approval_waits(shop, ada):
     assert "did not happen" in str(shop.model.requests[-1].body)
     assert ada.settle(waiting).status_code == 404
     assert ada.history("wait") == [(PAY,), ("hi", "Echo hi.")]
+
+
+def test_a_secret_that_the_workflow_says_is_not_shown(ada):
+    events = ada.stream("token", "token")
+    assert len(streamed(events)) == 1
+    assert TOKEN not in str(events) + str(ada.get("/threads/token"))
 
 
 def test_a_word_is_recorded_as_the_users_own(shop, ada):
@@ -315,6 +322,27 @@ def test_a_test_client_works_with_and_without_a_lifespan(tmp_path):
         talk(client)
     talk(TestClient(app))
     assert len(ab.Thread("t", store=tmp_path).runs) == 4
+
+
+def test_a_paused_turn_gets_again_a_model_that_no_record_can_hold(tmp_path):
+    @ab.tool(approve=True)
+    def pay() -> str:
+        """Pay."""
+        return "Paid."
+
+    def client(reply):
+        options = {"tokens": [TOKEN], "store": tmp_path, "model": ScriptedModel(reply)}
+        app = web.app(ab.Agent("Hi.", tools=[pay]), authenticate=None, **options)
+        return TestClient(app, headers=AUTH | {"accept": "text/event-stream"})
+
+    with client(call("pay")) as first:
+        first.post("/threads/t/turns", json={"prompt": "Hi."})
+    (run,) = ab.Thread("t", store=tmp_path).runs
+    run.approve(run.pending[0].id)
+    known_models.clear()  # as in a new process
+    with client("Done.") as second:
+        second.get("/threads/t/events")
+    assert run.result.text == "Done."
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 from anabranch._flow.tools.builtin import EXPAND
 from anabranch._flow.tools.handoff import tool_for
 from anabranch._run.record import fingerprint, normal_arguments
+from anabranch._secrets import scrub
 from anabranch._session import graph
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node
@@ -117,7 +118,8 @@ def parts_between(turn: str, given: Node, tip: Node, private: Container[str]) ->
                 parts.append(called.ended(hosted.result, failed=hosted.failed))
         was_rejected = following is not None and following.kind == "feedback"
         if _is_speech(chunk) and not was_rejected:
-            parts.append(ids.text(chunk.author, chunk.text))
+            # What the workflow's own code says is stored as it is.
+            parts.append(ids.text(chunk.author, scrub(chunk.text)))
         if detail.calls:
             add_calls(chunk)
         if chunk.kind != "tool_result":

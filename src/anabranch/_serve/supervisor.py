@@ -306,6 +306,8 @@ class Supervisor:
         if watched.lacks_deps:
             log.warning("Run %s waits for its user to bring deps, as there is no deps_for.", id)
             return
+        if state.model_lacks is not None:  # such as its key, which no record holds
+            options["model"] = self.terms.model
         order = plan(self.terms.flow, None, options)
         is_a_turn = state.thread is not None
         await self._advance(order, watched, is_a_turn=is_a_turn, is_a_retry=stint.is_a_retry)
