@@ -125,9 +125,8 @@ async def main(threads, store):
         else:
             print(f"  server: {(cpu - start) / ((count - 1) * TURNS) * 1000:.0f} ms of CPU a turn")
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    print(
-        f"The server took {peak / (1 << 20 if sys.platform == 'darwin' else 1 << 10):.0f} MB at most."
-    )
+    megabytes = peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    print(f"The server took {megabytes:.0f} MB at most.")
 
 
 if __name__ == "__main__":
