@@ -59,7 +59,7 @@ def sh(shell):  # noqa: F811
 @pytest.mark.parametrize("name", ["Flow", "instance", "function", "decorated", "Holder.inner"])
 def test_what_a_flow_may_name(sh, name):
     assert sh("run", f"app/flows.py:{name}", "--id", "a").out == "loaded\n"
-    assert stored_of(ab.load_run("a")).state.source == f"{sh.folder}/app/flows.py:{name}"
+    assert stored_of(ab.load_run("a")).state.source == f"{sh.folder / 'app/flows.py'}:{name}"
     assert sh("replay", "a").out == "loaded\n"
 
 

@@ -5,6 +5,7 @@ import urllib.request
 import pytest
 from support import audited
 from support.cli import COMMAND, HOSTILE, Terminal, harmless, shell  # noqa: F401
+from support.windows import needs_sh
 
 import anabranch as ab
 
@@ -59,6 +60,7 @@ def test_export(sh, edited):
     assert contents(sh.folder / "fresh") == after
 
 
+@needs_sh
 def test_runs_and_show(sh):
     assert "no runs" in sh("runs").err
     audited.release(None, approve=False)
@@ -73,6 +75,7 @@ def test_runs_and_show(sh):
     assert sh("show", session, "--json").json["chunks"][0]["text"] == "Fix total with sed."
 
 
+@needs_sh
 def test_the_audit_of_a_packed_run_in_another_store(sh):
     audited.release(None)
     assert sh("pack", "release", "run.pack").code == 0

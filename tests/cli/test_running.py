@@ -9,7 +9,7 @@ import pytest
 from support import free_port
 from support.cli import COMMAND, HOSTILE, SPELLED, harmless, shell  # noqa: F401
 from support.provider import Raw, Say
-from support.windows import ctrl_c, interruptible, terminate
+from support.windows import WINDOWS, ctrl_c, interruptible, terminate
 
 import anabranch as ab
 
@@ -57,7 +57,7 @@ def test_json_is_all_that_is_printed(sh):
     report = sh("run", "chain.py:Chain", "Hello", "--json").json
     assert report["status"] == "done" and report["usage"]["requests"] == 2
     assert report["result"]["text"] == report["result"]["output"] == "Heard: Go on."
-    assert report["source"] == f"{sh.folder}/chain.py:Chain"
+    assert report["source"] == f"{sh.folder / 'chain.py'}:Chain"
     assert report["result"]["id"] == ab.load_run(report["id"]).result.id
 
 
@@ -129,7 +129,8 @@ def test_raising_one_limit_keeps_the_others(sh):
     limits = "--budget", "requests=1", "--budget", "tokens=1e2"
     spent = sh("run", "chain.py:Chain", "Hi", "--id", "a b", "--store", "s", "--json", *limits)
     assert (spent.code, spent.json["status"]) == (1, "failed")
-    assert f"anabranch resume 'a b' --store {sh.folder}/s" in spent.err
+    id = '"a b"' if WINDOWS else "'a b'"
+    assert f"anabranch resume {id} --store {sh.folder / 's'}" in spent.err
     assert "tokens=100" in sh("resume", "a b", "--store", "s", "--budget", "requests=9").err
     assert sh("resume", "a b", "--store", "s", "--budget", "tokens=none").code == 0
     assert len(sh.model.requests) == 2

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.folders import AWKWARD, Link, Script, contents, git, make
+from support.windows import needs_modes
 
 import anabranch as ab
 from anabranch._files.lines import diff
@@ -34,6 +35,7 @@ def test_a_diff_reads_as_gits_does():
 
 
 @pytest.mark.parametrize("seed", range(25))
+@needs_modes
 def test_git_applies_any_change_between_awkward_files(tmp_path, seed):
     rng = random.Random(seed)
     values = [*AWKWARD.values(), Script(b"one\n"), Script(b""), Script(b"\0"), Link("caf\udce9")]

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from support.folders import AWKWARD, Link, Script, contents, make
+from support.windows import WINDOWS, needs_modes
 
 import anabranch as ab
 
@@ -33,7 +34,7 @@ def test_only_changes_are_written_and_only_on_export(folder):
     assert result.files.export(folder) == ["a.txt", "deep/er/c.txt"]
     assert contents(folder) == before | {"a.txt": b"new", "deep/er/c.txt": b"c"}
     assert (folder / "src/b.txt").stat().st_ctime_ns == untouched.st_ctime_ns
-    assert (folder / "a.txt").stat().st_mode & 0o777 == 0o600
+    assert (folder / "a.txt").stat().st_mode & 0o777 == 0o600 or WINDOWS
     assert result.files.export(folder) == []
 
 
@@ -44,6 +45,7 @@ def test_a_new_or_empty_folder_gets_everything(folder, tmp_path):
         assert contents(target) == {"a.txt": b"new", "src/b.txt": TEXT}
 
 
+@needs_modes
 def test_deletions_modes_and_changes_of_type(folder):
     files = AWKWARD | {"a.txt/inner": b"x", "src": Link("a.txt")}
     becomes(ab.Session(files=folder), folder, files).files.export(folder)
@@ -87,6 +89,7 @@ def test_a_file_that_the_user_edited_is_not_deleted(folder):
     assert (folder / "a.txt").read_text() == "mine"
 
 
+@needs_modes
 def test_nothing_is_written_through_a_link(folder, tmp_path):
     outside = make(tmp_path / "outside", {"b.txt": TEXT})
     os.link(outside / "b.txt", folder / "hard")

@@ -3,6 +3,7 @@ import random
 
 import pytest
 from support.folders import AWKWARD, Link, contents, git, make
+from support.windows import WINDOWS, needs_modes
 
 import anabranch as ab
 from anabranch._files import limits
@@ -23,10 +24,12 @@ def test_secrets_stores_and_environments_are_left_out(tmp_path):
     ]
     make(tmp_path, dict.fromkeys(kept + left_out, "x"))
     ab.save_session(ab.Session("secret"), store=tmp_path / "records")
-    os.mkfifo(tmp_path / "pipe")
+    if not WINDOWS:
+        os.mkfifo(tmp_path / "pipe")
     assert sorted(ab.Session(files=tmp_path).files) == kept
 
 
+@needs_modes
 def test_links_are_not_followed(tmp_path):
     make(tmp_path / "outside", {"secret": "canary"})
     links = {"folder": Link("../outside"), "file": Link("../outside/secret"), "loop": Link(".")}

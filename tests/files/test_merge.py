@@ -4,6 +4,7 @@ import runpy
 import pytest
 from support import ROOT
 from support.folders import Link, Script, contents, make
+from support.windows import not_on_windows
 
 import anabranch as ab
 
@@ -30,6 +31,7 @@ def merge(tmp_path):
     return merge
 
 
+@not_on_windows("It touches no folder of ours, and git is slow to start there.")
 def test_the_line_merge_agrees_with_git():
     tally = runpy.run_path(str(ROOT / "benchmarks/line_merge.py"))["compare"](300)
     assert 50 < tally["conflicts"] < 250
@@ -37,6 +39,7 @@ def test_the_line_merge_agrees_with_git():
     assert tally["dropped"] == 0
 
 
+@not_on_windows("It touches no folder of ours, and git is slow to start there.")
 def test_files_of_few_distinct_lines_merge_as_in_git():
     """Nearly every alignment is a tie here, and in the long files no line is rare."""
     rng = random.Random(0)

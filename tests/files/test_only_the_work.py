@@ -5,6 +5,7 @@ import random
 
 import pytest
 from support.folders import Script, contents, git, make, repository
+from support.windows import needs_sh
 
 import anabranch as ab
 from anabranch import _secrets
@@ -21,6 +22,7 @@ def password(monkeypatch):
 
 
 @pytest.mark.parametrize(("old", "new"), [("1", "2"), ("app", "shop"), ('"', "'")])
+@needs_sh
 def test_an_edit_leaves_a_secret_word_that_was_there(password, old, new):
     start = ab.Session(files={"postgres/settings.py": SETTINGS})
     path = "postgres/settings.py"
@@ -41,12 +43,14 @@ def test_a_file_written_back_as_the_model_saw_it_keeps_its_text(password):
     assert result.files["a"] == SETTINGS.replace("1", "2").encode()
 
 
+@needs_sh
 def test_moved_and_copied_files_keep_a_secret_word(password):
     start = ab.Session(files={"postgres.py": SETTINGS})
     result = shell.call(start, command="mkdir d; cp postgres.py copy; mv postgres.py d")
     assert result.files == dict.fromkeys(["copy", "d/postgres.py"], SETTINGS.encode())
 
 
+@needs_sh
 def test_a_secret_that_the_call_brings_is_scrubbed_and_reported(password):
     start = ab.Session(files={"a": SETTINGS}, sandbox=ab.Sandbox(env={"PW": password}))
     for result in [
@@ -161,6 +165,7 @@ def test_markers_export_a_session_with_conflicts(tmp_path, caplog):
     assert contents(tmp_path) == {"a": b"3\n"}
 
 
+@needs_sh
 def test_a_file_moved_to_an_ignored_folder_is_kept(tmp_path):
     start = ab.Session(files=make(tmp_path, {".gitignore": "build/", "tools/gen.py": "code"}))
     moved = shell.call(start, command="mkdir -p build/x; touch build/junk; mv tools/gen.py build/x")
@@ -174,6 +179,7 @@ def test_a_file_moved_to_an_ignored_folder_is_kept(tmp_path):
 @pytest.mark.parametrize(
     "command", ["cp gen build; rm gen", "mv gen build; echo >>build/gen", "mv gen .env"]
 )
+@needs_sh
 def test_a_file_that_lives_on_only_as_scratch_is_reported(command):
     start = ab.Session(files={".gitignore": "build/", "gen": "code"})
     result = shell.call(start, command=f"mkdir build; {command}")
@@ -181,6 +187,7 @@ def test_a_file_that_lives_on_only_as_scratch_is_reported(command):
     assert "'gen' is deleted" in result.output.stderr
 
 
+@needs_sh
 def test_what_git_tracks_is_imported(tmp_path):
     tracked = {".gitignore": "*.log\nout/", "data/in.log": "", ".env.test": "", "out/a": ""}
     repository(tmp_path, tracked | {"deleted.log": ""})
@@ -190,6 +197,7 @@ def test_what_git_tracks_is_imported(tmp_path):
     assert shell.call(session, command="echo x >data/in.log").files["data/in.log"] == b"x\n"
 
 
+@needs_sh
 def test_what_git_ignores_stays_out_of_imports_and_commands(tmp_path):
     main = repository(tmp_path / "main", {".gitignore": "*.parent", "app/a": ""})
     make(tmp_path, {"personal": "*.personal", "main/.git/info/exclude": "*.local"})
@@ -225,6 +233,7 @@ def test_a_patch_applies_three_ways(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@needs_sh
 def test_random_work_beside_a_user(tmp_path, password, seed):
     """The work owns lines 0 and 4 of each file and the user line 8. Line 10 is nobody's."""
     chance = random.Random(seed)

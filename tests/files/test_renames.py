@@ -7,6 +7,7 @@ import runpy
 import pytest
 from support import ROOT
 from support.folders import Link, Script, contents, make
+from support.windows import needs_modes, not_on_windows
 
 import anabranch as ab
 from anabranch.tools import read_file, resolve_conflict
@@ -74,6 +75,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@not_on_windows("It touches no folder of ours, and git is slow to start there.")
 def test_renames_merge_as_in_git(case, git_merge):
     base, ours, theirs = CASES[case]
     files, conflicts = git_merge(base, ours, theirs)
@@ -84,6 +86,7 @@ def test_renames_merge_as_in_git(case, git_merge):
     assert merge(base, theirs, ours).conflicts == merged.conflicts
 
 
+@needs_modes
 def test_a_rename_keeps_modes_and_does_not_yield_to_a_link(tmp_path):
     sides = {
         "base": {"a": A, "b": B, "l": Link("a")},

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.core import last, shuffled, using
+from support.windows import slow_on_windows
 
 import anabranch as ab
 from anabranch.testing import ScriptedModel, call
@@ -67,6 +68,7 @@ SHAPES = st.recursive(
 
 @settings(max_examples=80)
 @given(st.tuples(HOW, st.lists(SHAPES, min_size=2, max_size=3)), st.integers())
+@slow_on_windows
 def test_replay_gives_the_same_ids_under_any_scheduling(shape, seed):
     model = shuffled(seed, sample)
     run = ab.run(build(shape), GO, model=model)

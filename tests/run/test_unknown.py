@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 from support.ledger import GO, broken, effect, settle
+from support.windows import slow_on_windows
 
 import anabranch as ab
 
@@ -249,6 +250,7 @@ ab.run(flow, ab.Session("go"), id="r")
 
 
 @pytest.mark.parametrize("program", [DIES_BEFORE_ITS_FAILURE, DIES_AFTER_A_DEADLINE], ids=[1, 2])
+@slow_on_windows
 def test_a_failure_is_tried_afresh_though_a_process_died_between_a_pause_and_it(program):
     def life(*how):
         command = [sys.executable, "-c", program, *how]

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 import pytest
 from support.postgres import postgres  # noqa: F401
+from support.windows import not_on_windows
 
 import anabranch as ab
 from anabranch.memory import open_memory
@@ -75,6 +76,7 @@ def unpacked(value):
     return str(value)
 
 
+@not_on_windows("It searches the files with grep.")
 def test_no_file_of_a_folder_holds_the_marker(default_store):
     check_erasure(default_store)
     files = {file.name: file for file in default_store.iterdir()}

@@ -101,7 +101,7 @@ care.gc(store=sys.argv[1])
 
 
 def test_a_kill_half_way_leaves_format_1(old):
-    assert subprocess.run([sys.executable, "-c", KILLED, old]).returncode == -9
+    assert subprocess.run([sys.executable, "-c", KILLED, old]).returncode in (-9, 9)
     assert format_of(old) == 1
     check_listing(old)
     check(old)

@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 from support.records import STATE, fill, step
+from support.windows import needs_modes, slow_on_windows
 
 from anabranch._objects import BLOB, RECORD, digest, encode
 from anabranch.errors import Error, NotFound, RunBusy, StoreError, UsageError
@@ -43,6 +44,7 @@ def test_any_changed_or_lost_byte_is_refused(pack, default_store):
     assert not default_store.exists()
 
 
+@slow_on_windows
 def test_forged_packs_are_refused_or_sound(pack):
     (header, records), rng, store, accepted = parts(pack), random.Random(3), open_store(None), 0
     for _ in range(1500):
@@ -117,6 +119,7 @@ def test_a_live_run_arrives_interrupted(tmp_path):
     assert (run.status, run.cancel) == ("interrupted", False)
 
 
+@needs_modes
 def test_wrong_paths_are_named_and_nothing_is_overwritten(pack, tmp_path):
     source = tmp_path / "source"
     os.mkfifo(tmp_path / "pipe")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support import ROOT
 from support.records import fill, step
+from support.windows import WINDOWS, needs_fork, not_on_windows, slow_on_windows
 
 from anabranch import _secrets
 from anabranch._objects import NODE, Stored, digest, encode
@@ -45,7 +46,7 @@ def raw(folder):
 
 @pytest.fixture
 def store(tmp_path):
-    return open_store(tmp_path / "a store? #1%")
+    return open_store(tmp_path / ("a store #1%" if WINDOWS else "a store? #1%"))
 
 
 class TestSqlite(StoreSuite):
@@ -99,6 +100,7 @@ def test_a_file_in_the_way_is_named(tmp_path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
+@not_on_windows("Windows lets nobody delete or cut a database that is open.")
 def test_a_folder_deleted_and_made_again(store):
     fill(store, "old")
     stale = store.acquire("new")
@@ -115,6 +117,7 @@ def test_a_folder_deleted_and_made_again(store):
     assert python("print(len(store.runs()), store.verify())", store.url) == "2 []\n"
 
 
+@not_on_windows("It uses the limits, users or descriptors of POSIX.")
 def test_many_stores_leak_no_descriptors(tmp_path):
     before, kept = len(os.listdir("/dev/fd")), []
     for number in range(100):
@@ -128,6 +131,7 @@ def test_many_stores_leak_no_descriptors(tmp_path):
     assert all(len(store.rows("r")) == 1 for store in kept)
 
 
+@needs_fork
 def test_parent_and_children_write_after_a_fork(store):
     code = """
 fill(store, "before")
@@ -144,6 +148,7 @@ assert [os.wait()[1] for _ in "abc"] == [0, 0, 0]
     assert store.verify() == []
 
 
+@needs_fork
 def test_processes_create_one_store_at_once(store):
     code = """
 for number in range(10):
@@ -198,6 +203,7 @@ def test_a_full_disk_loses_nothing(store):
     assert (len(store.rows("r")), store.verify()) == (4, [])
 
 
+@not_on_windows("It uses the limits, users or descriptors of POSIX.")
 def test_a_refused_write_of_the_system_loses_nothing(store):
     code = """
 import resource
@@ -213,6 +219,7 @@ except StoreError as error:
     assert (len(store.rows("r")), store.verify()) == (int(written), [])
 
 
+@not_on_windows("It uses the limits, users or descriptors of POSIX.")
 def test_a_read_only_folder_can_be_read():
     code = """
 import anabranch.stores._sqlite
@@ -281,6 +288,7 @@ def test_damage_is_reported_and_stops_gc(store, damage, message):
         _transfer.reader(store)(list(objects))
 
 
+@slow_on_windows
 def test_a_damaged_file_gives_an_error_or_the_truth(tmp_path):
     python("fill(store, steps=20, size=400)", tmp_path)
     sound = (tmp_path / "anabranch.db").read_bytes()
@@ -329,6 +337,7 @@ def test_a_cut_database_is_reported_and_not_made_anew(tmp_path, size):
 
 
 @pytest.mark.parametrize("size", [0, 4096, -2048, -1])
+@not_on_windows("Windows lets nobody delete or cut a database that is open.")
 def test_a_database_cut_while_it_is_open_is_reported(store, size):
     fill(store, steps=20, size=400)
     store.collect()  # which moves the log into the file
@@ -376,6 +385,7 @@ print("It was not killed.")
     assert len(store.rows("r")) == 3 and not Path(store.url, "anabranch.new").exists()
 
 
+@needs_fork
 def test_a_store_that_others_are_creating_is_sound(store):
     code = """
 for number in range(30):

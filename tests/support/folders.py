@@ -5,6 +5,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from support.windows import WINDOWS
 
 
@@ -51,6 +53,8 @@ def make(folder, files):
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
+        if WINDOWS and isinstance(data, Link | Script):
+            pytest.skip("A Windows folder has no executable bits or links.")
         if isinstance(data, Link):
             path.symlink_to(data.target)
         elif isinstance(data, Script):

@@ -22,6 +22,9 @@ def not_on_windows(reason):
 
 
 needs_fork = not_on_windows("Windows has no fork.")
+slow_on_windows = not_on_windows("It repeats one path many times, which is slow under Wine.")
+needs_sh = not_on_windows("Its commands are for sh, in a sandbox that confines.")
+needs_modes = not_on_windows("A Windows folder has no executable bits, links or named pipes.")
 
 _CTRL_C = """
 import ctypes, sys

@@ -204,7 +204,7 @@ class StoreSuite:
         _start(store)
         command = [sys.executable, "-W", "ignore", "-c", _OWNER, store.url]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
-            assert owner.stdout and owner.stdout.readline() == b"owned\n"
+            assert owner.stdout and owner.stdout.readline().strip() == b"owned"
             assert _run(store).status == "running"
             with pytest.raises(RunBusy):
                 store.acquire("r")
