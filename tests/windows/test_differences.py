@@ -121,7 +121,7 @@ def test_commands_change_their_own_branch(monkeypatch):
     root = with_modes(ab.Session(files=files, sandbox=HERE), script=("exec", b"x\n"))
     lines = ["copy /y a b", "del old", "echo kept>x.log", "echo y>>script", "ren a c", "ren c A"]
     left = sh(root.fork(), "\n".join(lines))
-    right = sh(root.fork(), r"mkdir d && (echo hi)>d\new && type x.log")
+    right = sh(root.fork(), "mkdir d\necho hi>d\\new\nif not exist x.log exit 1")
     assert right.output.exit_code != 0 and "cmd.exe" in right.output.stderr
     assert sh(left, "type x.log").output.stdout == "kept\r\n"
     merged = root.merge(left, right)

@@ -23,7 +23,7 @@ from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, ToolError
 from anabranch.sandboxes._local.network import network_settings
 from anabranch.sandboxes._options import RUN_PYTHON, Count, Megabytes, parse
-from anabranch.sandboxes._protocol import Chain, Command, File, Lost, Stat
+from anabranch.sandboxes._protocol import Chain, Command, File, Lost, Nearby, Stat
 from anabranch.sandboxes._windows import disk, job
 
 assert sys.platform == "win32"
@@ -91,7 +91,7 @@ class Local:
         return WindowsBox(self)
 
 
-class WindowsBox:
+class WindowsBox(Nearby):
     def __init__(self, backend: Local) -> None:
         self._backend = backend
         self._chain: weakref.ref[Chain] | None = None
@@ -234,8 +234,6 @@ class WindowsBox:
     def close(self) -> None:
         disk.discard(self._stash.folder)
 
-    # It is `Nearby`
-
     def has_scratch(self) -> bool:
         return self._stash.is_used
 
@@ -256,6 +254,12 @@ class WindowsBox:
         self._stash.unpark()
         disk.copy(f"{folder}/workspace", self._root)
         disk.copy(f"{folder}/home", self._stash.home)
+
+    def watch(self, folders: Sequence[str], scratch: Sequence[str]) -> None:
+        """Nothing is watched, so each command is followed by a scan."""
+
+    def changed(self) -> None:
+        return None
 
     def leave(self, *, running: bool) -> None:
         """No process outlives its command."""
