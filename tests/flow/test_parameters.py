@@ -132,6 +132,13 @@ def test_agents_that_a_function_names_are_tuned_there_and_nowhere_else():
     assert texts(pipeline(ab.Session("Go."))) == ["Draft.", "Judge.", "False"]
 
 
+def test_an_installed_application_has_the_same_parameters():
+    code = "agent = ab.Agent('Do.')\nhelper = lambda s: agent(s)\nflow = lambda s: helper(s)"
+    module = {"__name__": "app", "ab": ab}
+    exec(compile(code, "site-packages/app.py", "exec"), module)
+    assert "agent.instructions" in ab.workflow(module["flow"]).parameters()
+
+
 def test_closures_and_bound_methods_reach_the_tuned_agents():
     class Flow(ab.Workflow):
         def __init__(self):

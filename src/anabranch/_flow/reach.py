@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dis
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -127,7 +128,7 @@ def _variables_of(function: object) -> Iterator[tuple[str, object]]:
             if isinstance(value, ModuleType):
                 if is_flow(found := vars(value).get(attribute)):
                     yield attribute, found
-            elif not _is_from_a_package(value):
+            elif not _is_a_librarys(value, function):
                 yield name, value
 
 
@@ -135,8 +136,16 @@ def _is_ours(module: Mapping[str, Any]) -> bool:
     return str(module.get("__name__")).startswith("anabranch.")
 
 
-def _is_from_a_package(value: object) -> bool:
-    return isinstance(value, FunctionType) and "site-packages" in value.__code__.co_filename
+def _is_a_librarys(value: object, caller: FunctionType) -> bool:
+    """Whether it is a function not worth reading. The user's own package may be installed too."""
+    if not isinstance(value, FunctionType) or _package_of(value) == _package_of(caller):
+        return False
+    is_installed = "site-packages" in value.__code__.co_filename
+    return is_installed or _package_of(value) in sys.stdlib_module_names
+
+
+def _package_of(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
 @lru_cache(maxsize=1024)
