@@ -38,13 +38,6 @@ def register(commands: Commands) -> None:
     add_case_flags(parser)
     add("--repeats", type=int, default=1, metavar="N", help="samples of each case (default: 1)")
     add("--reuse", metavar="ID", help="pay only for what changed since this evaluation")
-    add("--id", metavar="ID", help="its name; the same one again resumes it")
-    add("--model", help="for agents and judges that name none, such as openai:gpt-5")
-    limits = "limit tokens, requests, cost (US dollars) or seconds; none lifts a limit"
-    add("--budget", metavar="NAME=LIMIT", type=inputs.limit, action="append", help=limits)
-    add_parameters_flag(parser)
-    add_deps_flag(parser)
-    cluster.add_flag(parser)
     _add_report_flags(parser)
 
     stored = commands.add("evals", show, "list evaluations, or show one", run=False)
@@ -63,6 +56,13 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     harmless = "let this tool run although it is not repeatable"
     add("--allow", metavar="TOOL", action="append", default=[], help=harmless)
     add("--limit", type=int, metavar="N", help="how many trials run at once (default: 8)")
+    add("--id", metavar="ID", help="its name; the same one again resumes it")
+    add("--model", help="for agents and judges that name none, such as openai:gpt-5")
+    limits = "limit tokens, requests, cost (US dollars) or seconds; none lifts a limit"
+    add("--budget", metavar="NAME=LIMIT", type=inputs.limit, action="append", help=limits)
+    add_parameters_flag(parser)
+    add_deps_flag(parser)
+    cluster.add_flag(parser)
 
 
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:

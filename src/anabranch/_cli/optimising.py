@@ -10,7 +10,7 @@ from pathlib import Path
 from anabranch._cli import cluster, failures, inputs
 from anabranch._cli.commands import DONE, Args, Commands
 from anabranch._cli.evaluating import add_case_flags, cases_and_score
-from anabranch._cli.loading import add_deps_flag, add_parameters_flag, load_deps, load_flow
+from anabranch._cli.loading import load_deps, load_flow
 from anabranch._cli.output import note, say, say_json
 from anabranch._cli.running import terminated_gently
 from anabranch._flow.workflow import Workflow
@@ -30,13 +30,6 @@ def register(commands: Commands) -> None:
     add("--only", metavar="NAME", action="append", help="a parameter, agent or pattern to tune")
     add("--teacher", metavar="MODEL", help="the model that rewrites texts (default: --model)")
     add("--seed", type=int, default=0, metavar="N", help="decides which cases are held out")
-    add("--id", metavar="ID", help="its name; the same one again resumes it")
-    add("--model", help="for agents and judges that name none, such as openai:gpt-5")
-    limits = "limit tokens, requests, cost (US dollars) or seconds; none lifts a limit"
-    add("--budget", metavar="NAME=LIMIT", type=inputs.limit, action="append", help=limits)
-    add_parameters_flag(parser)
-    add_deps_flag(parser)
-    cluster.add_flag(parser)
 
 
 def optimize(args: Args) -> int:
