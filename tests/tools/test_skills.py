@@ -29,6 +29,7 @@ def header(text):
     ("name", "saved"),
     [
         ("SKILL.md", SKILL),
+        ("SKILL.md", SKILL.replace(": ", ":\xa0")),
         ("skill.md", "\ufeff" + SKILL.replace("\n", "\r\n")),
         ("Skill.MD", SKILL.encode("utf-16")),
         ("SKILL.md", "\n" + SKILL.replace("---", "--- ").replace("\n", "\r")),

@@ -159,7 +159,7 @@ def _parse(data: bytes, path: str) -> _Header:
     header = _HEADER.match(text[:_MAX_HEADER])
     if header is None:
         raise UsageError(f"{path} must begin with a name and a description between lines of ---.")
-    lines = header[1].expandtabs(2)
+    lines = header[1].expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
     # `description: Use when: asked` is no YAML, yet other agents take it. As a block, it is.
     as_blocks = _UNQUOTED.sub(r"\1: >\n ", lines)
     faults = []
