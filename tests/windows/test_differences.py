@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -143,8 +144,10 @@ def test_a_setup_runs_once_for_all_branches(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     setup = rf"echo ran>>{tmp_path}\count && mkdir node_modules && echo x>node_modules\x"
     root = ab.Session(files={"a": ""}, sandbox=ab.Sandbox(HERE, setup=setup))
-    for _ in range(2):
-        result = sh(root.fork(), r"type node_modules\x && del node_modules\x")
+    use = r"type node_modules\x && del node_modules\x"
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(sh, [root.fork() for _ in range(4)], [use] * 4))
+    for result in results:
         assert result.output.stdout.strip() == "x" and list(result.files) == ["a"]
     assert (tmp_path / "count").read_text().split() == ["ran"]
 

@@ -19,6 +19,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import IO
 
+from anabranch import _byte_locks
 from anabranch.errors import SandboxError, ToolError
 
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -39,9 +40,10 @@ def key_of(*facts: object) -> str:
 
 def obtain(name: str, build: Callable[[str], None], stop: threading.Event) -> Cached:
     """The folder of this name. If there is none, one caller fills it while the others wait."""
-    folder = os.path.join(_root(), name)
     try:
         os.makedirs(_root(), 0o700, exist_ok=True)
+        # Only now: Windows gives another form of a real path that appears while it is resolved.
+        folder = os.path.join(_root(), name)
         lock = open(f"{folder}.lock", "ab")  # noqa: SIM115 - it is held by what is returned
     except OSError as error:
         raise SandboxError(
@@ -70,8 +72,7 @@ def _fill(folder: str, build: Callable[[str], None]) -> None:
     draft = tempfile.mkdtemp(prefix=f"{os.path.basename(folder)}.", dir=_root())
     try:
         build(draft)
-        if not os.path.isdir(folder):  # Where there are no locks, another may have been quicker.
-            os.rename(draft, folder)
+        os.rename(draft, folder)
     finally:
         _remove(draft)
 
@@ -119,18 +120,23 @@ def _remove(folder: str) -> None:
 
 
 def _try_lock(file: IO[bytes], *, shared: bool) -> bool:
-    if sys.platform != "win32":
-        import fcntl
+    """The lock belongs to the open file, so it holds between threads too."""
+    if sys.platform == "win32":
+        _unlock(file)  # A second lock would be added to the first.
+        return _byte_locks.try_lock(file.fileno(), 0, shared=shared)
+    import fcntl
 
-        try:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
     return True
 
 
 def _unlock(file: IO[bytes]) -> None:
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        _byte_locks.unlock(file.fileno(), 0)
+    else:
         import fcntl
 
         fcntl.flock(file, fcntl.LOCK_UN)
