@@ -9,7 +9,7 @@ import pytest
 from support import free_port
 from support.cli import COMMAND, HOSTILE, SPELLED, harmless, shell  # noqa: F401
 from support.provider import Raw, Say
-from support.windows import WINDOWS, ctrl_c, interruptible, terminate
+from support.windows import WINDOWS, ctrl_c, interruptible, needs_sh, terminate
 
 import anabranch as ab
 
@@ -239,6 +239,7 @@ def test_help_imports_nothing_heavy(sh):
     assert not imported & {"rich", "pydantic", "aiohttp", "fastapi", "mcp", "sqlite3"}
 
 
+@needs_sh
 def test_flags_place_the_commands_and_a_rerun_keeps_those_not_named(shell, monkeypatch):  # noqa: F811
     shell.write(
         "flow.py",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pytest
 from support import ROOT
 from support.postgres import postgres  # noqa: F401
+from support.windows import not_on_windows
 
 import anabranch as ab
 from anabranch import audit
@@ -252,7 +253,7 @@ ab.Thread("t", store=sys.argv[1]).send(agent, "Refund me.", id="killed")
 
 def test_a_killed_turn_leaves_the_thread_usable(store, log):
     done = subprocess.run([sys.executable, "-c", KILLED, store], capture_output=True)
-    assert (done.returncode, done.stdout) == (-9, b"paid\n")
+    assert (abs(done.returncode), done.stdout.strip()) == (9, b"paid")
     while ab.load_run("killed", store=store).status == "running":  # until the server has noticed
         time.sleep(0.01)
     assert ids(ab.list_runs(store=store, status="interrupted", limit=1)) == ["killed"]
@@ -373,6 +374,7 @@ def test_packs_carry_a_thread_to_another_store(store, tmp_path, log):
     assert (copy.session.text, log) == ("Done.", [5])
 
 
+@not_on_windows("The sample store locks with fcntl.")
 def test_a_store_written_to_the_released_protocol(tmp_path):
     shelf = runpy.run_path(ROOT / "tests/release/plugin/toybox/store.py")["Shelf"]
     store = shelf(f"toy://{tmp_path}/shelf")
