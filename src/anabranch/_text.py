@@ -59,6 +59,14 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun}"
 
 
+def unified_diff(old: str, new: str) -> str:
+    """The hunks that lead from one text to the other, with no heading."""
+    from difflib import unified_diff
+
+    lines = [text.split("\n") if text else [] for text in (old, new)]
+    return "\n".join(list(unified_diff(lines[0], lines[1], lineterm=""))[2:])
+
+
 def table(
     rows: Sequence[Sequence[str]], right: Container[int] = (), widest: int | None = None
 ) -> list[str]:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from anabranch._audit import blame as _blame
 from anabranch._audit import calls as _calls
+from anabranch._audit import compare as _compare
 from anabranch._audit import evidence as _evidence
 from anabranch._audit import lineage as _lineage
 from anabranch._audit import why as _why
 from anabranch._audit.blame import Blame
 from anabranch._audit.calls import Request, Spending, Timeline
+from anabranch._audit.compare import Comparison
 from anabranch._audit.evidence import Dropped, Recalled
 from anabranch._audit.lineage import Lineage
 from anabranch._audit.trace import Trace as _Trace
@@ -21,6 +23,7 @@ from anabranch._run.run import Run
 
 __all__ = [
     "Blame",
+    "Comparison",
     "Dropped",
     "Lineage",
     "Recalled",
@@ -29,6 +32,7 @@ __all__ = [
     "Timeline",
     "Why",
     "blame",
+    "compare",
     "dropped",
     "lineage",
     "recalled",
@@ -86,3 +90,11 @@ def spending(run: Run) -> Spending:
 def lineage(run: Run) -> Lineage:
     """The whole graph, with `to_jsonl()` and `to_mermaid()`."""
     return _lineage.lineage(_Trace(run))
+
+
+def compare(a: Run, b: Run) -> Comparison:
+    """Where two runs first part and why, then their conversations, files and costs side by side.
+
+    They may be in different stores.
+    """
+    return _compare.compare(_Trace(a), _Trace(b))

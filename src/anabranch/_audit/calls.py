@@ -26,7 +26,7 @@ from anabranch._text import brief
 from anabranch.errors import NotFound
 from anabranch.stores._transfer import reader
 
-_FAN_OUTS = (":parallel", ":map", ":race")
+FAN_OUTS = (":parallel", ":map", ":race")
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ def _call(trace: Trace, entry: Entry, branch: str) -> Call:
         error=error,
         reused=item.reused,
         before_upgrade=trace.is_before_upgrade(entry),
-        sent=_sent(trace.original(entry).record) if item.kind is Kind.TOOL else None,
+        sent=sent_of(trace.original(entry).record) if item.kind is Kind.TOOL else None,
     )
 
 
@@ -220,7 +220,7 @@ def timeline(trace: Trace) -> Timeline:
 def _enclosing(scope: str) -> Iterator[str]:
     """A scope and those around it, as far as the fan-out that started its branch."""
     path = scope.rstrip("/")
-    while path and not path.endswith(_FAN_OUTS):
+    while path and not path.endswith(FAN_OUTS):
         yield path
         path = path.rpartition("/")[0]
 
@@ -262,9 +262,13 @@ def request(trace: Trace, call: str) -> Request:
             f"{call!r} names no model call of run {trace.id}. Give a call's id from the run's "
             "timeline, or the id of the Session that holds the model's reply."
         )
+    return request_of(trace, entry)
+
+
+def request_of(trace: Trace, entry: Entry) -> Request:
     item = trace.original(entry).record
     spec, messages, digest = rebuilt(trace, item)
-    sent = _sent(item) or {}
+    sent = sent_of(item) or {}
     spec |= sent
     return Request(
         short_id(entry),
@@ -288,7 +292,8 @@ def rebuilt(trace: Trace, item: Record) -> tuple[dict[str, Any], list[message.Me
     return spec, messages, fingerprint(prompt.digest, item.spec)
 
 
-def _sent(item: Record) -> Any:
+def sent_of(item: Record) -> Any:
+    """What middleware changed, if anything."""
     return (item.info or {}).get("sent")
 
 

@@ -1,4 +1,4 @@
-"""Commands that question a stored run: why, blame, recalled and dropped; and the viewer."""
+"""Commands that question a stored run: why, blame, compare and the rest; and the viewer."""
 
 from __future__ import annotations
 
@@ -26,6 +26,9 @@ def register(commands: Commands) -> None:
     blamed = commands.add("blame", blame, "which tool call wrote each line of a file")
     blamed.add_argument("path", metavar="PATH")
     blamed.add_argument("--at", metavar="SESSION", help="in this Session instead of the result")
+    compared = commands.add("compare", compare, "where two runs first part, and why", run=False)
+    compared.add_argument("id", metavar="A", help="a run's id")
+    compared.add_argument("other", metavar="B", help="the run to compare it with")
     viewer = commands.add("ui", ui, "serve the viewer on this machine", run=False, json=False)
     viewer.add_argument("--port", type=port, default=0, help="default: any free port")
 
@@ -56,7 +59,7 @@ def show_view(args: Args) -> bool:
     return True
 
 
-def ask(question: str, args: Args, *given: str, **named: str | None) -> None:
+def ask(question: str, args: Args, *given: object, **named: str | None) -> None:
     from anabranch import audit
 
     report: Report = getattr(audit, question)(load_run(args.id, store=args.store), *given, **named)
@@ -65,6 +68,10 @@ def ask(question: str, args: Args, *given: str, **named: str | None) -> None:
 
 def blame(args: Args) -> None:
     ask("blame", args, args.path, node=args.at)
+
+
+def compare(args: Args) -> None:
+    ask("compare", args, load_run(args.other, store=args.store))
 
 
 def port(text: str) -> int:

@@ -8,19 +8,16 @@ from typing import Literal
 
 from anabranch._audit import why
 from anabranch._audit.calls import Call, ToolCall, calls_of
+from anabranch._audit.changes import MOST_FILES, Change, change_of
 from anabranch._audit.evidence import MemoryEvent, Omission, memory_event, omitted_at
 from anabranch._audit.report import Spent
 from anabranch._audit.trace import Trace
-from anabranch._files.entry import Entry
-from anabranch._files.patch import patch
 from anabranch._files.tree import EMPTY
 from anabranch._run.states import Kind
 from anabranch._session import graph
 from anabranch._session.graph import Node
 
 _PAGE = 60
-_MAX_FILES = 200
-_MAX_PATCHED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -62,15 +59,6 @@ class Detail:
     conflicts: tuple[str, ...]
     usage: Spent
     """Of its whole lineage."""
-
-
-@dataclass(frozen=True)
-class Change:
-    """A changed file. `patch` is None if the file is too large to show."""
-
-    path: str
-    status: Literal["added", "changed", "deleted"]
-    patch: str | None
 
 
 @dataclass(frozen=True)
@@ -156,14 +144,6 @@ def changes(trace: Trace, node: Node, since: Literal["parent", "input"]) -> Chan
     old = trace.input.tree
     if since == "parent":
         old = node.parents[0].tree if node.parents else EMPTY
-    found = sorted(islice(node.tree.changes(old), _MAX_FILES + 1), key=lambda one: one[0])
-    return Changes(node.id, [_change(*one) for one in found[:_MAX_FILES]], len(found) > _MAX_FILES)
-
-
-def _change(path: str, old: Entry | None, new: Entry | None) -> Change:
-    text = None
-    if all(entry.blob.size <= _MAX_PATCHED for entry in (old, new) if entry):
-        text = patch(EMPTY.replace({path: old}), EMPTY.replace({path: new}))
-    if old and new:
-        return Change(path, "changed", text)
-    return Change(path, "deleted" if old else "added", text)
+    found = sorted(islice(node.tree.changes(old), MOST_FILES + 1), key=lambda one: one[0])
+    files = [change_of(*one) for one in found[:MOST_FILES]]
+    return Changes(node.id, files, len(found) > MOST_FILES)
