@@ -1,3 +1,4 @@
+import os
 import pickle
 import random
 import subprocess
@@ -71,7 +72,9 @@ def test_the_id_is_the_same_in_every_process():
         "print(ab.Session().set(Tags(set('abcdefgh'))).id)"
     )
     ids = {
-        subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": seed})
+        subprocess.check_output(
+            [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed}
+        )
         for seed in "12"
     }
     assert len(ids) == 1
