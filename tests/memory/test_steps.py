@@ -190,20 +190,20 @@ def test_by_default_it_lives_in_the_runs_store(tmp_path, default_store):
 
 
 def test_secrets_reach_neither_memory_nor_store(memory, tmp_path, monkeypatch):
-    ab.Secret("swordfish-1234")
+    ab.Secret("zebrafish-1234")
     monkeypatch.setenv("GROQ_API_KEY", "gsk-never-used-key")
 
     @ab.workflow
     def flow(session):
-        memory.add("The token is swordfish-1234 or gsk-never-used-key")
-        memory.search("swordfish-1234")
+        memory.add("The token is zebrafish-1234 or gsk-never-used-key")
+        memory.search("zebrafish-1234")
         return session
 
     ab.run(flow, ab.Session("Go"), store=tmp_path / "store")
-    memory.commit(ab.Session("x" * 1995 + "swordfish-1234"))
+    memory.commit(ab.Session("x" * 1995 + "zebrafish-1234"))
     assert memory.facts()[0].text == "The token is [secret] or [secret]"
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert not [part for part in (b"sword", b"fish-1234", b"gsk-never") if part in written]
+    assert not [part for part in (b"zebra", b"fish-1234", b"gsk-never") if part in written]
 
 
 async def test_async_forms_in_parallel_branches(memory):

@@ -31,7 +31,7 @@ from anabranch._session import chunk, step
 from anabranch._session.session import node_of
 from anabranch.evals import Case, evaluate, load_report
 from anabranch.memory import open_memory
-from anabranch.models import Reasoning, Reply
+from anabranch.models import Citation, HostedCall, Reasoning, Reply
 from anabranch.search import TreeSearch
 from anabranch.stores import Status, care, open_store
 from anabranch.testing import ScriptedModel, call
@@ -70,6 +70,9 @@ async def script(request):
     said, last = request.instructions, request.messages[-1]
     if said == "Hand off.":
         return call("transfer_to_helper")
+    if said == "Look it up.":
+        sources = (Citation("https://example.com/tea", "Tea"),)
+        return Reply("Tea is a leaf.", citations=sources, hosted=(HostedCall("web_search"),))
     if said == "Dawdle.":
         await asyncio.sleep(60)
     if said == "Work." and last.role == "user" and len(request.messages) < 9:
@@ -276,6 +279,7 @@ def make(folder, store):
     deploy(start, given)
     ab.run(Stateful(), start, id="stateful", **given)
     ab.run(Desk(), start, id="team", **given)
+    ab.run(ab.Agent("Look it up."), start, id="cited", **given)
     ab.run(Deployed(), start, id="waiting", **given)
     send(store)
 
@@ -391,6 +395,7 @@ def test_its_runs_replay_resume_and_can_be_audited(stores, fixture):
     if fixture != FIRST:
         flows |= {"upgraded": Deployed("Help more."), "successor": Deployed()}
         flows |= {"stateful": Stateful(), "team": Desk(), "turn": Small()}
+        flows |= {"cited": ab.Agent("Look it up.")}
     for id, flow in (flows | {"doubtful": Doubtful()}).items():
         assert ab.replay(flow, id, store=store).result == ab.load_run(id, store=store).result
     for run in ab.list_runs(store=store):
