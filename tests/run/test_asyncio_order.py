@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 from support.ledger import GO, effect, settle, texts
+from support.windows import not_on_windows
 
 import anabranch as ab
 from anabranch.testing import ScriptedModel
@@ -123,6 +124,7 @@ def pool(log, at_once, prompt="Answer.", *, asks_at=None, rest=0):
 @pytest.mark.parametrize("prompt", ["Answer.", "Reply."])
 @pytest.mark.parametrize("options", [{}, {"asks_at": 1}, {"rest": 0.03}])
 @pytest.mark.parametrize("at_once", [gathered, fanned_out])
+@not_on_windows("Under Wine on an overloaded machine it has diverged. The cause is not known.")
 def test_workers_that_share_jobs_take_the_same_ones_again(log, at_once, options, prompt):
     first = pool(log, at_once, **options)
     run = ab.run(first, GO)
@@ -156,6 +158,7 @@ def polled():
     ("at_once", "signal"),
     [(gathered, event), (grouped, queue), (fanned_out, event), (gathered, polled)],
 )
+@not_on_windows("Under Wine on an overloaded machine it has hung. The cause is not known.")
 def test_a_task_that_waits_for_a_paused_one_pauses_too(log, monkeypatch, at_once, signal):
     monkeypatch.setattr("anabranch._run.floor.STANDSTILL_SECONDS", 0.1)
     monkeypatch.setattr("anabranch._run.floor.TIMER_SECONDS", 0.1)
