@@ -39,11 +39,11 @@ QUERIES = {
 }
 
 
-def add_run(store, number, chance):
+def add_run(store, number, chance, **more_tags):
     prompt = " ".join(f"w{int(20_000 ** chance.random())}x" for _ in range(20))
     session = ab.Session(prompt)
     id = f"run-{number}"
-    tags = {"app": "desk", "user": f"u{number % 400}"}
+    tags = {"app": "desk", "user": f"u{number % 400}", **more_tags}
     state = record.State(input=session.id, format=record.FORMAT, flow="Desk", tags=tags)
     status = "done" if number % 500 else "failed"
     card = Card(tags, None, searchable(id, state.flow, prompt))

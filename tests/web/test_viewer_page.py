@@ -109,9 +109,9 @@ def tab(page, name):
 
 def test_from_the_list_to_the_four_answers(visit, release):
     page = visit()
-    page.get_by_role("searchbox").fill("DONE ship")
-    expect(page.locator("a.run")).to_have_count(1)
-    expect(page.locator("a.run")).to_contain_text("$0.1400")
+    page.get_by_role("searchbox").fill("SHIP")
+    expect(page.locator("a.opens")).to_have_count(1)
+    expect(page.locator(".runs")).to_contain_text("$0.1400")
     page.keyboard.press("ArrowDown")
     page.keyboard.press("Enter")
     expect(page.locator(".item.fork.kept .name")).to_have_text(["careful[1]", "writer[2]"])

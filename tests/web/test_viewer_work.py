@@ -1,15 +1,13 @@
 """The viewer in Chromium, as a place to approve calls and to find what went wrong."""
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
 from support import ROOT, audited
 from support.audited import priced
-from support.chromium import chromium, viewer
+from support.chromium import chromium, viewer, visiting
 
 import anabranch as ab
 from anabranch import audit
@@ -51,23 +49,9 @@ def served(store):
 
 @pytest.fixture
 def visit(served, request):
-    """Opens a place in a page of its own, which must raise nothing."""
     address, browser = served
-    permissions = ["clipboard-read", "clipboard-write"]
-    context = browser.new_context(viewport={"width": 1280, "height": 720}, permissions=permissions)
-    faults = []
-
-    def visit(**place):
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.goto(f"{address}#{urlencode(place)}")
-        return page
-
-    yield visit
-    if folder := os.environ.get("VIEWER_SCREENSHOTS"):
-        context.pages[-1].screenshot(path=f"{folder}/{request.node.name}.png")
-    context.close()
-    assert not faults
+    with visiting(browser, address, request.node.name) as visit:
+        yield visit
 
 
 @ab.tool(approve=True)

@@ -72,10 +72,10 @@ def find_runs(
     if before is not None:
         StoredRun.load(before, store)  # an empty page would pass for the end of the list
     terms = tuple(terms_of(search)[:_MOST_TERMS])
-    query = Query(checked_tags(tags), _stored_as(status), thread, terms, before, limit)
+    wanted = checked_tags(tags)
+    without = None if with_trials or TRIAL_OF in wanted else TRIAL_OF
+    query = Query(wanted, _stored_as(status), thread, terms, before, limit, without)
     rows = (row for row in _candidates(store, query) if status in (None, status_of(row)))
-    if not with_trials and TRIAL_OF not in query.tags:
-        rows = (row for row in rows if TRIAL_OF not in heading_of(row.data).tags)
     return [StoredRun(store, row) for row in islice(rows, limit)]
 
 
@@ -106,6 +106,8 @@ def _candidates(store: Store, query: Query) -> Iterator[RunRow]:
 def _matches(store: Store, row: RunRow, query: Query) -> bool:
     heading = heading_of(row.data)
     if not has_tags(heading.tags, query.tags) or query.thread not in (None, heading.thread):
+        return False
+    if query.without in heading.tags:
         return False
     terms = terms_of(card_of(row.id, row.data, store.read).text) if query.terms else []
     return all(any(term.startswith(wanted) for term in terms) for wanted in query.terms)

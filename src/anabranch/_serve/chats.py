@@ -162,7 +162,7 @@ class Chats:
         if (thread := self._find(name)) is None:
             tags = self._supervisor.tags_for(self._user)
             if source is not None and is_foreign:
-                tags[FROM] = source
+                tags |= self._tags_of_fork(source)
             empty = Session(sandbox=self._supervisor.terms.sandbox)
             first = ThreadRow(stored_name, empty.id, None, tags, 1, time.time())
             with suppress(RunBusy):  # another request has just made it
@@ -173,6 +173,13 @@ class Chats:
         if is_foreign and source not in History(self._store, thread).sources():
             raise Error(f"That turn is not of thread {name!r}. Fork it into a new thread.")
         return thread
+
+    def _tags_of_fork(self, source: str) -> dict[str, str]:
+        """An operator's fork of a user's thread has that user's deps, and is erased with them."""
+        original = self._store.thread(source)
+        if original is None or USER not in original.tags:
+            return {FROM: source}
+        return {FROM: source, USER: original.tags[USER]}
 
     async def _check_is_free(self, thread: ThreadRow, id: str, pending: IfPending) -> None:
         """The thread would refuse too, but would give up a turn that is about to be recovered."""

@@ -20,8 +20,8 @@ from anabranch._session import graph
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node
 
-_TRANSFER = tool_for("")
-_REJECTED = "A person rejected this call."
+TRANSFER = tool_for("")
+REJECTED = "A person rejected this call."
 _PROMPTING_AUTHORS = ("user", "system")
 
 
@@ -49,7 +49,7 @@ class Tool:
     def ended(self, text: str, *, failed: bool) -> Tool:
         if not failed:
             return replace(self, state="done", result=text)
-        return replace(self, state="rejected" if text.startswith(_REJECTED) else "failed")
+        return replace(self, state="rejected" if text.startswith(REJECTED) else "failed")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class PartIds:
         return Tool(self._next("tool", name, normal_arguments(arguments)), name, _args(arguments))
 
     def handoff(self, member: str) -> Handoff:
-        to = tool_for(member).removeprefix(_TRANSFER)
+        to = tool_for(member).removeprefix(TRANSFER)
         return Handoff(self._next("handoff", to), to)
 
     def _next(self, *what: str) -> str:
@@ -104,12 +104,12 @@ def parts_between(turn: str, given: Node, tip: Node, private: Container[str]) ->
     def add_calls(chunk: ChunkData) -> None:
         places.clear()
         for index, call in enumerate(chunk.detail.calls):
-            is_own_device = call.name == EXPAND.name or call.name.startswith(_TRANSFER)
+            is_own_device = call.name == EXPAND.name or call.name.startswith(TRANSFER)
             if not (is_own_device or call.name in private):
                 places[index] = len(parts)
                 parts.append(ids.tool(call.name, call.arguments))
 
-    chunks = _added(given, tip)
+    chunks = [entry.chunk for entry in added_between(given, tip)]
     for chunk, following in zip(chunks, [*chunks[1:], None], strict=False):
         detail = chunk.detail
         for hosted in detail.hosted:
@@ -125,7 +125,7 @@ def parts_between(turn: str, given: Node, tip: Node, private: Container[str]) ->
         if chunk.kind != "tool_result":
             continue
         if detail.handoff and not detail.failed:
-            parts.append(ids.handoff(detail.tool.removeprefix(_TRANSFER)))
+            parts.append(ids.handoff(detail.tool.removeprefix(TRANSFER)))
         elif (place := places.get(detail.index or 0)) is not None:
             call = parts[place]
             assert isinstance(call, Tool)
@@ -140,17 +140,18 @@ def _is_speech(chunk: ChunkData) -> bool:
     )
 
 
-def _added(given: Node, tip: Node) -> list[ChunkData]:
+def added_between(given: Node, tip: Node) -> list[graph.PlacedChunk]:
     """It reads past a summary, which changes what models see and not what was said."""
-    newest_first: list[ChunkData] = []
+    newest_first: list[graph.PlacedChunk] = []
     node: Node | None = tip
     while node is not None and not _is_history(node, given):
         if node.step.op != "summary":
-            newest_first += [entry.chunk for entry in reversed(graph.added(node))]
+            newest_first += reversed(graph.added(node))
         node = node.parents[0] if node.parents else None
-    if node is None and given.step.chunks and given.step.chunks[-1] in newest_first:
+    chunks = [entry.chunk for entry in newest_first]
+    if node is None and given.step.chunks and given.step.chunks[-1] in chunks:
         # A detached Session repeats the whole conversation.
-        del newest_first[newest_first.index(given.step.chunks[-1]) :]
+        del newest_first[chunks.index(given.step.chunks[-1]) :]
     return newest_first[::-1]
 
 

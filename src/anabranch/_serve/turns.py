@@ -70,7 +70,7 @@ class Turn:
 def describe(visitor: Visitor, run: Summary, known: dict[str, Node]) -> Turn:
     """It blocks. `known` gains the nodes that it reads, which a thread's turns mostly share."""
     items = visitor.pending_of(run)
-    tip_id = run.state.node if run.status == "done" else _paused_at(run)
+    tip_id = run.state.node if run.status == "done" else paused_at(run)
     input_id = run.state.input or ""
     known |= load_graph({input_id, tip_id or input_id}, reader(run.store), run.store, known)
     given = known[input_id]
@@ -88,7 +88,7 @@ def describe(visitor: Visitor, run: Summary, known: dict[str, Node]) -> Turn:
     )
 
 
-def _paused_at(run: Summary) -> str | None:
+def paused_at(run: Summary) -> str | None:
     notes = [note.record for note in run.waiting]
     return next((note.input for note in notes if not (note.info or {}).get("internal")), None)
 

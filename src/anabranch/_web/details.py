@@ -15,9 +15,28 @@ from anabranch._audit.trace import Trace
 from anabranch._files.tree import EMPTY
 from anabranch._run.states import Kind
 from anabranch._session import graph
+from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node
 
 _PAGE = 60
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a model cited. Nothing has checked the `url`."""
+
+    url: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Hosted:
+    """A call that the model's provider ran itself."""
+
+    name: str
+    arguments: str
+    result: str
+    failed: bool
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,8 @@ class Turn:
     files: list[str]
     edited: bool
     """Whether it is the result of a call whose arguments a person changed to those in `calls`."""
+    citations: list[Source]
+    hosted: list[Hosted]
 
 
 @dataclass(frozen=True)
@@ -70,6 +91,10 @@ class Changes:
     more: bool
 
 
+def sources_of(chunk: ChunkData) -> list[Source]:
+    return [Source(cited.url, cited.title) for cited in chunk.detail.citations]
+
+
 def _turn(trace: Trace, entry: graph.PlacedChunk) -> Turn:
     chunk = entry.chunk
     detail = chunk.detail
@@ -89,6 +114,8 @@ def _turn(trace: Trace, entry: graph.PlacedChunk) -> Turn:
         detail.reasoning.text if detail.reasoning else None,
         [file.name for file in chunk.files],
         edited is not None,
+        sources_of(chunk),
+        [Hosted(call.name, call.arguments, call.result, call.failed) for call in detail.hosted],
     )
 
 

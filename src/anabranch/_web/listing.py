@@ -1,7 +1,8 @@
-"""Runs as the viewer lists and heads them."""
+"""Runs and threads as the viewer lists them, and the head of a run's page."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,18 +19,22 @@ from anabranch._run.states import Topic
 from anabranch._run.stored import StoredRun
 from anabranch._run.summary import Outline, outline_of, summary_of
 from anabranch._session.session import node_of
-from anabranch._session.step import Encoded, read_steps
 from anabranch._text import brief
-from anabranch.errors import StoreError
-from anabranch.stores._protocol import RunRow, Status, Store
-from anabranch.stores._transfer import reader
+from anabranch.errors import StoreError, UsageError
+from anabranch.stores._cards import cards_of, searchable
+from anabranch.stores._index import Tags, check_thread_name, checked_tags, is_indexed, terms_of
+from anabranch.stores._protocol import RunRow, Status, Store, ThreadRow
 
+PAGE = 50
+
+_EXCERPT = 200
+_BEFORE_A_HIT = 30
 _UNREADABLE = State(flow="(unreadable)")
 
 
 @dataclass(frozen=True)
 class Listed:
-    """A run in the list. `prompt` is the start of its input's last turn."""
+    """A run in the list. `prompt` is a part of its input's last turn."""
 
     id: str
     flow: str
@@ -38,14 +43,34 @@ class Listed:
     created: float
     seconds: float
     usage: Spent
+    tags: dict[str, str]
+    thread: str | None
 
 
 @dataclass(frozen=True)
-class Listing:
-    """The newest runs that match, and how many match in all."""
+class RunPage:
+    """The newest runs that match. `older` is the `before` of the next page, if there is one."""
 
-    runs: list[Listed]
-    total: int
+    items: list[Listed]
+    older: str | None
+
+
+@dataclass(frozen=True)
+class ListedThread:
+    """A thread in the list, with its latest turn unless it was rewound since."""
+
+    name: str
+    tags: dict[str, str]
+    updated: float
+    turn: Listed | None
+
+
+@dataclass(frozen=True)
+class ThreadPage:
+    """Like `RunPage`."""
+
+    items: list[ListedThread]
+    older: str | None
 
 
 @dataclass(frozen=True)
@@ -91,46 +116,66 @@ def _outline(store: Store, row: RunRow) -> Outline:
         return Outline(row.id, row.status, row.created, row.usage, _UNREADABLE)
 
 
-def _prompts(store: Store, runs: Sequence[Outline]) -> dict[str | None, str]:
-    """By the id of the input."""
-    ids = list({run.state.input for run in runs if run.state.input})
-    try:
-        nodes = {id: Encoded(data) for id, data in store.read(ids).items()}
-        steps = read_steps(nodes, reader(store), store)
-    except StoreError:  # one damaged run must not hide the others
-        return {}
-    return {id: brief(step.chunks[-1].text, 200) for id, step in steps.items() if step.chunks}
+def _excerpt(prompt: str, search: str) -> str:
+    """Its start, or the part with the first word that was searched for."""
+    terms = terms_of(search)
+    found = terms and re.search(rf"(?<![a-z0-9]){re.escape(terms[0])}", prompt, re.IGNORECASE)
+    if not found or found.start() < 2 * _BEFORE_A_HIT:
+        return brief(prompt, _EXCERPT)
+    return "…" + brief(prompt[found.start() - _BEFORE_A_HIT :], _EXCERPT)
 
 
-def _listed(store: Store, rows: Sequence[RunRow]) -> list[Listed]:
-    runs = [_outline(store, row) for row in rows]
-    prompts = _prompts(store, runs)
-    return [
-        Listed(
+def _listed(store: Store, rows: Sequence[RunRow], search: str = "") -> list[Listed]:
+    cards = cards_of({row.id: row.data for row in rows}, store.read)
+
+    def listed(run: Outline) -> Listed:
+        card = cards[run.id]
+        prompt = card.text.removeprefix(searchable(run.id, run.state.flow, ""))
+        return Listed(
             id=run.id,
             flow=run.state.flow,
             status=run.status,
-            prompt=prompts.get(run.state.input, ""),
+            prompt=_excerpt(prompt, search),
             created=run.created,
             seconds=run.state.seconds,
             usage=run.usage,
+            tags=card.tags,
+            thread=card.thread,
         )
-        for run in runs
-    ]
+
+    return [listed(_outline(store, row)) for row in rows]
 
 
-def listing(store: Store, search: str, limit: int) -> Listing:
-    rows = [run.row for run in find_runs(store)]
-    words = search.casefold().split()
-    if not words:
-        return Listing(_listed(store, rows[:limit]), len(rows))
-    found = [run for run in _listed(store, rows) if _mentions(run, words)]
-    return Listing(found[:limit], len(found))
+def runs(
+    store: Store, search: str, status: Status | None, tags: Tags, before: str | None
+) -> RunPage:
+    found = find_runs(store, search=search, status=status, tags=tags, before=before, limit=PAGE + 1)
+    rows = [run.row for run in found[:PAGE]]
+    older = rows[-1].id if len(found) > PAGE else None
+    return RunPage(_listed(store, rows, search), older)
 
 
-def _mentions(run: Listed, words: list[str]) -> bool:
-    text = f"{run.id} {run.flow} {run.status} {run.prompt}".casefold()
-    return all(word in text for word in words)
+def threads(store: Store, tags: Tags, before: str | None) -> ThreadPage:
+    if not is_indexed(store):
+        return ThreadPage([], None)
+    last = None if before is None else _thread_at(before)
+    found = store.threads(checked_tags(tags), last, PAGE + 1)
+    shown = found[:PAGE]
+    rows = [row for thread in shown if thread.turn and (row := store.run(thread.turn))]
+    turns = {run.thread: run for run in _listed(store, rows)}
+    listed = [ListedThread(one.name, one.tags, one.updated, turns.get(one.name)) for one in shown]
+    older = f"{shown[-1].updated!r} {shown[-1].name}" if len(found) > PAGE else None
+    return ThreadPage(listed, older)
+
+
+def _thread_at(place: str) -> ThreadRow:
+    """A page goes on from where its last thread was, since a new turn moves that to the top."""
+    updated, _, name = place.partition(" ")
+    check_thread_name(name)
+    try:
+        return ThreadRow(name, "", None, {}, 0, float(updated))
+    except ValueError:
+        raise UsageError("That is no page of the threads. Go to the newest.") from None
 
 
 def head(trace: Trace, run: StoredRun) -> Head:

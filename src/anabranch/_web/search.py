@@ -55,6 +55,10 @@ def _texts(trace: Trace, node: Node) -> Iterator[str]:
         yield wording(chunk)
         if chunk.kind == "tool_result":
             yield from (call.arguments for call in chunk.detail.calls)
+        for hosted in chunk.detail.hosted:
+            yield from (hosted.name, hosted.arguments, hosted.result)
+        for citation in chunk.detail.citations:
+            yield from (citation.title, citation.url)
         yield chunk.detail.tool or chunk.author
     for note in trace.notes.get(node.id, ()):
         yield failure(note.record) or ""

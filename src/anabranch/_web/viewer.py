@@ -6,7 +6,7 @@ from collections import OrderedDict
 from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
@@ -16,10 +16,10 @@ from anabranch._audit.trace import Trace
 from anabranch._run.run import approve_exactly, load_run, outcome_of, stored_of
 from anabranch._run.stored import StoredRun
 from anabranch._session.graph import Node
-from anabranch._web import details, listing, search
+from anabranch._web import chat, details, listing, search
 from anabranch._web.replies import reply
 from anabranch.errors import UsageError
-from anabranch.stores._protocol import Store
+from anabranch.stores._protocol import Status, Store
 
 _KEPT_TRACES = 4
 
@@ -67,6 +67,16 @@ def _parsed(text: str) -> Any:
         raise UsageError(f"That is not valid JSON: {error}.") from None
 
 
+def _tags(tag: Annotated[list[str] | None, Query()] = None) -> dict[str, str]:
+    pairs = [one.partition("=") for one in tag or ()]
+    if not all(equals for _, equals, _ in pairs):
+        raise UsageError("Give a tag as name=value, such as user=ada.")
+    return {name: value for name, _, value in pairs}
+
+
+WantedTags = Annotated[dict[str, str], Depends(_tags)]
+
+
 def router(store: Store) -> APIRouter:
     routes = APIRouter(prefix="/viewer", tags=["viewer"])
     traces = Traces(store)
@@ -78,9 +88,28 @@ def router(store: Store) -> APIRouter:
 
     Chosen = Annotated[Node, Depends(session)]
 
-    @routes.get("/runs", response_model=listing.Listing)
-    def list_runs(search: str = "", limit: Annotated[int, Query(ge=1)] = 100) -> Response:
-        return reply(listing.listing(store, search, limit))
+    @routes.get("/runs", response_model=listing.RunPage)
+    def list_runs(
+        tags: WantedTags,
+        search: Annotated[str, Query(max_length=1000)] = "",
+        status: Status | None = None,
+        before: str | None = None,
+    ) -> Response:
+        return reply(listing.runs(store, search, status, tags, before))
+
+    @routes.get("/threads", response_model=listing.ThreadPage)
+    def list_threads(tags: WantedTags, before: str | None = None) -> Response:
+        return reply(listing.threads(store, tags, before))
+
+    @routes.get("/thread", response_model=chat.Chat | None)
+    def get_thread(
+        request: Request,
+        name: str,
+        turns: Annotated[int, Query(ge=1)] = 30,
+        known: Annotated[str, Query(description="A version. It is not sent again.")] = "",
+    ) -> Response:
+        supervisor = getattr(request.app.state, "supervisor", None)
+        return reply(chat.Reading(store, supervisor).chat(name, turns, known))
 
     @routes.get("/head", response_model=listing.Head)
     def get_head(trace: Opened) -> Response:

@@ -69,6 +69,8 @@ class Finder:
             filters.append(self._having_terms(query.terms))
         leader = self._narrowest(filters)
         checks = [one.check for one in filters if one is not leader]
+        if query.without is not None:
+            checks.append(_lacking_tag(query.without))
         if query.before is not None:
             sql = Sql("SELECT created, n FROM {t}runs WHERE id = ?", [query.before])
             if not (places := self._ask(sql)):
@@ -114,6 +116,12 @@ def _having_tag(tag: str) -> Filter:
     source = Sql("SELECT run, created FROM {t}tags WHERE tag = ?", [tag])
     check = Sql("(SELECT 1 FROM {t}tags WHERE run = r.n AND tag = ?) = 1", [tag])
     return Filter(source, check)
+
+
+def _lacking_tag(name: str) -> Sql:
+    start = f"{name}="
+    is_named_so = f"substr(tag, 1, {len(start)}) = ?"
+    return Sql(f"(SELECT 1 FROM {{t}}tags WHERE run = r.n AND {is_named_so}) IS NULL", [start])
 
 
 def _having_column(column: str, value: str) -> Filter:

@@ -44,6 +44,8 @@ class Query(msgspec.Struct, frozen=True):
     before: str | None = None
     """The id of a run. Only older ones are wanted."""
     limit: int | None = None
+    without: str | None = None
+    """The name of a tag. Runs that have it are not wanted."""
 
 
 class IndexedStore(Store, Protocol):

@@ -37,10 +37,28 @@ export function text(content, tag = "p.text") {
 }
 
 /** A model's text, with its fenced code set apart. Nothing else of Markdown is read. */
-const prose = (content) =>
-  content
-    .split(/^```[\w-]*[ \t]*$/m)
-    .map((part, at) => text(part.replace(/^\n+/, "").trimEnd(), at % 2 ? "pre" : "p.text"));
+export function prose(content, { isWhole = false } = {}) {
+  const draw = (part, at) => {
+    const words = part.replace(/^\n+/, "").trimEnd();
+    const tag = at % 2 ? "pre" : "p.text";
+    return isWhole && words ? h(tag, words) : text(words, tag);
+  };
+  return content.split(/^```[\w-]*[ \t]*$/m).map(draw);
+}
+
+export const attachments = (names) => names.map((name) => h("span.chip", icon("file"), name));
+
+/** Only a web address becomes a link. It is shown in full, since a title can say anything. */
+function source({ url, title }) {
+  const parsed = URL.canParse(url) ? new URL(url) : null;
+  const isWeb = ["http:", "https:"].includes(parsed?.protocol);
+  if (!isWeb) return h("li", title, title && " ", h("span.quiet", url));
+  const opens = { href: parsed.href, target: "_blank", rel: "noopener noreferrer" };
+  return h("li", h("a", opens, title || parsed.host), " ", h("span.quiet", parsed.href));
+}
+
+export const sources = (citations) =>
+  citations.length > 0 && h("ol.sources", { "aria-label": "Sources" }, citations.map(source));
 
 /** A call's arguments, one to a row, so that a command or a file's content reads as written. */
 export function args(json) {
@@ -64,6 +82,21 @@ export function args(json) {
 export const call = ({ id, name, arguments: json }) =>
   h(".call", h("b", icon("tool"), name, id && h("span.quiet", id)), args(json));
 
+/** A call that the model's provider ran itself, such as a web search. */
+const hostedCall = ({ name, arguments: json, result, failed }) =>
+  h(
+    ".call.hosted",
+    h(
+      "b",
+      icon("tool"),
+      name,
+      h("span.chip", "run by the provider"),
+      failed && h("span.chip", "failed"),
+    ),
+    args(json),
+    text(result, "pre.output"),
+  );
+
 export function turn({
   node,
   block,
@@ -76,6 +109,8 @@ export function turn({
   edited,
   reasoning,
   files = [],
+  citations = [],
+  hosted = [],
 }) {
   const isResult = kind === "tool_result";
   const title = h("b", isResult ? tool : author);
@@ -93,8 +128,8 @@ export function turn({
     reasoning && h("details", h("summary", "Reasoning"), text(reasoning)),
     isResult
       ? [calls.map((made) => args(made.arguments)), text(said, "pre.output")]
-      : [prose(said), calls.map(call)],
-    files.map((name) => h("span.chip", icon("file"), name)),
+      : [hosted.map(hostedCall), prose(said), sources(citations), calls.map(call)],
+    attachments(files),
   );
 }
 
@@ -110,7 +145,8 @@ const STEPS = {
   failure: ["failure", "bad"],
 };
 
-function values(json) {
+/** The values of a call's arguments, on one line. */
+export function values(json) {
   try {
     return Object.values(JSON.parse(json))
       .map((one) => (typeof one === "string" ? one : JSON.stringify(one)))

@@ -72,6 +72,18 @@ export const icon = (name) =>
 export const iconButton = (name, label, onclick) =>
   h("button.ghost", { title: label, "aria-label": label, onclick }, icon(name));
 
+/** Lets `redraw` replace what is in `element`, and keeps the focus on what stands for the same. */
+export function keepingFocus(element, redraw) {
+  const focused = document.activeElement;
+  const hadFocus = element.contains(focused);
+  redraw();
+  if (!hadFocus || focused === document.activeElement) return;
+  const links = [...element.querySelectorAll("a")];
+  const twin = focused.isConnected ? focused : links.find(({ href }) => href === focused.href);
+  const first = element.querySelector("a.opens") ?? element;
+  (twin ?? first).focus({ preventScroll: true });
+}
+
 /** A long list, a page at a time. */
 export function paged(items, render, size = 100, from = 0) {
   const left = items.length - from - size;
@@ -101,6 +113,9 @@ export function clipMiddle(text, width) {
   return `${text.slice(0, head)}…${text.slice(head + 1 - width)}`;
 }
 export const short = (id) => id.slice(0, 11);
+
+const DATES = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+export const when = (seconds) => DATES.format(seconds * 1000);
 
 export function duration(seconds) {
   if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;

@@ -3,6 +3,7 @@
 import { usageFigures } from "./answers.js";
 import { link } from "./api.js";
 import {
+  attachments,
   BEFORE_UPGRADE,
   badge,
   branch,
@@ -102,7 +103,7 @@ async function input(ask, _node, detail) {
       ),
       text(said, "pre.plain"),
       calls.map(call),
-      files.map((name) => h("span.chip", icon("file"), name)),
+      attachments(files),
     );
   const tool = ({ name, description, parameters }) =>
     h(

@@ -15,6 +15,8 @@ import { fill, h, iconButton, notice } from "./dom.js";
 const SCREENS = {
   runs: { title: "Runs" },
   run: { under: "runs" },
+  threads: { title: "Threads" },
+  thread: { under: "threads" },
 };
 
 const root = document.documentElement;

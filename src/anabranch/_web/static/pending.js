@@ -3,9 +3,11 @@
 // A click must mean what the person saw. So a card shows exactly what its buttons would send, and
 // no card moves while it may be aimed at: a settled one keeps its room until the pointer leaves.
 
-import { get, link, send } from "./api.js";
+import { address, get, send } from "./api.js";
 import { args, badge, branch, text } from "./blocks.js";
 import { fill, h, notice } from "./dom.js";
+
+export const MOST_CARDS = 20;
 
 const TITLES = { approval: "asks to call", question: "asks", unknown: "may have called" };
 const DONE = {
@@ -40,7 +42,7 @@ class Card {
     [this.#run, this.#item, this.#changed] = [run, item, changed];
     this.#title = h(
       "a.by",
-      { href: link({ node: item.node }) },
+      { href: address({ run, node: item.node }) },
       badge("approval", "decision"),
       h("b", item.agent),
       TITLES[item.kind],
@@ -185,14 +187,18 @@ export class Waiting {
     });
   }
 
-  /** `items` are all that wait, and the first `most` of them get a card. */
-  show(items, most) {
+  get hasCards() {
+    return this.#cards.size > 0;
+  }
+
+  /** `items` are all that wait, and the first of them get a card. */
+  show(items) {
     const waits = new Set(items.map(({ id }) => id));
     for (const [id, card] of this.#cards) {
       if (card.state === "open" && !waits.has(id)) card.lose();
       else if (card.state === "gone" && waits.has(id)) this.#remove(id);
     }
-    const fresh = items.slice(0, most).filter(({ id }) => !this.#cards.has(id));
+    const fresh = items.slice(0, MOST_CARDS).filter(({ id }) => !this.#cards.has(id));
     if ([...this.#cards.values()].every((card) => card.isClosed)) {
       for (const [id, card] of this.#cards) {
         const isNews = card.state === "gone" && !fresh.length;

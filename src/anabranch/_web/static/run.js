@@ -1,17 +1,16 @@
 // The page of one run: its graph, its timeline and the panel. It follows the run while that lasts.
 
 import { ANSWERS } from "./answers.js";
-import { get, link, place, poll, send } from "./api.js";
+import { address, get, link, place, poll, send } from "./api.js";
 import { branch, text } from "./blocks.js";
 import { duration, empty, fill, h, icon, money, notice, number, status, tokens } from "./dom.js";
 import { connect } from "./fold.js";
 import { Graph } from "./graph.js";
 import { inspect } from "./inspector.js";
-import { Waiting } from "./pending.js";
+import { MOST_CARDS, Waiting } from "./pending.js";
 import { results, reveal, searchBox } from "./search.js";
 import { Timeline } from "./timeline.js";
 
-const PENDING_SHOWN = 20;
 /** The search has no tab of its own: its box is over the graph. */
 const PANELS = { ...ANSWERS, search: ["Search", results] };
 
@@ -38,6 +37,8 @@ function heading({ run }, nodes) {
     h("h1", run.flow),
     h("code.quiet", run.id),
     status(run.status),
+    run.thread &&
+      h("a.chip.kept", { href: address({ thread: run.thread }) }, icon("message"), "Its thread"),
     h(
       ".totals",
       totals.map((pair) => pair && h("span", h("b", pair[0]), pair[1])),
@@ -164,7 +165,7 @@ export function open({ subject: run, bar, main, signal }) {
 
   function showState({ run: { status: now }, error, failure, pending, resume }) {
     const stopped = ["paused", "failed", "interrupted"].includes(now) && !pending.length;
-    const left = pending.length - PENDING_SHOWN;
+    const left = pending.length - MOST_CARDS;
     fill(
       state,
       failure ? failureCard(failure) : text(error, "p.error"),
@@ -179,9 +180,7 @@ export function open({ subject: run, bar, main, signal }) {
     if (signal.aborted) return;
     const first = !byId;
     byId = connect(lineage);
-    const flags = new Map(
-      head.pending.slice(0, PENDING_SHOWN).map(({ node }) => [node, "waiting"]),
-    );
+    const flags = new Map(head.pending.slice(0, MOST_CARDS).map(({ node }) => [node, "waiting"]));
     if (head.failure) flags.set(head.failure.node, "failed");
     if (lineage.result) flags.set(lineage.result, "result");
     fill(bar, heading(head, lineage.nodes));
@@ -200,7 +199,7 @@ export function open({ subject: run, bar, main, signal }) {
     try {
       const head = await get("head", { run });
       if (mine !== refreshes) return 600; // a later answer may have overtaken it
-      waiting.show(head.pending, PENDING_SHOWN);
+      waiting.show(head.pending);
       if (head.version !== version) await load(head);
       version = head.version;
       fill(trouble);
