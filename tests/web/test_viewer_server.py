@@ -24,6 +24,7 @@ def store(tmp_path_factory):
     store = tmp_path_factory.mktemp("viewer") / "store"
     audited.release(store)
     audited.hostile(store, id="hostile")
+    ab.Thread("chat", store=store).send(ab.Agent("Chat.", audited.priced(lambda *_: "Hi.")), "Hi.")
     return store
 
 
@@ -101,7 +102,7 @@ def test_replies_fit_their_schemas(ask, described, store):
         nodes = audit.lineage(run).nodes if path == "/viewer/node" else [run.result]
         for node in nodes:
             query = {"run": "release", "node": node.id, "path": "calc.py", "call": call}
-            response = ask(f"{path}?{urlencode(query)}")
+            response = ask(f"{path}?{urlencode(query)}&name=chat")
             assert response.status == 200, path
             jsonschema.Draft202012Validator(schema).validate(json.loads(response.body))
     exported = ask("/viewer/export?run=release&format=mermaid").body.decode()
