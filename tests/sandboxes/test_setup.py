@@ -20,7 +20,7 @@ import anabranch as ab
 from anabranch._cli import main
 from anabranch.sandboxes import clean_cache
 from anabranch.sandboxes._local.mechanisms import Bubblewrap
-from anabranch.tools import shell
+from anabranch.tools import read_file, shell, write_file
 
 # Enough files to be mounted rather than copied.
 INSTALL = (
@@ -98,7 +98,7 @@ def test_a_container_gets_an_archive(opensandbox, project):  # noqa: F811
     )
     session = ab.Session("Go.", files=project, sandbox=sandbox)
     installs_once_and_privately(session)
-    changed = ok(session, "cat /srv/side; touch node_modules/old; echo 2 >package.json")
+    changed = ok(session, "cat /srv/side; touch node_modules/old").write("package.json", "2\n")
     assert changed.output.stdout == "out\n"
     assert out(changed, "cat node_modules/was; ls node_modules | wc -l") == "2\n152\n"
 
@@ -132,8 +132,31 @@ def test_only_the_command_and_the_manifests_decide(project):
     for path in ("sub/uv.lock", "requirements/dev.txt", "install.sh"):
         assert out(session.write(path, f"{INSTALL} #"), STAMP).strip() != stamp
 
-    changed = ok(ok(first, "echo 2 >package.json; echo kept >/tmp/x || :"), "cat node_modules/was")
+    changed = ok(first.write("package.json", "2\n"), "cat node_modules/was")
     assert changed.output.stdout == "2\n" and "installed afresh" in changed.output.stderr
+
+
+def test_with_no_network_it_runs_nothing_that_a_tool_wrote(tmp_path):
+    folder = make(tmp_path / "app", {"package.json": "1\n", "hook": "echo user >node_modules/hook"})
+    session = begin(folder, setup=f"{INSTALL}; sh ho?k")
+    look = "cat node_modules/was node_modules/hook"
+    edited = ok(session, "echo 2 >package.json; echo 'echo model >node_modules/hook' >hook")
+    read_file.call(edited, path="node_modules/was")  # This must not use up the note.
+    for branch in (edited, edited.fork("other"), session.merge(edited), edited.detach()):
+        told = ok(branch, look)
+        assert told.output.stdout == "1\nuser\n"
+        assert "The changes to 'package.json' were not installed" in told.output.stderr
+        latest = ok(told, look)
+        assert latest.output.stderr == ""
+
+    accepted = latest.delete("package.json").write("package.json", latest.files["package.json"])
+    assert out(accepted, look) == "2\nuser\n"
+    assert out(write_file.call(accepted, path="package.json", content="3\n"), look) == "2\nuser\n"
+
+
+def test_files_written_to_an_empty_session_are_the_users():
+    session = begin(None, setup="cat * >~/seen").write("package.json", "user\n")
+    assert out(write_file.call(session, path="more", content="model"), "cat ~/seen") == "user\n"
 
 
 def test_a_chain_with_the_network_keeps_what_it_installed(project):

@@ -125,6 +125,10 @@ class Tree(Stored):
         found = self._find(path) if path else self
         return found if isinstance(found, Tree) else None
 
+    def has_room_for(self, path: str) -> bool:
+        """Whether a file can be written there: no folder is, nor a file on the way to it."""
+        return self.folder(path) is None and not any(map(self.get, limits.parents(path)))
+
     def names(self) -> _Children:
         """The files and folders directly in this one. Do not change the result."""
         children = self._open()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from anabranch import _bridge
@@ -47,6 +48,7 @@ class CommandExecution:
     origin: str | None
     imported: Tree = EMPTY
     """The files that the Session began with."""
+    supplied: Callable[[], Tree] = lambda: EMPTY
     in_background: bool = False
     processes: tuple[str, ...] = ()
     """The background processes that the Session has a note of, and afterwards those that run."""
@@ -109,7 +111,8 @@ class CommandExecution:
             try:
                 mirror, has = slot.enter(chain, self.sandbox)
                 command = self._command(out, err, loan)
-                Furnisher(slot.backend, mirror, has, command, self.imported, notes).bring_to(tree)
+                furnisher = Furnisher(slot.backend, mirror, has, command, self.imported)
+                furnisher.bring_to(tree, self.supplied)
                 news = list(lost(self.processes, has.processes))
                 started = loan.begin()
                 if started:
@@ -134,6 +137,9 @@ class CommandExecution:
                 raise SandboxError(f"{scrub(str(error))} {err.text()[-300:]}".strip()) from None
         if started:
             self.processes = has.processes.labels
+        if started and self.seen is None:
+            notes += has.untold
+            has.untold.clear()
         # A file that only the setup had made cannot be deleted from the Session.
         changed = {path: new for path, new in changed.items() if new or tree.get(path)}
         scrubber = Scrubber(tree)

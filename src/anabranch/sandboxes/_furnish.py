@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from anabranch._files.export import listed
 from anabranch._files.tree import Tree
 from anabranch.errors import SandboxError, UsageError
 from anabranch.sandboxes._background import Processes
 from anabranch.sandboxes._git import Repository, repository_for
+from anabranch.sandboxes._manifests import manifests
 from anabranch.sandboxes._mirror import Mirror
+from anabranch.sandboxes._options import has_network
 from anabranch.sandboxes._protocol import Backend, Box, Command, Nearby
 from anabranch.sandboxes._setup import Layer, SetupFailed, key_for, layer_for
 
@@ -30,6 +33,10 @@ class Belongings:
     layer: Layer | None = None
     failed_key: str | None = None
     """Of the manifests with which the setup last failed. The chain was told, and does not retry."""
+    unheeded: set[tuple[str, str]] = field(default_factory=set)
+    """How its manifests differed from the user's when it was last told of that."""
+    untold: list[str] = field(default_factory=list)
+    """Notes for the next command's result. A file tool's look at the sandbox leaves them here."""
     processes: Processes = field(default_factory=Processes)
 
 
@@ -42,12 +49,11 @@ class Furnisher:
     has: Belongings
     command: Command
     imported: Tree
-    notes: list[str]
 
-    def bring_to(self, tree: Tree) -> None:
+    def bring_to(self, tree: Tree, supplied: Callable[[], Tree]) -> None:
         has = self.has
         box = self.mirror.box
-        layer = self._layer(tree) if self.command.sandbox.setup else None
+        layer = self._layer(tree, supplied) if self.command.sandbox.setup else None
         shown = layer.under(tree) if layer else tree
         self.mirror.bring_to(shown)
         self.mirror.installed = frozenset(layer.scratch if layer else ())
@@ -80,11 +86,33 @@ class Furnisher:
             box.put((), repository.files(objects, excluded))
         return repository
 
-    def _layer(self, tree: Tree) -> Layer:
+    def _layer(self, tree: Tree, supplied: Callable[[], Tree]) -> Layer:
         has = self.has
+        sandbox = self.command.sandbox
         # With the network, a chain installs for itself, and a new layer would undo that.
-        if has.layer and (self.command.sandbox.network or has.processes.labels):
+        if has.layer and sandbox.network:
             return has.layer
+        # The setup has the network. Where commands do not, it must run nothing that they wrote.
+        source = tree if has_network(sandbox) else self._trusted(tree, supplied)
+        return has.layer if has.layer and has.processes.labels else self._install(source)
+
+    def _trusted(self, tree: Tree, supplied: Callable[[], Tree]) -> Tree:
+        """The user's own files. The chain is told, once, of its manifests that differ."""
+        wanted = self._manifests(tree)
+        is_as_imported = wanted == self._manifests(self.imported) and self.imported.count > 0
+        trusted = self.imported if is_as_imported else supplied()
+        unheeded = wanted ^ self._manifests(trusted)
+        if unheeded and unheeded != self.has.unheeded:
+            paths = listed(map(repr, sorted({path for path, _ in unheeded})))
+            self.has.untold.append(
+                f"The changes to {paths} were not installed, since this sandbox has no network. "
+                "If the work needs another package, say so in your answer."
+            )
+        self.has.unheeded = unheeded
+        return trusted
+
+    def _install(self, tree: Tree) -> Layer:
+        has = self.has
         key = self._key(tree)
         if has.layer and key in (has.layer.key, has.failed_key):
             return has.layer
@@ -97,13 +125,16 @@ class Furnisher:
             if not has.layer and (key == first_key or not self.imported.count):
                 raise
             # The branch broke a manifest. It needs its commands to mend that.
-            layer = has.layer or self._obtain(first_key, self.imported)
             has.failed_key = key
-            self.notes.append(f"The earlier install is in use, not one of these manifests. {error}")
-            return layer
+            has.untold.append(f"The earlier install is in use, not one of these manifests. {error}")
+            return has.layer or self._obtain(first_key, self.imported)
         if has.layer:
-            self.notes.append("A manifest changed, so the setup was installed afresh.")
+            has.untold.append("A manifest changed, so the setup was installed afresh.")
         return layer
+
+    def _manifests(self, tree: Tree) -> set[tuple[str, str]]:
+        assert self.command.sandbox.setup
+        return set(manifests(self.command.sandbox.setup, tree, self.imported))
 
     def _key(self, tree: Tree) -> str:
         return key_for(self.backend, self.mirror.box, self.command, tree, self.imported)

@@ -31,9 +31,13 @@ class Limits(msgspec.Struct, frozen=True):
     max_output: Annotated[int, msgspec.Meta(ge=100)] = 1_000_000
 
 
+def has_network(sandbox: Sandbox) -> bool:
+    return sandbox.network or sandbox.spec.partition(":")[2] == "unconfined"
+
+
 def repeatable(sandbox: Sandbox) -> bool:
     """Whether a command here can change nothing but its workspace, and so may be run again."""
-    return not sandbox.network and sandbox.spec.partition(":")[2] != "unconfined"
+    return not has_network(sandbox)
 
 
 def runs_in_cmd(sandbox: Sandbox) -> bool:

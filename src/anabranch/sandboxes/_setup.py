@@ -78,12 +78,11 @@ class Layer:
 
     def under(self, tree: Tree) -> Tree:
         """The tree, with those of the new files that it has room for."""
-
-        def is_free(path: str) -> bool:
-            is_taken = any(tree.get(each) for each in (path, *limits.parents(path)))
-            return not is_taken and tree.folder(path) is None
-
-        added = {path: entry for path, entry in self.files.items() if is_free(path)}
+        added = {
+            path: entry
+            for path, entry in self.files.items()
+            if tree.get(path) is None and tree.has_room_for(path)
+        }
         return tree.update(added) if added else tree
 
     def give_to(self, box: Box, command: Command) -> None:

@@ -10,6 +10,7 @@ commands: each command leaves a token in its Session, and only the first to take
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from anabranch import _bridge
@@ -57,6 +58,8 @@ class WorkspaceState:
     """The token for the ignored files that the latest command left."""
     imported: Tree = EMPTY
     """The files that the Session began with."""
+    supplied: Callable[[], Tree] = lambda: EMPTY
+    """Gives those files, with the changes that the user's own code has made."""
     processes: tuple[str, ...] = ()
     """The background processes that ran after the latest command."""
     confinement: str = ""
@@ -66,14 +69,21 @@ class WorkspaceState:
     has_temporary: bool = False
     """Whether paths may lead to `TEMPORARY`."""
 
+    def execution(
+        self, command: str, stdin: object = None, timeout: object = None
+    ) -> CommandExecution:
+        execution = CommandExecution.of(command, stdin, timeout, self.sandbox, self.origin)
+        execution.imported = self.imported
+        execution.supplied = self.supplied
+        return execution
+
     async def look(self, script: str) -> tuple[int, bytes]:
         """The exit code and exact output of a script of ours that changes nothing.
 
         So it does not take the chain, which a later command on the same Session still finds.
         """
         chain = getattr(self.scratch, "chain", None) or self.take_chain()
-        execution = CommandExecution.of(script, None, None, self.sandbox, self.origin)
-        execution.imported = self.imported
+        execution = self.execution(script)
         execution.seen = Collected()
         result = await execution.run(self.tree, chain)
         return result.exit_code, execution.seen.getvalue()
@@ -214,8 +224,7 @@ class Workspace:
         if background and stdin:
             raise ToolError("A background process takes no stdin. Redirect a file to it.")
         state = self._state
-        execution = CommandExecution.of(command, stdin, timeout, state.sandbox, state.origin)
-        execution.imported = state.imported
+        execution = state.execution(command, stdin, timeout)
         execution.in_background = background
         async with self._one_at_a_time:
             execution.processes = state.processes

@@ -7,7 +7,7 @@ from anabranch._flow.tools.tool import ToolContext, tool
 from anabranch._session.placement import Sandbox
 from anabranch._text import one_line
 from anabranch.sandboxes import CommandResult, repeatable
-from anabranch.sandboxes._options import RUN_PYTHON, Limits
+from anabranch.sandboxes._options import RUN_PYTHON, Limits, has_network
 
 _PYTHON = RUN_PYTHON
 
@@ -37,7 +37,9 @@ def _what_is_allowed(sandbox: Sandbox) -> str:
         facts = ["Commands are confined, and have no network, so you cannot install packages."]
     if sandbox.setup:
         facts.append(f"`{one_line(sandbox.setup, 200)}` has been run already.")
-    if sandbox.setup and not sandbox.network:
+    if sandbox.setup and not has_network(sandbox):
+        facts.append("It does not run again if you change a manifest.")
+    elif sandbox.setup and not sandbox.network:
         facts.append("It runs again if you change a manifest.")
     facts.append(f"The time limit is {sandbox.options.get('timeout', Limits().timeout)} seconds.")
     facts.append(

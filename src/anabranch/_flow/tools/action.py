@@ -21,6 +21,7 @@ from anabranch._secrets import scrub
 from anabranch._session.attachment import File
 from anabranch._session.placement import Sandbox
 from anabranch._session.session import Session, local_of, node_of
+from anabranch._session.supplied import imported_by, supplied_to
 from anabranch._session.values import Codec
 from anabranch.errors import UsageError
 from anabranch.models._protocol import ToolSpec
@@ -77,7 +78,8 @@ class Attempt:
         scratch = local_of(self._session).scratch
         workspace = Workspace(node.tree, node.sandbox, origin=node.folder, scratch=scratch)
         state = state_of(workspace)
-        state.imported = node.root.base or node.root.tree or state.imported
+        state.imported = imported_by(node)
+        state.supplied = lambda: supplied_to(node)
         state.processes = node.processes
         return workspace
 
