@@ -1,13 +1,16 @@
 import asyncio
 import enum
+import gc
 import re
 import sys
+import weakref
 from dataclasses import dataclass
 from typing import Literal
 
 import pydantic
 import pytest
 from support.core import assert_valid, last, sent, using
+from support.work import lines_run
 
 import anabranch as ab
 from anabranch.models import ToolCall
@@ -229,3 +232,31 @@ def test_a_method_can_be_a_tool():
             return self.stock + extra
 
     assert Shop().count.call(GO, extra=1).output == 5
+    other = Shop()
+    other.stock = 7
+    tools = [Shop().count, other.count]
+    assert [count.call(GO, extra=1).output for count in tools] == [5, 8]
+    assert [count(2) for count in tools] == [6, 9]
+    gone = weakref.ref(other)
+    del other, tools
+    gc.collect()
+    assert gone() is None
+
+
+async def test_a_tool_that_is_a_method_costs_what_a_function_does():
+    @ab.tool
+    async def count(ctx: ab.ToolContext, extra: int) -> str:
+        return ctx.run_id
+
+    class Shop:
+        @ab.tool
+        async def count(self, ctx: ab.ToolContext, extra: int) -> str:
+            return ctx.run_id
+
+    async def work(tool):
+        await tool().acall(GO, extra=1)
+        with lines_run() as tally:
+            await tool().acall(GO, extra=1)
+        return tally.count
+
+    assert await work(lambda: Shop().count) < 1.2 * await work(lambda: count)

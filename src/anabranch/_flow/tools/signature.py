@@ -7,7 +7,7 @@ import copy
 import inspect
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any, get_args, get_origin
 
 from anabranch._editions import Edition
@@ -160,7 +160,8 @@ def _parameters(function: Callable[..., Any], name: str) -> Iterable[inspect.Par
         ) from None
 
 
-def attributes_read(source: str | None, context: str) -> set[str] | None:
+@lru_cache(maxsize=256)  # a method is asked anew for each instance
+def attributes_read(source: str | None, context: str) -> frozenset[str] | None:
     """What a tool's source takes from its context, or None if that could be anything."""
     try:
         nodes = list(ast.walk(ast.parse(source or context)))
@@ -168,4 +169,4 @@ def attributes_read(source: str | None, context: str) -> set[str] | None:
         return None
     mentions = [node for node in nodes if isinstance(node, ast.Name) and node.id == context]
     reads = [node for node in nodes if isinstance(node, ast.Attribute) and node.value in mentions]
-    return {node.attr for node in reads} if len(reads) == len(mentions) else None
+    return frozenset(node.attr for node in reads) if len(reads) == len(mentions) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import inspect
 import json
 import re
@@ -20,6 +21,7 @@ from typing import (
     Unpack,
     overload,
 )
+from weakref import WeakKeyDictionary
 
 from typing_extensions import TypeVar
 
@@ -54,6 +56,8 @@ D_co = TypeVar("D_co", covariant=True, default=object)
 
 _WITHOUT_FILES = frozenset({"deps", "run_id", "idempotency_key", "progress", "get", "set"})
 _GUARDS = ("approve", "repeatable", "timeout")
+_Derived = tuple[dict[int, Signature], dict[int, ToolSpec]]
+"""What is worked out from a function, by edition."""
 
 
 class ToolContext(Generic[D_co]):
@@ -127,6 +131,7 @@ class FunctionAction(Action):
         self.options = options
         self._signatures: dict[int, Signature] = {}
         self._specs: dict[int, ToolSpec] = {}
+        self._as_method: WeakKeyDictionary[type, _Derived] | None = None
         # Read now: by the time of the first call, the file may have been edited.
         self._source = identity.source_text(function)
         super().__init__(
@@ -144,7 +149,16 @@ class FunctionAction(Action):
 
     def __getstate__(self) -> dict[str, Any]:
         """A signature holds classes that were made for it, which no pickle could name."""
-        return {**vars(self), "_signatures": {}}
+        return {**vars(self), "_signatures": {}, "_as_method": None}
+
+    def bound_to(self, instance: object) -> FunctionAction:
+        """The action of this function as a method. A class's instances share their signature."""
+        if self._as_method is None:
+            self._as_method = WeakKeyDictionary()
+        method: FunctionAction = copy.copy(self)
+        method._given = method.function = self.function.__get__(instance)
+        method._signatures, method._specs = self._as_method.setdefault(type(instance), ({}, {}))
+        return method
 
     @property
     def code(self) -> Blob:
@@ -214,9 +228,9 @@ class FunctionAction(Action):
         return identity.is_wrapped(self.function)
 
     @cached_property
-    def _reads(self) -> set[str] | None:
+    def _reads(self) -> frozenset[str] | None:
         context = self.signature.context
-        return set() if context is None else attributes_read(self._source, context)
+        return frozenset() if context is None else attributes_read(self._source, context)
 
     def parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
         return self.signature.parse(given)
@@ -290,7 +304,11 @@ class Tool(Toolset, Generic[P, R, V]):
         defined_in = function.__qualname__.rpartition(".")[0]
         if all(base.__qualname__ != defined_in for base in kind.__mro__):
             return self
-        return Tool(function.__get__(instance), **self._action.options)
+        method: Tool[..., R, V] = Tool.__new__(Tool)
+        method.name = self.name
+        method._action = self._action.bound_to(instance)
+        update_wrapper(method, method._action.function, updated=())
+        return method
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         """Pickle finds a function by its name, which after `@ab.tool` is the tool's."""
