@@ -47,6 +47,12 @@ def shortest_edit(old: Sequence[Hashable], new: Sequence[Hashable]) -> tuple[byt
     # Each has a last flag that stays 0, and serves as the one before the first too.
     gone = bytearray(len(old) + 1)
     come = bytearray(len(new) + 1)
+    old_middle = slice(head, len(old) - tail)
+    new_middle = slice(head, len(new) - tail)
+    if set(old[old_middle]).isdisjoint(new[new_middle]):  # nothing to search for
+        gone[old_middle] = b"\1" * (len(old) - tail - head)
+        come[new_middle] = b"\1" * (len(new) - tail - head)
+        return gone, come
     left = _candidates(old, new, head, tail, gone)
     right = _candidates(new, old, head, tail, come)
     lost, gained = _search([old[i] for i in left], [new[i] for i in right])

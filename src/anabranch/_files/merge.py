@@ -16,7 +16,7 @@ from anabranch import _editions
 from anabranch._files import limits
 from anabranch._files.entry import Conflict, Entry, Kind, Mode, Side, is_binary
 from anabranch._files.merge_lines import merge_lines
-from anabranch._files.moves import Branch, find_moves, strays
+from anabranch._files.moves import Branch, find_moves, stays_in_place, strays
 from anabranch._files.tree import Tree
 from anabranch._objects import Blob
 
@@ -34,7 +34,12 @@ def merge_many(base: Tree, branches: Sequence[tuple[str, Tree]]) -> Tree:
     if len(changed) < 2:
         return next(iter(changed), base)
 
-    work = [Branch(label, tree, base) for tree, label in changed.items()]
+    (ours, label), *rest = changed.items()
+    work = [Branch(name, tree, base) for tree, name in rest]
+    if len(work) == 1 and stays_in_place(work[0], base, ours):
+        return _laid_over(base, ours, label, work[0])
+
+    work.insert(0, Branch(label, ours, base))
     if _editions.in_force.get().merges_follow_renames:
         find_moves(work)
         moved = _follow_folders(work)
@@ -53,6 +58,17 @@ def merge_many(base: Tree, branches: Sequence[tuple[str, Tree]]) -> Tree:
             entries[path] = Entry(file.blob, file.mode, Conflict("moved", (Side(label, file),)))
     _move_aside(base, entries, sides)
     return base.replace(entries)
+
+
+def _laid_over(base: Tree, ours: Tree, label: str, theirs: Branch) -> Tree:
+    """Our tree with their changes. It costs what they changed, however much we have."""
+    entries = dict(theirs.changes)
+    for path, new in theirs.changes.items():
+        old = base.get(path)
+        own = ours.get(path)
+        if own != old:
+            entries[path] = merge_entry(old, [Side(label, own), Side(theirs.label, new)])
+    return ours.replace(entries)
 
 
 def _follow_folders(branches: list[Branch]) -> list[tuple[str, str]]:

@@ -11,15 +11,20 @@ each other. Edition 1 follows `git merge-file`, which takes the shortest edit an
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from anabranch import _editions
-from anabranch._files import histogram
+from anabranch._files.histogram import Base
 from anabranch._files.limits import raw
 from anabranch._files.lines import Hunk, diff, split
+from anabranch._files.splice import splice
 
-_Diff: TypeAlias = Callable[[list[bytes], list[bytes]], list[Hunk]]
+_Diff: TypeAlias = Callable[[list[bytes]], list[Hunk]]
+"""Gives the changes from some old lines to these."""
+_Changed: TypeAlias = tuple[list[bytes], list[Hunk]]
+"""A version's lines, and its changes since the base."""
 
 _MARKER = re.compile(rb"(?m)^(<{7,}|>{7,})(?: |\r?$)")
 _NEAR = 3
@@ -97,10 +102,19 @@ def merge_lines(base: bytes, versions: Sequence[tuple[str, bytes]]) -> Merged:
     labels = [label for label, _ in versions]
     contents = [data for _, data in versions]
     by_histogram = _editions.in_force.get().merges_by_histogram
-    compare: _Diff = histogram.diff if by_histogram else diff
+    compare = _diff_from(old)
+    if by_histogram and len(contents) == 2:
+        ours, theirs = map(split, contents)
+        edits = compare(theirs)
+        if (lines := splice(old, ours, theirs, edits)) is not None:
+            return Merged(b"".join(lines), 0)
+        changes = iter([(ours, compare(ours)), (theirs, edits)])
+    else:
+        changes = ((new, compare(new)) for new in map(split, contents))
+
     merged = _MergedText(joins_freely=not by_histogram)
     at = 0
-    for start, end, texts, is_shared in _regions(old, contents, compare):
+    for start, end, texts, is_shared in _regions(old, changes):
         merged.add(old[at:start])
         at = end
         distinct: dict[tuple[bytes, ...], str] = {}
@@ -108,7 +122,7 @@ def merge_lines(base: bytes, versions: Sequence[tuple[str, bytes]]) -> Merged:
             distinct.setdefault(tuple(text), labels[index])
         if len(distinct) == 1 and not is_shared:
             merged.note_clean_change()
-        for piece in _narrow(tuple(distinct.values()), [list(text) for text in distinct], compare):
+        for piece in _narrow(tuple(distinct.values()), [list(text) for text in distinct]):
             merged.add(piece)
     merged.add(old[at:])
 
@@ -118,18 +132,22 @@ def merge_lines(base: bytes, versions: Sequence[tuple[str, bytes]]) -> Merged:
     return Merged(merged.joined(width, ending), width)
 
 
+def _diff_from(old: list[bytes]) -> _Diff:
+    by_histogram = _editions.in_force.get().merges_by_histogram
+    return Base(old).diff if by_histogram else partial(diff, old)
+
+
 def _marker_width(contents: list[bytes]) -> int:
     """Wider than any that the files hold already, so that ours can be told from them."""
     found = {len(marker) for data in contents for marker in _MARKER.findall(data)}
     return max(found, default=6) + 1
 
 
-def _regions(old: list[bytes], versions: list[bytes], compare: _Diff) -> Iterator[_Region]:
+def _regions(old: list[bytes], changes: Iterable[_Changed]) -> Iterator[_Region]:
     """Each stretch of the base that was changed."""
     edits: list[tuple[Hunk, int, list[bytes]]] = []
-    for index, data in enumerate(versions):
-        new = split(data)
-        edits += [(hunk, index, new[hunk.new_start : hunk.new_end]) for hunk in compare(old, new)]
+    for index, (new, hunks) in enumerate(changes):
+        edits += [(hunk, index, new[hunk.new_start : hunk.new_end]) for hunk in hunks]
     edits.sort(reverse=True)  # so that the next one is popped from the end
     while edits:
         start = end = edits[-1][0].start
@@ -147,9 +165,7 @@ def _regions(old: list[bytes], versions: list[bytes], compare: _Diff) -> Iterato
         yield _Region(start, end, whole, is_shared=len(texts) > 1 and len(places) == 1)
 
 
-def _narrow(
-    labels: tuple[str, ...], texts: list[list[bytes]], compare: _Diff
-) -> Iterator[list[bytes] | _Clash]:
+def _narrow(labels: tuple[str, ...], texts: list[list[bytes]]) -> Iterator[list[bytes] | _Clash]:
     """Leaves out of a conflict between two sides the lines that they agree on."""
     if len(texts) == 1:
         yield texts[0]
@@ -158,7 +174,7 @@ def _narrow(
     else:
         ours, theirs = texts
         at = 0
-        for start, end, new_start, new_end in compare(ours, theirs):
+        for start, end, new_start, new_end in _diff_from(ours)(theirs):
             yield ours[at:start]
             yield _Clash(labels, (ours[start:end], theirs[new_start:new_end]))
             at = end

@@ -36,6 +36,25 @@ class Branch:
         """Likewise for each folder that it renamed and another branch added to."""
 
 
+def stays_in_place(branch: Branch, base: Tree, other: Tree) -> bool:
+    """Whether a merge with one other tree is sure to move no file, whatever else that changed.
+
+    A file moves after a rename, or out of a folder's way. This looks only at the branch's paths.
+    """
+    for path, new in branch.changes.items():
+        if new and not other.get(path) and path not in branch.come:
+            return False
+    for path, old in branch.gone.items():
+        emptied = (folder for folder in _folders_of(path) if not branch.tree.folder(folder))
+        if other.get(path) != old or any(other.folder(f) != base.folder(f) for f in emptied):
+            return False
+    for path in branch.come:
+        is_in_the_way = other.folder(path) or any(map(other.get, _folders_of(path)))
+        if is_in_the_way or (base.folder(dirname(path)) and not other.folder(dirname(path))):
+            return False
+    return True
+
+
 def find_moves(branches: Sequence[Branch]) -> None:
     """Fills in each branch's `renames` and `folders`."""
     movers = [branch for branch in branches if branch.gone and branch.come]

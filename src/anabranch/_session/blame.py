@@ -28,6 +28,9 @@ from anabranch.errors import NotFound
 _Wanted: TypeAlias = list[tuple[int, int]]
 """Lines still to explain: the index in the version at hand, and the index in the final file."""
 
+_FEW = 32
+"""So many lines are looked for in a file more quickly than two versions are compared."""
+
 
 @dataclass(frozen=True, slots=True)
 class Line:
@@ -114,13 +117,28 @@ class _LineSearch:
         """Sends on the lines that a parent had, and gives the rest."""
         sources = _sources(version)
         new = self.read(version.entry)
-        matches = _matches((self.read(source.entry) for source in sources), new)
-        for source, origins in zip(sources, matches, strict=True):
-            if origins:
+        if not sources:
+            return wanted
+        first = self.read(sources[0].entry)
+        hunks = diff(first, new)
+        kept, wanted = _sift(sorted(wanted), hunks)
+        self.send(sources[0].node, sources[0].path, kept)
+
+        is_merge = version.node.step.op == "merge"
+        if is_merge and len(sources) == 2:
+            other = self.read(sources[1].entry)
+            if (found := _only_places(wanted, new, other, first)) is not None:
+                self.send(sources[1].node, sources[1].path, found)
+                return []
+        matches = _matches(first, hunks, (self.read(each.entry) for each in sources[1:]), new)
+        for source in sources[1:]:
+            if not wanted:
+                break
+            if origins := next(matches):
                 kept = [(origins[i], at) for i, at in wanted if i in origins]
                 self.send(source.node, source.path, kept)
                 wanted = [(i, at) for i, at in wanted if i not in origins]
-        if version.node.step.op != "merge":
+        if not is_merge:
             return wanted
 
         # A merge writes nothing but markers. Any other line is a parent's, though it moved.
@@ -175,16 +193,46 @@ def _before_rename(version: _Version, parent: Node) -> _Version | None:
     return None
 
 
-def _matches(versions: Iterator[list[str]], new: list[str]) -> Iterator[dict[int, int]]:
-    """`_origins` for each parent's version. Later ones offer only what the first lacks.
+def _sift(wanted: _Wanted, hunks: list[Hunk]) -> tuple[_Wanted, _Wanted]:
+    """Of lines in order: those that were kept, each by its old index, and those that are new."""
+    kept: _Wanted = []
+    rest: _Wanted = []
+    done = shift = 0
+    for hunk in hunks:
+        low = bisect_left(wanted, (hunk.new_start,), done)
+        kept += _shifted(wanted[done:low], shift)
+        done = bisect_left(wanted, (hunk.new_end,), low)
+        rest += wanted[low:done]
+        shift = hunk.end - hunk.new_end
+    return kept + _shifted(wanted[done:], shift), rest
+
+
+def _shifted(wanted: _Wanted, shift: int) -> _Wanted:
+    return [(i + shift, at) for i, at in wanted] if shift else wanted
+
+
+def _only_places(
+    wanted: _Wanted, new: list[str], other: list[str], first: list[str]
+) -> _Wanted | None:
+    """Where a merge's second parent has a few lines, if each can have come from nowhere else.
+
+    That spares comparing the parents, which differ more with each branch that is merged.
+    """
+    if len(wanted) > _FEW:
+        return None
+    if any(other.count(new[i]) != 1 or new[i] in first for i, _ in wanted):
+        return None
+    return [(other.index(new[i]), at) for i, at in wanted]
+
+
+def _matches(
+    first: list[str], hunks: list[Hunk], versions: Iterator[list[str]], new: list[str]
+) -> Iterator[dict[int, int]]:
+    """`_origins` for each later parent's version, which offers only what the first lacks.
 
     So each of a thousand branches is compared with its own part of the merge, not with all of it.
     """
-    first = next(versions, None)
-    if first is None:
-        return
-    kept = _origins(first, new)
-    yield kept
+    kept = _origins(hunks, len(first), len(new))
     in_first = list(kept.values())
     in_new = [-1, *kept, len(new)]
     for old in versions:
@@ -193,17 +241,18 @@ def _matches(versions: Iterator[list[str]], new: list[str]) -> Iterator[dict[int
             # The stretch of `new` between the kept lines on either side of this change.
             low = in_new[bisect_left(in_first, start)] + 1
             high = in_new[bisect_left(in_first, end) + 1]
-            for at, was in _origins(old[old_start:old_end], new[low:high]).items():
+            changes = diff(old[old_start:old_end], new[low:high])
+            for at, was in _origins(changes, old_end - old_start, max(high - low, 0)).items():
                 origins[low + at] = old_start + was
         yield origins
 
 
-def _origins(old: list[str], new: list[str]) -> dict[int, int]:
+def _origins(hunks: list[Hunk], old_length: int, new_length: int) -> dict[int, int]:
     """The old index of each line that was kept, by its new one."""
     origins: dict[int, int] = {}
     at = new_at = 0
-    past_the_end = Hunk(len(old), len(old), len(new), len(new))
-    for hunk in [*diff(old, new), past_the_end]:
+    past_the_end = Hunk(old_length, old_length, new_length, new_length)
+    for hunk in [*hunks, past_the_end]:
         origins.update(zip(range(new_at, hunk.new_start), range(at, hunk.start), strict=True))
         at = hunk.end
         new_at = hunk.new_end

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from anabranch._files.tree import Tree
 from anabranch._session import graph
+from anabranch._session.ancestry import parting
 from anabranch._session.graph import Node
 
 
@@ -39,4 +40,4 @@ class NodeHistory(NamedTuple):
 
 def _diverge(one: Node, other: Node) -> bool:
     """Whether neither descends from the other."""
-    return bool(graph.first_reacher([one, other]) and graph.first_reacher([other, one]))
+    return bool(parting(one, [other]).owners and parting(other, [one]).owners)

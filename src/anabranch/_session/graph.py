@@ -10,7 +10,6 @@ No walk recurses: a history may be 100,000 nodes deep.
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -18,6 +17,7 @@ import msgspec
 
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._objects import Stored, digest
+from anabranch._session.ancestry import parting
 from anabranch._session.chunk import ChunkData
 from anabranch._session.placement import LOCAL, Sandbox
 from anabranch._session.state import NO_STATE, State, applied, noted
@@ -250,40 +250,6 @@ def conversation(tip: Node) -> list[PlacedChunk]:
     return entries[::-1]
 
 
-def first_reacher(tips: Sequence[Node]) -> dict[str, int]:
-    """For each node that the first tip does not reach, the index of the first tip that does.
-
-    It stops at shared history, so the cost is that of what is new.
-    """
-    owner: dict[str, int] = {}
-    queue: list[tuple[int, str, Node]] = []
-    new = 0  # how many nodes in the queue the first tip has not reached
-
-    def reach(node: Node, index: int) -> None:
-        nonlocal new
-        known = owner.get(node.id)
-        if known is None:
-            heapq.heappush(queue, (-node.generation, node.id, node))
-            owner[node.id] = index
-            if index > 0:
-                new += 1
-        elif index < known:
-            owner[node.id] = index
-            if index == 0:
-                new -= 1
-
-    for index, tip in enumerate(tips):
-        reach(tip, index)
-    while new:
-        # Newest first, so all that can reach a node has done so by the time it is taken.
-        _, id, node = heapq.heappop(queue)
-        if owner[id] > 0:
-            new -= 1
-        for parent in node.parents:
-            reach(parent, owner[id])
-    return {id: index for id, index in owner.items() if index}
-
-
 def labels(receiver: Node, branches: Sequence[Node]) -> list[str]:
     """A distinct name for each merged branch."""
     taken = {receiver.branch}
@@ -299,7 +265,7 @@ def labels(receiver: Node, branches: Sequence[Node]) -> list[str]:
 
 def merged_entries(parents: Sequence[Node], only_answers: bool) -> list[PlacedChunk]:
     """What a merge adds to its receiver: each branch's own chunks, as a labelled block."""
-    owner = first_reacher(parents)
+    owner = parting(parents[0], parents[1:]).owners
     merged: list[PlacedChunk] = []
     for index, label in enumerate(labels(parents[0], parents[1:]), 1):
         block: list[PlacedChunk] = []  # newest first

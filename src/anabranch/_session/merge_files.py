@@ -16,6 +16,7 @@ from typing import TypeAlias
 from anabranch._files.merge import merge_many
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._session import graph
+from anabranch._session.ancestry import parting
 from anabranch._session.graph import Node
 
 _Nodes: TypeAlias = tuple[Node, ...]
@@ -93,7 +94,10 @@ def merge_bases(tips: _Nodes) -> list[_Nodes]:
         else:
             searching.discard(node.id)
 
-    for index, tip in enumerate(tips):
+    # The first tip's own history may be long, and matters only from where the others come to it.
+    for node in parting(tips[0], tips[1:]).shared:
+        paint(node, 1, 0)
+    for index, tip in enumerate(tips[1:], 1):
         paint(tip, 1 << index, 0)
     found: list[list[Node]] = [[] for _ in tips]
     while searching:
