@@ -5,7 +5,7 @@ import json
 from itertools import count, pairwise
 
 import pytest
-from support import ROOT
+from support import ROOT, audited
 from support.audited import HOSTILE, priced
 from support.cli import shell  # noqa: F401
 
@@ -253,3 +253,34 @@ def test_the_command_keeps_text_as_text(shell):  # noqa: F811
     assert not {"\x1b", "\x9b", "\u202e"} & set(shown)
     assert shell("compare", "a", "b", "--json").json["partings"][0]["b"]["text"] == HOSTILE
     shell("compare", "a", "nowhere").refused(2, "nowhere")
+
+
+def test_a_run_with_memory_selection_and_approvals_agrees_with_its_twin(tmp_path):
+    a, b = (audited.release(tmp_path / name)[0] for name in "ab")
+    assert causes(a, b) == []
+    assert all(pair.same for pair in audit.compare(a, b).calls)
+
+
+def test_what_middleware_changed_is_compared_as_it_was_sent():
+    def shout(call, proceed):
+        return proceed(call.map_text(str.upper) if call.kind == "model" else call)
+
+    signer = ab.Agent("SIGN.", name="signer")
+    (parting,) = audit.compare(run(signer), run(signer.wrap(shout))).partings
+    assert (parting.cause, parting.b.text) == ("input", "user: TEA?")
+
+
+def test_an_upgraded_run_parts_only_where_the_new_code_governs():
+    def flow(sign, quote="Quote."):
+        quoter, signer = ab.Agent(quote, name="q", tools=[price]), ab.Agent(sign, name="s")
+        return ab.Sequential(quoter, lambda session: ab.ask(session, "Go on?"), signer)
+
+    def answered(first, then):
+        paused = run(first)
+        paused.answer(paused.pending[0].id, "Yes.")
+        return ab.run(then, id=paused.id, model=priced(quoting), upgrade=True)
+
+    edited = flow("Sign warmly.", "Quote in euros.")
+    found = audit.compare(answered(flow("Sign."), flow("Sign.")), answered(flow("Sign."), edited))
+    assert [parting.b.text for parting in found.partings] == ["Sign warmly."]
+    assert [pair.b.call.before_upgrade for pair in found.calls[:3]] == [True] * 3

@@ -15,6 +15,8 @@ from support.chromium import viewer
 import anabranch as ab
 from anabranch import audit
 from anabranch._web import serve_viewer
+from anabranch.evals import Case, evaluate
+from anabranch.optim import optimize
 from anabranch.stores import care
 from anabranch.testing import ScriptedModel
 
@@ -25,6 +27,10 @@ def store(tmp_path_factory):
     audited.release(store)
     audited.hostile(store, id="hostile")
     ab.Thread("chat", store=store).send(ab.Agent("Chat.", audited.priced(lambda *_: "Hi.")), "Hi.")
+    agent = ab.Agent("Agree.", audited.priced(lambda *_: "Yes."))
+    cases = [Case(str(n)) for n in range(4)]
+    evaluate(agent, cases, lambda result, case: 1, id="report", store=store)
+    optimize(agent, cases, lambda result, case: 1, id="search", store=store)
     return store
 
 
@@ -94,6 +100,12 @@ def test_every_reply_forbids_foreign_content(ask):
 def test_replies_fit_their_schemas(ask, described, store):
     run = ab.load_run("release", store=store)
     call = next(call.id for call in audit.timeline(run).calls if call.kind == "model")
+    subjects = {
+        "/viewer/compare": {"a": "release", "b": "hostile"},
+        "/viewer/evaluation": {"id": "report"},
+        "/viewer/reports": {"a": "report", "b": "report"},
+        "/viewer/optimisation": {"id": "search"},
+    }
     for path, methods in described["paths"].items():
         content = methods.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
         if "application/json" not in content:
@@ -102,7 +114,7 @@ def test_replies_fit_their_schemas(ask, described, store):
         nodes = audit.lineage(run).nodes if path == "/viewer/node" else [run.result]
         for node in nodes:
             query = {"run": "release", "node": node.id, "path": "calc.py", "call": call}
-            response = ask(f"{path}?{urlencode(query)}&name=chat")
+            response = ask(f"{path}?{urlencode(subjects.get(path, query))}&name=chat")
             assert response.status == 200, path
             jsonschema.Draft202012Validator(schema).validate(json.loads(response.body))
     exported = ask("/viewer/export?run=release&format=mermaid").body.decode()

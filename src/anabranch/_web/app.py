@@ -9,7 +9,7 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 
-from anabranch._web import viewer
+from anabranch._web import comparing, viewer
 from anabranch._web.guards import STATIC, Admission, Guard
 from anabranch._web.replies import PROBLEMS, handle_errors
 from anabranch.errors import NotFound
@@ -31,7 +31,7 @@ def create_app(
     # FastAPI's own pages would load their code from the network.
     app = FastAPI(title="Anabranch", docs_url=None, redoc_url=None, **options)
     app.router.redirect_slashes = False
-    for router in (_page(), viewer.router(store), *routers):
+    for router in (_page(), viewer.router(store), comparing.router(store), *routers):
         app.include_router(router, responses=PROBLEMS)
     handle_errors(app)
     app.add_middleware(Guard, admission=admission)

@@ -17,6 +17,11 @@ const SCREENS = {
   run: { under: "runs" },
   threads: { title: "Threads" },
   thread: { under: "threads" },
+  compare: { under: "runs" },
+  evaluations: { title: "Evaluations" },
+  evaluation: { under: "evaluations" },
+  reports: { under: "evaluations" },
+  optimisation: { under: "evaluations" },
 };
 
 const root = document.documentElement;

@@ -39,6 +39,7 @@ function heading({ run }, nodes) {
     status(run.status),
     run.thread &&
       h("a.chip.kept", { href: address({ thread: run.thread }) }, icon("message"), "Its thread"),
+    h("a.chip", { href: address({ compare: run.id }) }, "Compare"),
     h(
       ".totals",
       totals.map((pair) => pair && h("span", h("b", pair[0]), pair[1])),

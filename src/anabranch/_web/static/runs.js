@@ -12,6 +12,8 @@ function relatives({ id, thread, tags }) {
   return [
     thread && h("a.chip.kept", { href: address({ thread }) }, icon("message"), clip(thread, 32)),
     hasTrials && h("a.chip.kept", { href: tagged("runs", "trial_of", id) }, "Trials"),
+    hasTrials && h("a.chip.kept", { href: address({ [tags.anabranch]: id }) }, "Report"),
+    h("a.chip", { href: address({ compare: id }) }, "Compare"),
   ];
 }
 
