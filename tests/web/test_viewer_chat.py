@@ -1,4 +1,4 @@
-"""Talking to the airline example in the viewer, under `anabranch serve`."""
+"""Talking to a workflow in the viewer, under `anabranch serve`."""
 
 import re
 
@@ -7,12 +7,12 @@ from playwright.sync_api import expect
 from support.chromium import chromium, visiting
 from support.desk import CARD, Customer, Desk, stall
 from support.postgres import postgres, postgres_url  # noqa: F401
-from support.service import TOKEN
+from support.service import TOKEN, Service
 from support.temporal import temporal, until  # noqa: F401
 
 import anabranch as ab
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,10 @@ def letting_triage_stream(desk):
     return desk
 
 
+def address_of(service):
+    return f"{service.url}/?token={TOKEN}"
+
+
 def deps_flags(desk):
     return "--deps", f"{desk.example}:ada", "--deps-for", f"{desk.example}:customer"
 
@@ -42,7 +46,7 @@ def desk(tmp_path_factory):
 
 @pytest.fixture
 def visit(browser, desk, request):
-    with visiting(browser, f"{desk.url}/?token={TOKEN}", request.node.name) as visit:
+    with visiting(browser, address_of(desk), request.node.name) as visit:
         yield visit
 
 
@@ -53,7 +57,7 @@ def say(page, words):
     page.keyboard.press("Enter")
 
 
-def at_rest(page, turns, status="done"):
+def reaches(page, turns, status="done"):
     expect(page.locator(".exchange")).to_have_count(turns)
     expect(page.locator("header .status")).to_have_text(status)
 
@@ -80,22 +84,24 @@ def test_a_chat_with_a_handoff_state_and_an_edited_approval(visit, desk):
     page.keyboard.insert_text("trip/1?")
     page.keyboard.press("Enter")
     say(page, "Please seat 12A.")
-    at_rest(page, 1)
+    reaches(page, 1)
     expect(page.locator(".handoff")).to_have_text("Handed to seats")
     expect(page.locator(".holder")).to_have_text("seats")
     expect(page.locator("aside .held")).to_contain_text(re.compile("Booking.*seat12A"))
     expect(page.locator(".said").last).to_contain_text("The seat on AB123 is now 12A.")
 
     say(page, "Please refund 400.")
-    at_rest(page, 2, "paused")
+    reaches(page, 2, "paused")
+    expect(page.locator(".holder")).to_have_text("refunds")
     say(page, "Please wait.")
     expect(page.locator(".composer .error")).to_contain_text("waits for a person")
     expect(page.get_by_label("Message", exact=True)).to_have_value("Please wait.")
     page.get_by_text("Change the arguments").press("Enter")
     page.get_by_label("Arguments as JSON").fill('{"amount": 40}')
     button(page, "Approve as changed").press("Enter")
-    at_rest(page, 2)
+    reaches(page, 2)
     assert desk.refunds[-1] == "Ada 40"
+    expect(page.get_by_label("Message", exact=True)).to_be_focused()
     expect(page.locator(".called summary").last).to_have_text(
         "refund40arguments changed by a person"
     )
@@ -105,7 +111,7 @@ def test_a_chat_with_a_handoff_state_and_an_edited_approval(visit, desk):
     page.go_back()
     expect(page.locator(".said").last).to_be_in_viewport()
     say(page, "Please card.")
-    at_rest(page, 3)
+    reaches(page, 3)
     expect(page.get_by_text("An answer of refunds that was refused")).to_be_visible()
     expect(page.locator(".said", has_text=CARD)).to_have_count(0)
 
@@ -119,7 +125,7 @@ def test_an_answer_streams_and_leaves_a_draft_alone(visit, desk):
     expect(late.locator(".said.agent .text")).to_have_text("Half")
     page.keyboard.insert_text("A draft")
     desk.model.release()
-    at_rest(page, 1)
+    reaches(page, 1)
     for one in page, late:
         expect(one.locator(".said.agent .text")).to_have_text("Half and whole.")
     expect(page.get_by_label("Message", exact=True)).to_have_value("A draft")
@@ -142,7 +148,7 @@ def test_a_fork_of_a_users_thread_leaves_it_alone_and_has_their_deps(visit, desk
     name.fill("what-if")
     name.press("Enter")
     expect(page.locator("header h1")).to_have_text("what-if")
-    at_rest(page, 2)
+    reaches(page, 2)
     expect(page.locator(".said.person")).to_have_text(["Please one.", "Please other."])
     expect(page.locator(".said").last).to_contain_text("Hello Bob, you said other.")
     assert ab.Thread("what-if", store=desk.store).tags["user"] == "bob"
@@ -150,7 +156,7 @@ def test_a_fork_of_a_users_thread_leaves_it_alone_and_has_their_deps(visit, desk
     assert [thread["name"] for thread in bob.get("/threads")["threads"]] == ["trip"]
 
     page.get_by_role("link", name="bob/trip").click()
-    at_rest(page, 3)
+    reaches(page, 3)
     button(page, "Edit in a fork").first.click()
     expect(page.get_by_label("Message", exact=True)).to_have_value("Please one.")
     page.keyboard.press("Escape")
@@ -158,7 +164,7 @@ def test_a_fork_of_a_users_thread_leaves_it_alone_and_has_their_deps(visit, desk
     button(page, "Edit in a fork").first.click()
     page.get_by_label("Message", exact=True).fill("Please uno.")
     page.keyboard.press("Enter")
-    at_rest(page, 1)
+    reaches(page, 1)
     expect(page.locator(".said .text")).to_have_text(["Please uno.", "Hello Bob, you said uno."])
 
 
@@ -167,19 +173,53 @@ def test_a_failed_turn_is_resumed_and_a_waiting_one_cancelled(visit, desk):
     desk.clerks.is_down = True
     try:
         say(page, "Please help.")
-        at_rest(page, 1, "failed")
+        reaches(page, 1, "failed")
     finally:
         desk.clerks.is_down = False
     expect(page.locator(".exchange .error")).to_contain_text("BACKSTAGE")
     button(page, "Resume").click()
-    at_rest(page, 1)
+    reaches(page, 1)
     paid = desk.refunds
     say(page, "Please refund 9.")
     expect(page.locator(".pending")).to_be_visible()
     button(page, "Cancel the turn").click()
-    at_rest(page, 2, "cancelled")
+    reaches(page, 2, "cancelled")
     expect(page.locator(".pending")).to_have_count(0)
+    expect(page.locator(".called .chip")).to_have_text("not made")
     assert desk.refunds == paid
+
+
+def test_another_turns_card_never_comes_under_the_pointer(visit, desk):
+    bob = Customer(desk, "bob")
+    bob.say("fickle", "Please refund 1.")
+    page = visit(thread="bob/fickle")
+    button(page, "Approve").hover()
+    box = button(page, "Approve").bounding_box()
+    bob.say("fickle", "Please refund 180.", pending="reject")
+    expect(page.locator(".pending .args dd")).to_have_text(["180"])
+    expect(page.locator(".receipt")).to_contain_text("it was rejected")
+    assert page.locator(".pending").bounding_box()["y"] > box["y"] + box["height"]
+
+
+def test_an_edit_outlasts_the_run_going_on_with_another_item(browser, tmp_path):
+    with Service(tmp_path) as shop, visiting(browser, address_of(shop.start()), "two") as visit:
+        page = visit(thread="two")
+        say(page, "both")
+        expect(page.locator(".pending")).to_have_count(2)
+        page.get_by_text("Change the arguments").last.click()
+        page.get_by_label("Arguments as JSON").last.fill('{"amount": 22}')
+        usual = shop.model.answer
+        shop.model.answer = lambda request: stall(shop.model)
+        button(page, "Approve").first.click()
+        until(lambda: len(shop.model.requests) == 3)
+        reaches(page, 1, "running")
+        shop.model.answer = usual
+        expect(page.locator(".pending .args dd")).to_have_text(["22"])
+        shop.model.release()
+        reaches(page, 1, "paused")
+        button(page, "Approve as changed").click()
+        reaches(page, 1)
+        assert shop.ledger == ["paid 1", "paid 22"]
 
 
 def race(desk, pages, amount):
@@ -212,16 +252,16 @@ def test_on_postgres_with_a_cluster(browser, tmp_path, postgres_url, temporal): 
         flow = f"{desk.example}:desk"
         temporal.worker(flow, postgres_url, flags=deps_flags(desk), cwd=tmp_path, **desk.env)
         desk.open("--temporal", temporal.address)
-        with visiting(browser, f"{desk.url}/?token={TOKEN}", "cluster") as visit:
+        with visiting(browser, address_of(desk), "cluster") as visit:
             stalling(desk)
             page = visit(thread="far")
             say(page, "Please talk.")
             expect(page.locator(".said.agent .text")).to_have_text("Half")
             desk.model.release()
-            at_rest(page, 1)
+            reaches(page, 1)
             say(page, "Please refund 8.")
             race(desk, (page, visit(thread="far")), 8)
-            at_rest(page, 2)
+            reaches(page, 2)
             button(page, "Fork after this").first.click()
             say(page, "Please seat 1A.")
             expect(page.locator("aside .held")).to_contain_text(re.compile("1A.*refundedfalse"))

@@ -146,7 +146,7 @@ def test_sources_and_hosted_calls_are_shown_and_only_the_web_is_linked(visit, st
     reply = Reply("High tide is at six.", citations=SOURCES, hosted=(searched,))
     agent = ab.Agent("Look it up.", ScriptedModel(lambda request: reply), name="finder")
     run = elsewhere(ab.Thread("tides", store=store).send, agent, "When is high tide?")
-    for place in {"run": run.id, "node": run.result.id}, {"thread": "tides"}:
+    for place in {"thread": "tides"}, {"run": run.id, "node": run.result.id}:
         page = visit(**place)
         expect(page.locator(".sources li")).to_have_count(len(SOURCES))
         expect(page.locator(".sources a")).to_have_attribute("href", SOURCES[0].url)

@@ -259,6 +259,22 @@ def test_a_run_that_moves_on_leaves_typed_text_alone(visit, start):
     expect(path).to_have_value("")
 
 
+def test_a_run_that_moves_on_leaves_what_was_opened_alone(visit, start):
+    def forward(session):
+        for number in range(6):
+            session = write_file.call(session, path=f"{number}.txt", content=f"Text {number}.")
+        return ab.ask(session, "Ready?")
+
+    flow = ab.workflow(forward)
+    run = start(flow)
+    page = visit(run=run.id, tab="files")
+    page.locator("summary code", has_text="5.txt").click()
+    run.answer(run.pending[0].id, "Yes.")
+    start(flow, id=run.id)
+    expect(button(page, "The run has moved on")).to_be_visible()
+    expect(page.get_by_text("+Text 5.")).to_be_visible()
+
+
 def test_a_branch_that_was_turned_down_is_told_in_its_own_words(visit, start):
     @ab.workflow
     def flow(session):

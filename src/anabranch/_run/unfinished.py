@@ -23,8 +23,8 @@ from anabranch._session.step import Step
 from anabranch._text import brief
 from anabranch.stores._transfer import reader
 
-_NOT_MADE = "This call did not happen: the conversation went on without it."
-_UNKNOWN = "This call began and gave no result. It may have taken effect: check before a retry."
+NOT_MADE = "This call did not happen: the conversation went on without it."
+UNKNOWN = "This call began and gave no result. It may have taken effect: check before a retry."
 _UNANSWERED = "This question was not answered."
 _HEADING = "The last turn did not finish. These of its calls are not shown above:"
 _LONGEST_RESULT = 1000
@@ -113,7 +113,7 @@ def _outcome(trail: Trail, result: Step | None) -> str:
         return result.chunks[-1].text
     if trail.record.kind is Kind.ASK:
         return _UNANSWERED
-    return _NOT_MADE if trail.waits_on and not trail.once else _UNKNOWN
+    return NOT_MADE if trail.waits_on and not trail.once else UNKNOWN
 
 
 def _described(trail: Trail, result: Step | None) -> str:

@@ -17,7 +17,7 @@ from anabranch._audit.why import edited_arguments
 from anabranch._run.stored import StoredRun
 from anabranch._run.summary import Summary, summary_of
 from anabranch._run.threads import turn_of
-from anabranch._run.unfinished import what_stands
+from anabranch._run.unfinished import NOT_MADE, UNKNOWN, what_stands
 from anabranch._serve.history import History
 from anabranch._serve.parts import REJECTED, TRANSFER, added_between
 from anabranch._serve.supervisor import Supervisor
@@ -34,6 +34,14 @@ from anabranch.stores._index import check_thread_name, with_threads
 from anabranch.stores._protocol import Status, Store, ThreadRow
 from anabranch.stores._transfer import reader
 
+CallState: TypeAlias = Literal["open", "done", "failed", "rejected", "not made", "outcome unknown"]
+
+_FAILURES: dict[str, CallState] = {
+    REJECTED: "rejected",
+    NOT_MADE: "not made",
+    UNKNOWN: "outcome unknown",
+}
+"""By the words that a result begins with."""
 _ASIDES = {
     "feedback": "Why it was refused",
     "memory": "Recalled from memory",
@@ -61,7 +69,7 @@ class Called:
     node: str
     name: str
     arguments: str
-    state: Literal["open", "done", "failed", "rejected"] = "open"
+    state: CallState = "open"
     result: str | None = None
     hosted: bool = False
     edited: bool = False
@@ -151,11 +159,12 @@ class Reading:
         runs = history.runs()
         self._nodes = history.nodes
         earlier = max(0, len(runs) - most)
-        head = self._node(thread.head)
+        rewound_to = self._node(thread.head) if thread.turn is None or not runs else None
         start = self._node(runs[earlier].state.base) if earlier else None
-        turns = list(self._turns(runs[earlier:], start, head if thread.turn is None else None))
-        state = _changes({}, head.state)
-        return Chat(version, self._is_served, turns, earlier, thread.tags, state, _holder(head))
+        turns = list(self._turns(runs[earlier:], start, rewound_to))
+        tip = rewound_to or self._tip(self._summarise(runs[-1]))
+        state = _changes({}, tip.state)
+        return Chat(version, self._is_served, turns, earlier, thread.tags, state, _holder(tip))
 
     def _version(self, thread: ThreadRow | None) -> str:
         if thread is None:
@@ -220,8 +229,8 @@ def _is_a_handoff(chunk: ChunkData) -> bool:
     return chunk.kind == "tool_result" and chunk.detail.handoff and not chunk.detail.failed
 
 
-def _holder(head: Node) -> str | None:
-    node: Node | None = head
+def _holder(tip: Node) -> str | None:
+    node: Node | None = tip
     while node is not None:
         for entry in reversed(graph.added(node)):
             if _is_a_handoff(entry.chunk):
@@ -278,5 +287,6 @@ def _ended(asked: Called | None, result: ChunkData, node: Node) -> Called:
     edited = edited_arguments(node)
     call = Called(node.id, detail.tool, edited or arguments, "done", result.text)
     if detail.failed:
-        call = replace(call, state="rejected" if result.text.startswith(REJECTED) else "failed")
+        states = (state for words, state in _FAILURES.items() if result.text.startswith(words))
+        call = replace(call, state=next(states, "failed"))
     return replace(call, edited=edited is not None)

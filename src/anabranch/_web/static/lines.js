@@ -22,7 +22,7 @@ function called({ node, name, arguments: json, state, result, progress, hosted, 
   const outcome = { open: progress ?? "no result yet", done: "" }[state] ?? state;
   return h(
     "details.called",
-    { class: ["failed", "rejected"].includes(state) ? "bad" : "tool" },
+    { class: ["open", "done"].includes(state) ? "tool" : "bad" },
     h(
       "summary",
       icon("tool"),

@@ -32,14 +32,15 @@ class Card {
   /** `open`, `sending`, `settled` here, or `gone` by somebody else's doing. */
   state = "open";
   #problem = h("div");
-  #run;
   #item;
   #title;
   #changed;
 
   /** `changed` is called once the server has taken or refused the person's word. */
   constructor(run, item, changed) {
-    [this.#run, this.#item, this.#changed] = [run, item, changed];
+    this.run = run;
+    this.#item = item;
+    this.#changed = changed;
     this.#title = h(
       "a.by",
       { href: address({ run, node: item.node }) },
@@ -67,7 +68,7 @@ class Card {
   async lose() {
     const told = h("p", { role: "alert" }, "This no longer waits.");
     this.#close("gone", told);
-    const asked = { run: this.#run, id: this.#item.id };
+    const asked = { run: this.run, id: this.#item.id };
     const { outcome } = await get("settled", asked).catch(() => ({}));
     if (outcome) fill(told, `Somebody else was first: it was ${outcome}. Their word stands.`);
   }
@@ -89,7 +90,7 @@ class Card {
   async #send(action, fields) {
     if (this.state !== "open") return;
     this.state = "sending";
-    const word = { run: this.#run, id: this.#item.id, action, by: "viewer", ...fields };
+    const word = { run: this.run, id: this.#item.id, action, by: "viewer", ...fields };
     try {
       await send("settle", {}, word);
       this.#close("settled", h("p", { role: "status" }, DONE[action]));
@@ -171,50 +172,50 @@ class Card {
   }
 }
 
-/** The cards of a run. One stays as it is while its item waits, since somebody may be typing. */
+/** The cards. One stays as it is while its item waits, since somebody may be typing. */
 export class Waiting {
+  /** By run and item, since the turns of a thread use the same ids for their items. */
   #cards = new Map();
-  #run;
   #changed;
 
-  constructor(run, changed) {
-    [this.#run, this.#changed] = [run, changed];
-    const shrink = () => {
+  constructor(changed) {
+    this.#changed = changed;
+    const onpointerleave = ({ pointerType }) => {
+      if (pointerType !== "mouse") return;
       for (const card of this.#cards.values()) card.shrink();
     };
-    this.element = h("div", {
-      onpointerleave: ({ pointerType }) => pointerType === "mouse" && shrink(),
-    });
+    this.element = h("div", { onpointerleave });
   }
 
   get hasCards() {
     return this.#cards.size > 0;
   }
 
-  /** `items` are all that wait, and the first of them get a card. */
-  show(items) {
-    const waits = new Set(items.map(({ id }) => id));
-    for (const [id, card] of this.#cards) {
-      if (card.state === "open" && !waits.has(id)) card.lose();
-      else if (card.state === "gone" && waits.has(id)) this.#remove(id);
+  /** Given a run's head. The first of its pending items get a card. */
+  show({ run, pending }) {
+    const waiting = new Map(pending.map((item) => [`${run.id} ${item.id}`, item]));
+    for (const [key, card] of this.#cards) {
+      if (card.state === "open" && !waiting.has(key)) card.lose();
+      else if (card.state === "gone" && waiting.has(key)) this.#remove(key);
     }
-    const fresh = items.slice(0, MOST_CARDS).filter(({ id }) => !this.#cards.has(id));
-    if ([...this.#cards.values()].every((card) => card.isClosed)) {
-      for (const [id, card] of this.#cards) {
-        const isNews = card.state === "gone" && !fresh.length;
-        if (isNews || waits.has(id)) card.shrink();
-        else this.#remove(id);
+    const fresh = [...waiting].slice(0, MOST_CARDS).filter(([key]) => !this.#cards.has(key));
+    const isIdle = [...this.#cards.values()].every((card) => card.isClosed);
+    if (isIdle && !this.element.matches(":hover")) {
+      for (const [key, card] of this.#cards) {
+        const isNews = card.state === "gone" && card.run === run.id && !fresh.length;
+        if (isNews || waiting.has(key)) card.shrink();
+        else this.#remove(key);
       }
     }
-    for (const item of fresh) {
-      const card = new Card(this.#run, item, this.#changed);
-      this.#cards.set(item.id, card);
+    for (const [key, item] of fresh) {
+      const card = new Card(run.id, item, this.#changed);
+      this.#cards.set(key, card);
       this.element.append(card.element);
     }
   }
 
-  #remove(id) {
-    this.#cards.get(id).element.remove();
-    this.#cards.delete(id);
+  #remove(key) {
+    this.#cards.get(key).element.remove();
+    this.#cards.delete(key);
   }
 }

@@ -35,7 +35,7 @@ function heading({ run }, nodes) {
   ];
   return [
     h("h1", run.flow),
-    h("code.quiet", run.id),
+    h("code.quiet", { title: run.id }, run.id),
     status(run.status),
     run.thread &&
       h("a.chip.kept", { href: address({ thread: run.thread }) }, icon("message"), "Its thread"),
@@ -69,14 +69,15 @@ function failureCard({ error, agent, branch: on, node, traceback }) {
 }
 
 export function open({ subject: run, bar, main, signal }) {
-  const [graph, timeline] = [new Graph(), new Timeline(signal)];
-  const [tabs, body] = [
-    h("nav.tabs", { "aria-label": "Questions" }),
-    h(".body", { tabindex: "0" }),
-  ];
+  const graph = new Graph();
+  const timeline = new Timeline(signal);
+  const tabs = h("nav.tabs", { "aria-label": "Questions" });
+  const body = h(".body", { tabindex: "0" });
   graph.element.append(searchBox());
   const news = h("div", { role: "status" });
-  const [trouble, state, waiting] = [h("div"), h("div"), new Waiting(run, refresh)];
+  const trouble = h("div");
+  const state = h("div");
+  const waiting = new Waiting(refresh);
   // The cards come first, so that no notice can push another button under the pointer.
   const panel = h("aside", h(".alerts", waiting.element, trouble, state), tabs, body, news);
   // What somebody has typed in or opened is not drawn afresh until they ask.
@@ -99,7 +100,13 @@ export function open({ subject: run, bar, main, signal }) {
     h(".workspace", { onkeydown: close }, h(".picture", graph.element, timeline.element), panel),
   );
 
-  let [version, byId, view, turns, shown] = [null, null, "step", 0, ""];
+  let version = null;
+  let byId = null;
+  let view = "step";
+  /** The address that the panel was last drawn for. */
+  let shown = "";
+  // These number the requests, since a later one may be answered first.
+  let turns = 0;
   let refreshes = 0;
   const answers = new Map();
 
@@ -124,7 +131,8 @@ export function open({ subject: run, bar, main, signal }) {
     const tab = tabAt(here);
     view = here.view ?? view; // stepping through the graph keeps to the same view
     if (tab === "node" && view !== "step") history.replaceState(null, "", link({ ...here, view }));
-    const [mine, focused] = [++turns, document.activeElement?.closest("nav a")?.textContent];
+    const mine = ++turns;
+    const focused = document.activeElement?.closest("nav a")?.textContent;
     const titles = [
       ["node", "Node"],
       ...Object.entries(ANSWERS).map(([name, [title]]) => [name, title]),
@@ -199,8 +207,8 @@ export function open({ subject: run, bar, main, signal }) {
     const mine = ++refreshes;
     try {
       const head = await get("head", { run });
-      if (mine !== refreshes) return 600; // a later answer may have overtaken it
-      waiting.show(head.pending);
+      if (mine !== refreshes) return 600;
+      waiting.show(head);
       if (head.version !== version) await load(head);
       version = head.version;
       fill(trouble);

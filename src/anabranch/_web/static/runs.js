@@ -4,6 +4,8 @@ import { address, place } from "./api.js";
 import { clip, duration, fill, h, icon, money, number, status, tokens, when } from "./dom.js";
 import { Listing, tagged } from "./listing.js";
 
+/** In milliseconds. A first letter alone is the slowest search, and seldom wanted. */
+const TYPING_PAUSE = 120;
 const STATUSES = ["running", "paused", "done", "failed", "interrupted", "cancelled"];
 
 /** Where else a run leads. An evaluation's trials are listed only by their tag. */
@@ -57,10 +59,12 @@ export function open({ main, signal }) {
     nothing: "This store has no runs yet. ab.run records one.",
   });
 
+  let typing = null;
   search.addEventListener("input", () => {
     // Back should not take a search apart letter by letter.
     history.replaceState(null, "", listing.with({ search: search.value || null }));
-    listing.load();
+    clearTimeout(typing);
+    typing = setTimeout(() => signal.aborted || listing.load(), TYPING_PAUSE);
   });
   wanted.addEventListener("change", () => {
     location.hash = listing.with({ status: wanted.value || null });

@@ -32,7 +32,7 @@ function facts({ state, holder, tags }) {
 class ThreadScreen {
   #log = h(".log", { role: "log", "aria-label": "Conversation", tabindex: "0" });
   #foot = h(".foot-of-chat");
-  #cards = h("div");
+  #waiting = new Waiting(() => this.refresh());
   #trouble = h("div");
   #facts = h(".body", { tabindex: "0" });
   #status = h("span");
@@ -42,7 +42,7 @@ class ThreadScreen {
   #chat = null;
   #fork = null;
   #refreshes = 0;
-  /** Of the latest turn: its `run`, what is `waiting`, and its `live` lines while it streams. */
+  /** Of the latest turn: its `run`, and its `live` lines while it streams. */
   #latest = null;
   #name;
   #signal;
@@ -56,7 +56,7 @@ class ThreadScreen {
       forked: (fork) => this.#markFork(fork),
     });
     // The cards have a place of their own, where the growing chat cannot move them.
-    const panel = h("aside", h(".alerts", this.#cards, this.#trouble), this.#facts);
+    const panel = h("aside", h(".alerts", this.#waiting.element, this.#trouble), this.#facts);
     fill(bar, h("h1", name), this.#status);
     fill(main, h(".workspace.talk", h(".chat", this.#log, this.#foot), panel));
   }
@@ -86,10 +86,7 @@ class ThreadScreen {
     const isFirst = this.#chat === null;
     this.#chat = chat;
     const run = chat.turns.at(-1)?.run;
-    if (run?.id !== this.#latest?.run.id) {
-      this.#latest = run && { run, waiting: new Waiting(run.id, () => this.refresh()) };
-      fill(this.#cards, this.#latest?.waiting.element);
-    }
+    if (run?.id !== this.#latest?.run.id) this.#latest = run && { run, live: null };
     if (run) this.#latest.run = run;
     fill(this.#status, run && status(run.status));
     keepingFocus(this.#facts, () => fill(this.#facts, facts(chat)));
@@ -107,6 +104,10 @@ class ThreadScreen {
     this.#followingTheEnd(() => {
       fill(this.#foot, this.#chat.is_served ? this.#composer.element : h("p.resume", advice));
     });
+    this.#focus();
+  }
+
+  #focus() {
     if (this.#chat.is_served) this.#composer.focus();
     else this.#log.focus();
   }
@@ -145,7 +146,9 @@ class ThreadScreen {
 
   #turn(turn, isLatest) {
     const { run, message, lines } = turn;
-    const recorded = lines.map((one) => line(one, run?.id));
+    // What a thread keeps of a turn that did not finish is in part not that run's own.
+    const isInItsRun = ["done", "paused"].includes(run?.status);
+    const recorded = lines.map((one) => line(one, isInItsRun && run.id));
     if (!run) return h("section.exchange", h(".lines", recorded));
     const changed = Object.keys(run.state).join(", ");
     return h(
@@ -200,12 +203,14 @@ class ThreadScreen {
   }
 
   async #showCards() {
-    const latest = this.#latest;
-    const mayWait = latest?.run.status === "paused";
-    if (!mayWait && !latest?.waiting.hasCards) return;
+    const run = this.#latest?.run;
+    if (run?.status !== "paused" && !this.#waiting.hasCards) return;
     const mine = this.#refreshes;
-    const { pending } = await get("head", { run: latest.run.id });
-    if (mine === this.#refreshes) latest.waiting.show(pending);
+    const head = run ? await get("head", { run: run.id }) : { run: {}, pending: [] };
+    if (mine !== this.#refreshes) return;
+    const hadFocus = this.#waiting.element.contains(document.activeElement);
+    this.#waiting.show(head);
+    if (hadFocus && !this.#waiting.hasCards) this.#focus();
   }
 
   /** Follows the latest turn's events while it runs. If they break off, a refresh begins again. */
