@@ -34,8 +34,6 @@ class Group:
 
     name: str
     position: int
-    seq: int
-    """Of its first record."""
     items: list[Group | Entry] = field(default_factory=list)
 
     @property
@@ -48,21 +46,21 @@ Item: TypeAlias = Group | Entry
 
 def tree_of(trace: Trace) -> Group:
     """The top workflow's scope. All generations of an upgraded run count as that one."""
-    top = Group("", 0, 0)
+    top = Group("", 0)
     groups: dict[str, Group] = {}
 
-    def group_at(path: str, seq: int) -> Group:
+    def group_at(path: str) -> Group:
         above, position, name = split(path)
         if not above:
             return top
         if path not in groups:
-            groups[path] = Group(name, position, seq)
-            group_at(above, seq).items.append(groups[path])
+            groups[path] = Group(name, position)
+            group_at(above).items.append(groups[path])
         return groups[path]
 
     for entry in trace.results:
         if _shapes_the_run(trace, entry):
-            group_at(entry.scope, entry.seq).items.append(entry)
+            group_at(entry.scope).items.append(entry)
     for group in (top, *groups.values()):
         _put_in_order(group)
     return top

@@ -53,7 +53,11 @@ function figures({ heading, rows, repeats }) {
   return h(
     ".tiles",
     tile("Mean score", score(heading.figures.score), interval && `95% interval ${interval}`),
-    tile("Passed", number(passes), ["of ", extent(heading), each]),
+    tile("Passed", `${number(passes)} of ${number(rows.length)}`, [
+      extent(heading),
+      " scored",
+      each,
+    ]),
     spending(heading),
   );
 }
