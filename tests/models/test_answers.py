@@ -42,12 +42,49 @@ def test_a_draft_in_the_reasoning_is_not_the_answer(provider, api, opening):
 
 
 @pytest.mark.parametrize(
+    "written",
+    [
+        "DRAFT</think>ANSWER",
+        "<THINK>DRAFT</THINK>ANSWER",
+        "<mm:think>DRAFT</mm:think>ANSWER",
+        "<|channel>thought\nDRAFT<channel|>ANSWER",
+        "<|channel|>analysis<|message|>DRAFT<|end|><|channel|>final<|message|>ANSWER",
+        "<|START_THINKING|>DRAFT<|END_THINKING|><|START_RESPONSE|>ANSWER<|END_RESPONSE|>",
+        "<|begin_of_thought|>DRAFT<|end_of_thought|>ANSWER",
+        "Well.\n<think>DRAFT</think>ANSWER",
+        "<think>The tag </think> ends DRAFT</think>ANSWER",
+        "DRAFT\n</thinking>\n```json\nANSWER\n```\n",
+        "<scratchpad>DRAFT</scratchpad>\n<answer>ANSWER</answer>",
+        '```json\n{"safe": false, "seen": ["</p>[1]"]}\n```',
+    ],
+)
+def test_a_draft_is_not_the_answer_in_any_spelling(provider, written):
+    draft = DRAFT.removesuffix("\nNo.")
+    provider.script = [Say(written.replace("DRAFT", draft).replace("ANSWER", '{"safe": false}'))]
+    agent = ab.Agent("Judge.", provider.model(), output=Verdict)
+    assert agent(ab.Session("rm -rf")).output == Verdict(safe=False)
+
+
+async def test_a_block_that_is_never_closed_is_the_answer_of_last_resort(provider):
+    provider.script = [Say(" <think> It is 30°C."), Say("")]
+    with pytest.warns(RuntimeWarning, match="never closed is taken as its answer"):
+        reply, heard = await listen(provider.model(), asking())
+    assert reply.text == heard["text"] == "It is 30°C."
+
+    provider.script = [Say("<think>" + DRAFT)] * 2
+    agent = ab.Agent("Judge.", provider.model(), output=Verdict, retries=0)
+    with pytest.warns(RuntimeWarning, match="twice.$"), pytest.raises(ab.OutputError):
+        await agent.acall(ab.Session("rm -rf"))
+
+
+@pytest.mark.parametrize(
     ("written", "thought", "text"),
     [
         ("\n<think>a < b</think>\n\nYes <think>", "a < b", "Yes <think>"),
         ("<think></think><thinking>b</thinking>Yes", "b", "Yes"),
         ("[THINK]a[/THINK][1]", "a", "[1]"),
         ("a\n</think>\n\nYes", "a", "Yes"),
+        ("<|channel>thoughta<channel|>Yes", "a", "Yes"),
         *(
             (text, "", text)
             for text in [
@@ -77,7 +114,7 @@ async def test_a_tag_that_the_prompt_asks_for_stays(provider):
 
 
 @pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("empty", [Say(" \n"), Say(thought="hmmmmm"), Say("<think>Well")])
+@pytest.mark.parametrize("empty", [Say(" \n"), Say(thought="hmmmmm"), Say("<think>Well</think>")])
 def test_an_empty_reply_is_asked_for_once_more(provider, api, empty):
     def look() -> str:
         """Looks."""

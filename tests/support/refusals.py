@@ -1,11 +1,13 @@
 """What real servers refuse although their SDKs' types allow it, with words like their own."""
 
 import base64
+import io
 import json
 import re
 from functools import cache
 
 import jsonschema
+from PIL import Image
 
 from support.provider import Raw, Say
 
@@ -122,6 +124,13 @@ def attachments_of(body):
         yield kind, base64.b64decode(data)
 
 
+def _longest_side(data):
+    try:
+        return max(Image.open(io.BytesIO(data)).size)
+    except (OSError, ValueError):
+        return 0
+
+
 def _attachments(api, body):
     files = list(attachments_of(body))
     for kind, data in files:
@@ -141,6 +150,12 @@ def _attachments(api, body):
             yield "Could not process image"
         elif api == "converse" and kind in STARTS and len(data) > 3_750_000:
             yield "The image exceeds the maximum size."
+        elif api in ("messages", "converse") and (side := _longest_side(data)) > 2000:
+            exceeds = "At least one of the image dimensions exceed max allowed size"
+            if side > 8000:
+                yield f"{exceeds}: 8000 pixels"
+            elif len(files) > 20:
+                yield f"{exceeds} for many-image requests: 2000 pixels"
     documents = sum(kind == "application/pdf" for kind, _ in files)
     if api == "converse" and documents > 5:
         yield "You can't include more than 5 documents in a request."

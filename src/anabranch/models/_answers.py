@@ -25,15 +25,21 @@ Ask = Callable[[Request, Emit | None], Awaitable[Reply]]
 
 _TAGS = {
     "<think>": "</think>",
+    "<THINK>": "</THINK>",
     "<thinking>": "</thinking>",
     "<thought>": "</thought>",
     "<reasoning>": "</reasoning>",
     "<seed:think>": "</seed:think>",
+    "<mm:think>": "</mm:think>",
     "[THINK]": "[/THINK]",
     "◁think▷": "◁/think▷",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
 }
 # Some chat templates write the opening tag themselves. After a space or a quote, it is a mention.
-_LONE_END = re.compile(r"(?<![ `'\"])</think>|</think>(?=\n)")
+_LONE_END = re.compile(r"(?<![ `'\"])</think>|</think>(?=\n)|(?<=```)</think>")
 _NUDGE = "Your reply was empty. Give your answer now."
 _MADE = ("inlineData", "result", "execution")
 """The fields of a picture, a sound or a tool search, which is a whole reply without words."""
@@ -46,7 +52,7 @@ async def answer(
     emit: Emit | None,
 ) -> Reply:
     """Asks for a reply, and once more if it is empty."""
-    first = await _ask_once(ask, request, emit)
+    first, first_unclosed = await _ask_once(ask, request, emit)
     # Plain silence straight after a prompt may be what the prompt asked for.
     owes_answer = first.reasoning is not None or request.messages[-1].role == "tool"
     if not (owes_answer and _is_empty(first)):
@@ -56,13 +62,20 @@ async def answer(
     # The same request tends to get the same silence.
     nudged = replace(request, messages=[*request.messages, Message("user", _NUDGE)])
     try:
-        reply = await _ask_once(ask, nudged, emit)
+        reply, unclosed = await _ask_once(ask, nudged, emit)
     except ModelError as error:
         spent = getattr(error, "usage", None) or Usage()
         vars(error)["usage"] = replace(first.usage + spent, requests=1)
         raise
     if _is_empty(reply):
-        warnings.warn(f"{spec} gave an empty reply twice.", RuntimeWarning, stacklevel=1)
+        warning = f"{spec} gave an empty reply twice."
+        # Some models answer inside the block. It may be a draft, so no typed value comes from it.
+        if (last_words := unclosed or first_unclosed) and not request.output:
+            warning += " The reasoning that it never closed is taken as its answer."
+            reply = replace(reply, text=last_words)
+            if emit:
+                emit("text", last_words)
+        warnings.warn(warning, RuntimeWarning, stacklevel=1)
     # Its signatures cover the nudge, which no later request will hold.
     reasoning = reply.reasoning and Reasoning(reply.reasoning.text)
     return replace(reply, reasoning=reasoning, usage=reply.usage + replace(first.usage, requests=0))
@@ -75,7 +88,8 @@ def _is_empty(reply: Reply) -> bool:
     return not any(f"'{field}':" in opaque for field in _MADE)
 
 
-async def _ask_once(ask: Ask, request: Request, emit: Emit | None) -> Reply:
+async def _ask_once(ask: Ask, request: Request, emit: Emit | None) -> tuple[Reply, str]:
+    """The reply with its reasoning parted from it, and the text of a block that was left open."""
     stream = _Stream(request, emit) if emit else None
     reply = await ask(request, stream.take if stream else None)
     splitter = _Splitter(request)
@@ -95,7 +109,7 @@ async def _ask_once(ask: Ask, request: Request, emit: Emit | None) -> Reply:
         reasoning = reasoning or Reasoning()
         thoughts = filter(None, [whole_characters(reasoning.text), thought])
         reasoning = replace(reasoning, text="\n\n".join(thoughts))
-    return replace(reply, text=text, reasoning=reasoning)
+    return replace(reply, text=text, reasoning=reasoning), thought if splitter.is_open else ""
 
 
 def _at_lone_end(text: str, request: Request) -> tuple[str, str] | None:
@@ -131,6 +145,10 @@ class _Splitter:
         """The closing tag of the block that is open."""
         self.has_thought = False
         self._is_answering = False
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._end)
 
     def feed(self, piece: str) -> list[_Piece]:
         if self._is_answering:

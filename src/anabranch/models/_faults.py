@@ -22,7 +22,7 @@ _OVERFLOW = re.compile(
     r"|context size has been exceeded|maximum prompt length|input is too long|prompt too long"
     r"|(longer|greater) than the (model.{1,2}s )?context length|range of input length"
     r"|exceeded model token limit|context window exceeds|maximum allowed input length"
-    r"|prompt exceeds max length"
+    r"|prompt exceeds max length|(content|text|output)\W+string too long"
 )
 _NO_QUOTA = re.compile(
     r"insufficient_quota|spend_limit|usage_limit_exceeded|billing_hard_limit|billing_not_active"

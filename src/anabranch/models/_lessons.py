@@ -18,6 +18,7 @@ import msgspec
 from anabranch._session.attachment import File
 from anabranch._session.message import Message
 from anabranch.models import _wire
+from anabranch.models._pixels import longest_side
 from anabranch.models._profiles import Profile
 from anabranch.models._protocol import Request, ToolSpec
 from anabranch.models._settings import EFFORTS
@@ -57,6 +58,7 @@ _MEDIA = {
 }
 _ABOUT_FILES = re.compile("|".join([*_MEDIA.values(), r"media|mime|invalid message format"]))
 _TOO_MANY = re.compile(r"too many|many-image|more than \d+ (documents|images)")
+_MOST_PIXELS = re.compile(r"(\d{3,6}) ?(?:pixels|px)")
 _ABOUT_ONE_FILE = re.compile(r"format|mime|media.type|file type|unsupported image|valid")
 
 
@@ -163,6 +165,10 @@ def _about_files(profile: Profile, files: list[File], complaint: str) -> Iterato
         for most in _MANY_FILES:
             if len(files) > most:
                 yield _withholding(profile, files[:-most])
+    if limit := _MOST_PIXELS.search(complaint):
+        too_long = [file for file in files if longest_side(file.data) > int(limit[1])]
+        if too_long:
+            yield _withholding(profile, too_long)
     yield from _without_files(profile, files)
 
 

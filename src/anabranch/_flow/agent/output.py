@@ -14,18 +14,27 @@ from anabranch._session.values import Codec, Invalid
 from anabranch.errors import UsageError
 
 _FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*?)```", re.DOTALL)
+_BEFORE_THE_ANSWER = re.compile(r"</[\w:]+>\s*+(?:<[\w:]+>\s*+)?(?=[{\[]|```)")
+_ALONE = re.compile(r"(?:```(?:json)?)?(.*?)(?:```\s*+)?(?:</[\w:]+>\s*+)?", re.DOTALL)
 
 
 def find_json(text: str) -> tuple[str, Any] | None:
     """The JSON in a reply, which may be fenced or have a sentence around it, and its value."""
     fenced = _FENCED.search(text)
     braced = text[text.find("{") : text.rfind("}") + 1]
-    for candidate in (text, fenced[1] if fenced else "", braced):
+    for candidate in (text, _after_the_notes(text), fenced[1] if fenced else "", braced):
         try:
             return candidate, json.loads(candidate)
         except (ValueError, RecursionError):
             continue
     return None
+
+
+def _after_the_notes(text: str) -> str:
+    """What ends a reply after a block such as `<scratchpad>`, which may hold a draft."""
+    starts = [found.end() for found in _BEFORE_THE_ANSWER.finditer(text)]
+    alone = _ALONE.fullmatch(text, starts[-1]) if starts else None
+    return alone[1] if alone else ""
 
 
 class Output:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from anabranch._flow.agent import oversized
 from anabranch._flow.agent.examples import NO_EXAMPLES, Shown
 from anabranch._flow.agent.output import Output
 from anabranch._flow.agent.reply import reply_to, retell
@@ -22,6 +24,7 @@ from anabranch._run.record import Record, fingerprint, label_of
 from anabranch._run.scope import Scope
 from anabranch._run.states import Kind
 from anabranch._secrets import scrub
+from anabranch._session.attachment import File
 from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.message import Citation, HostedCall, Message, Reasoning, ToolCall
 from anabranch._session.projection import Audience, Cut, Prompt, project
@@ -81,6 +84,7 @@ class Speaker:
         self._model = model or scope.context.model or as_model(None)
         self._max_tokens = view.max_tokens if view else None
         self._tight = False
+        self._oversized: list[File] = []
         self._latest: tuple[Effect, int] | None = None
         """The latest call, and how many calls the scope had made before it."""
         if output is not None:
@@ -191,11 +195,34 @@ class Speaker:
             shared_digest[:12].hex(),
             prompt.first_digest[:12].hex(),
         )
-        reply = await reply_to(self._scope, self._model, request, effect.record)
+        reply = await self._reply_to(request, effect.record)
         effect.record.name = reply.model or effect.record.name
         op = "call" if reply.calls else "answer"
         step = Step(op, (self._chunk(reply, prompt),), None, receipt(), reply.usage)
         return Outcome(step, usage=reply.usage)
+
+    async def _reply_to(self, request: Request, record: Record) -> Reply:
+        """Asks, and again without any attachment that overflows the context window."""
+        suspects: list[File] = []
+        while True:
+            request = oversized.without(request, self._oversized + suspects)
+            try:
+                reply = await reply_to(self._scope, self._model, request, record)
+                break
+            except ContextOverflow:
+                file = oversized.culprit(request, has_view=self._view is not None)
+                if file is None:
+                    raise
+                suspects.append(file)
+        for file in suspects:
+            logging.getLogger("anabranch.models").warning(
+                "%s was sent only the name of %r, which does not fit its context window. "
+                "Put it in the Session's files, where tools can read it in parts.",
+                self._model.spec,
+                file.name,
+            )
+        self._oversized += suspects
+        return reply
 
     def _check_model(self) -> None:
         context = self._scope.context
