@@ -108,6 +108,8 @@ def test_a_server_is_off_in_any_spelling(file, off):
         {"disabled_tools": ["die"], "tools": ["*"]},
         {"excludeTools": ["x"], "DisabledTools": ["d*"]},
         {"enabled_tools": ["env"]},
+        {"disabledTools": ["Die"]},
+        {"disabledTools": ["a_die"]},
     ],
 )
 def test_a_tool_is_off_in_any_spelling(file, keys):

@@ -159,6 +159,8 @@ def test_calls_in_another_spelling(made):
     ("turn", "key"),
     [
         ({"text": "Hello."}, "text"),
+        ({"content": "See.", "images": ["aGk="]}, "images"),
+        ({"content": "See.", "experimental_attachments": [{"url": "data:,"}]}, "attachments"),
         ({"content": "Hello.", "toolInvocations": [{"toolName": "f"}]}, "toolInvocations"),
         ({"parts": [{"functionCall": {"name": "f"}}]}, "parts.*functionCall"),
     ],

@@ -48,6 +48,12 @@ def bound_keywords(function: Any) -> dict[str, Any]:
     return bound
 
 
+def below_decorators(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The partial that decorators wrap, if they do. They copy from it nothing of its function."""
+    inner = inspect.unwrap(function, stop=lambda one: isinstance(one, partial))
+    return inner if isinstance(inner, partial) else function
+
+
 def holder_of(function: Any) -> Any:
     """What the function's name stands for in its module: itself, or what a decorator made of it."""
     found: Any = sys.modules.get(getattr(function, "__module__", ""))

@@ -52,6 +52,10 @@ def content_of(value: Any) -> Any:
     for method in ("to_dicts", "to_pylist", "tolist", "to_list"):  # Polars, Arrow, tensors
         if hasattr(kind, method):
             return getattr(value, method)()
+    if hasattr(kind, "itertext") and hasattr(kind, "attrib"):  # an element of XML
+        from xml.etree.ElementTree import tostring
+
+        return tostring(value, encoding="unicode")
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
     if hasattr(kind, "__attrs_attrs__"):
@@ -73,6 +77,8 @@ def content_of(value: Any) -> Any:
 
 
 def _of_numpy(value: Any) -> Any:
+    if names := value.dtype.names:  # records
+        return list(value) if value.ndim else {name: value[name] for name in names}
     # Times would become bare integers, and a short float would gain digits that it never had.
     if value.dtype.kind in "mM":
         return value.astype(str).tolist()

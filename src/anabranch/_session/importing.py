@@ -33,6 +33,7 @@ _KEYS = {
         *("tool_calls", "tool_call_id", "function_call"),
     )
 }
+_CALLS_OR_FILES = re.compile("call|invocation|use$|attachments$|^images$|^files$")
 _NOT_CONTENT = re.compile(
     "annotations|reason|think|usage|meta|created|time|model|status|^type$|id$"
 )
@@ -96,10 +97,11 @@ def _check_nothing_is_lost(message: Mapping[str, Any]) -> None:
         name = folded(str(key))
         if name in _KEYS or not value or _NOT_CONTENT.search(name):
             continue
-        holds_calls = isinstance(value, list | Mapping) and re.search("call|invocation|use$", name)
-        if holds_calls or (is_empty and isinstance(value, str | list | Mapping)):
+        is_content = isinstance(value, list | Mapping) and _CALLS_OR_FILES.search(name)
+        if is_content or (is_empty and isinstance(value, str | list | Mapping)):
             raise ValueError(
-                f"{key!r:.40} is not understood. Put text in 'content' and calls in 'tool_calls'."
+                f"{key!r:.40} is not understood. "
+                "Put text and attachments in 'content', and calls in 'tool_calls'."
             )
 
 

@@ -212,7 +212,7 @@ class Session(Generic[T_co]):
 
     def output_as(self, type: type[U]) -> U:
         """The output, validated as this type."""
-        value: U = Codec.of(type).load(self._output_json())
+        value: U = Codec.of(type).restore(self._output_json())
         return value
 
     @property

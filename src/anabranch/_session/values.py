@@ -23,6 +23,7 @@ import msgspec
 
 from anabranch._objects import canonical
 from anabranch._secrets import scrub
+from anabranch._session import unvalidated
 from anabranch._session.foreign import NoContent, as_input, content_of, is_missing, is_numpy_scalar
 from anabranch.errors import UsageError
 
@@ -84,11 +85,22 @@ class Codec:
         except ValidationError as error:
             raise Invalid(f"That is not a valid {self.name}: {problems(error)}") from None
 
+    def restore(self, text: str) -> Any:
+        """As `load`, for what `kept` gave. Not for checking what a model or a person says."""
+        if not unvalidated.is_marked(text):
+            return self.load(text)
+        from pydantic import ValidationError
+
+        try:
+            return unvalidated.read(self.annotation, text)
+        except ValidationError as error:
+            raise Invalid(f"That is not a valid {self.name}: {problems(error)}") from None
+
     def holds(self, text: str, value: object) -> bool:
         """Whether loading this JSON gives the value back, with the same types throughout."""
         try:
             return same(self.load(text), value)
-        except (UsageError, RecursionError):
+        except Exception:  # a validator may not expect its own result, and can raise anything
             return False
 
     def recorded(self, text: str, value: object) -> str | None:
@@ -100,6 +112,19 @@ class Codec:
             with suppress(UsageError, ValueError, RecursionError):
                 if self.holds(text := dump(write(value)), value):
                     return text
+        return None
+
+    def kept(self, text: str, value: object) -> str | None:
+        """As `recorded`, for `restore`, which can also do without a model's validators."""
+        recorded = self.recorded(text, value)
+        if recorded and not unvalidated.is_marked(recorded):
+            return recorded
+        with suppress(Exception):
+            text = dump(unvalidated.written(value))
+            restored = self.restore(text)
+            # `same` does not see private attributes, which a validator may have set.
+            if same(restored, value) and restored == value:
+                return text
         return None
 
     def _for_a_round_trip(self, value: object) -> object:
@@ -146,9 +171,9 @@ def decoder(key: str | None) -> Callable[[str], Any] | None:
     module, _, name = (key or "").partition(":")
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(kind, type):
-        return Codec.of(kind).load
+        return Codec.of(kind).restore
     codec = None if key in _ambiguous else _by_key.get(key or "")
-    return None if codec is None else codec.load
+    return None if codec is None else codec.restore
 
 
 @lru_cache(maxsize=512)
@@ -177,7 +202,12 @@ def dump(value: object) -> str:
     def plain(part: object) -> object:
         if is_missing(part):
             return None
-        return to_jsonable_python(part, by_alias=True, fallback=content, bytes_mode="base64")
+        try:
+            return to_jsonable_python(part, by_alias=True, fallback=content, bytes_mode="base64")
+        except ValueError:
+            if not hasattr(part, "model_dump"):
+                raise
+            return part.model_dump(by_alias=True)  # a model takes its bytes for UTF-8
 
     try:
         text = to_json(value, by_alias=True, fallback=content).decode()

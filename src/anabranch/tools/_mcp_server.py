@@ -104,7 +104,12 @@ class Server:
     def offers(self, tool: str) -> bool:
         """Whether its settings let agents have this tool."""
         is_included = self.included is None or tool in self.included
-        return is_included and not any(fnmatchcase(tool, name) for name in self.excluded)
+        # What was meant to be off must not stay on for its letter case or its prefix.
+        patterns = {pattern.lower() for pattern in self.excluded}
+        is_excluded = f"{self.name}_{tool}".lower() in patterns or any(
+            fnmatchcase(tool.lower(), pattern) for pattern in patterns
+        )
+        return is_included and not is_excluded
 
     def resolved(self) -> Server:
         """With plain text in place of every secret and variable."""

@@ -11,7 +11,7 @@ from anabranch._run.scope import Scope
 from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.session import Session, apply, node_of, with_decoder
 from anabranch._session.step import Step
-from anabranch._session.values import Codec
+from anabranch._session.values import Codec, Invalid, dump
 
 
 class FinalResult(NamedTuple):
@@ -26,10 +26,19 @@ class FinalResult(NamedTuple):
         if isinstance(value, str):  # without any note that the model was given
             said = ChunkData("answer", chunk.author, value)
         else:
-            said = ChunkData("answer", chunk.author, as_json, Detail(value=""))
+            text = self._as_it_writes_itself(as_json) if chunk.detail.value else as_json
+            detail = Detail(value="" if text == as_json else as_json)
+            said = ChunkData("answer", chunk.author, text, detail)
         scope.emit("text", text=said.text, replayed=scope.context.is_retracing)
-        decode = (lambda _: chunk.files[0]) if chunk.files else self.codec.load
+        decode = (lambda _: chunk.files[0]) if chunk.files else self.codec.restore
         return with_decoder(apply(session, Step("answer", (said,))), decode)
+
+    def _as_it_writes_itself(self, recorded: str) -> str:
+        """What is recorded for a Pydantic model may have other keys, and excluded fields."""
+        try:
+            return dump(self.codec.restore(recorded))
+        except Invalid:
+            return recorded
 
 
 def final_result(tools: Toolbox, turn: Session, answered: Session) -> FinalResult | None:

@@ -79,7 +79,7 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
                     speaker = speaker_with(tools)
                 continue
             answer = partial(final.answer, scope)
-            session, objection = await _checked_turn(role, scope, answer, session)
+            session, objection = await _checked_turn(role, scope, answer, session, by_a_tool=True)
         if objection is None:
             return session
         rejections += 1
@@ -94,7 +94,12 @@ async def converse(role: Role, scope: Scope, session: Session, name: str) -> Ses
 
 
 async def _checked_turn(
-    role: Role, scope: Scope, answer: Callable[[Session], Awaitable[Session[Any]]], session: Session
+    role: Role,
+    scope: Scope,
+    answer: Callable[[Session], Awaitable[Session[Any]]],
+    session: Session,
+    *,
+    by_a_tool: bool = False,
 ) -> tuple[Session[Any], str | None]:
     """The Session with the agent's next turn, and the objection to it, if there is one."""
     with Draft(scope, is_held=role.validate is not None) as draft:
@@ -102,7 +107,8 @@ async def _checked_turn(
         objection = None
         if not _has_open_calls(session):
             if role.output is not None:
-                session = with_decoder(session, role.output.load)
+                decode = role.output.restore if by_a_tool else role.output.load
+                session = with_decoder(session, decode)
             objection = await _objection(role, scope, session)
         if objection is None:
             draft.accept()

@@ -10,6 +10,7 @@ from typing import Any
 
 from anabranch._flow.schema import schema_of
 from anabranch._objects import canonical
+from anabranch._session import unvalidated
 from anabranch._session.values import Codec, Invalid
 from anabranch.errors import UsageError
 
@@ -104,11 +105,17 @@ class Output:
     def load(self, text: str) -> Any:
         """The value, from what `extract` gave. Raises `Invalid` with words for the model."""
         try:
+            if unvalidated.is_marked(text):  # which would let it past validators later
+                raise Invalid("Its first key is reserved")
             return self.codec.load(text)
         except Invalid as error:
             raise Invalid(
                 f"{error}. Answer with only a JSON object that fits the schema."
             ) from None
+
+    def restore(self, text: str) -> Any:
+        """As `load`, for what a final tool returned."""
+        return self.codec.restore(text) if unvalidated.is_marked(text) else self.load(text)
 
 
 def _as_json(value: object) -> str:

@@ -88,7 +88,7 @@ class _JournalledFunction:
         async def live(effect: Effect) -> Outcome:
             scope.loosen()
             value = await call_in_scope(scope, self._function, *args, **kwargs)
-            text = codec.recorded(dump(value), value)
+            text = codec.kept(dump(value), value)
             if text is None:
                 raise unrecordable(self.name, codec)
             return Outcome(value=text)
@@ -103,13 +103,13 @@ class _JournalledFunction:
             label=self._label(args, kwargs),
             fits=partial(_is_of_type, codec),
         )
-        return codec.load((await effect.perform(live)).value)
+        return codec.restore((await effect.perform(live)).value)
 
 
 def _is_of_type(codec: Codec, old: Record) -> bool:
     try:
         if old.fault is None:
-            codec.load(old.value)
+            codec.restore(old.value)
     except Invalid:
         return False
     return True

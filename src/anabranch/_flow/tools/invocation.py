@@ -405,12 +405,12 @@ class Invocation:
         self.effect.record.unsure = False
         self._value = value
         result = ToolResult.of(value)
-        # Only a step hands its value to code. It raises once the result is safely on record.
-        is_for_code = self._use.index is None and not result.files
+        is_a_step = self._use.index is None
+        is_for_code = (is_a_step or self._action.final) and not result.files
         if not is_for_code:
             return result
         recorded = None if result.failed else self._action.recorded(result.json, value)
-        if recorded is None:
+        if recorded is None and is_a_step:  # which raises once the result is safely on record
             self._meta["lossy"] = True
         return result if recorded in (None, result.json) else result._replace(value=recorded)
 

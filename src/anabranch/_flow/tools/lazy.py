@@ -6,10 +6,12 @@ is the tool's failure. Each iterator becomes a list, wherever in the result it i
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import inspect
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sized
+from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,8 +45,8 @@ class Consumer:
         return await self._finish(function())
 
     async def _finish(self, value: Any, depth: int = 0) -> Any:
-        while inspect.isawaitable(value):
-            value = await value
+        while _is_pending(value):
+            value = await (asyncio.wrap_future(value) if isinstance(value, Future) else value)
         if _needs_the_loop(value):
             value = await self._collect(value)
         if _contains(value, _is_lazy):  # on a thread, since it may block
@@ -98,8 +100,12 @@ def _is_lazy(value: object) -> bool:
     return is_only_iterable and not hasattr(value, "model_dump") and not has_text(value)
 
 
+def _is_pending(value: object) -> bool:
+    return inspect.isawaitable(value) or isinstance(value, Future)
+
+
 def _needs_the_loop(value: object) -> bool:
-    if inspect.isawaitable(value):
+    if _is_pending(value):
         return True
     return isinstance(value, AsyncIterable) and not isinstance(value, Iterable)
 

@@ -41,7 +41,8 @@ class Signature:
     ) -> None:
         self._name = name
         self._edition = edition
-        self._hints = identity.hints(function)
+        described = identity.below_decorators(function) if edition.whole_docstrings else function
+        self._hints = identity.hints(described)
         self._bound = identity.bound_keywords(function)
         self.returns = Codec.of(_as_consumed(self._hints.get("return", Any)))
         self.context: str | None = None
@@ -64,7 +65,7 @@ class Signature:
             self._defaults[key] = ... if parameter.default is parameter.empty else parameter.default
         if edition.whole_docstrings:
             self.description, self._notes = docstring.read(
-                function, {*self._hints, *self._defaults}
+                described, {*self._hints, *self._defaults}
             )
         else:
             self.description, self._notes = docstring.read_as_edition_1(function)

@@ -236,7 +236,7 @@ class FunctionAction(Action):
         return self.signature.parse(given)
 
     def recorded(self, text: str, value: object) -> str | None:
-        return self.signature.returns.recorded(text, value)
+        return self.signature.returns.kept(text, value)
 
     def check_result(self, text: str) -> None:
         self.signature.returns.load(text)
@@ -376,7 +376,7 @@ async def _call_as_a_step(
         raise failure from invocation.attempt.error
     if node.meta.get("lossy"):
         raise unrecordable(action.name, codec)
-    return with_decoder(result, (lambda _: chunk.files[0]) if chunk.files else codec.load)
+    return with_decoder(result, (lambda _: chunk.files[0]) if chunk.files else codec.restore)
 
 
 class _Decorator(Protocol):
