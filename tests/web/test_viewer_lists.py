@@ -209,6 +209,7 @@ def test_a_turn_that_failed_shows_what_it_had_done(visit, store, elsewhere):
         elsewhere(ab.Thread("unlucky", store=store).send, agent, "Pay up.")
     page = visit(thread="unlucky")
     expect(page.locator(".exchange .error")).to_have_text("ValueError: It broke.")
+    expect(page.locator(".called summary")).to_have_text(f"pay{2**63 + 1}")
     page.locator(".called summary").press("Enter")
     expect(page.locator(".called pre")).to_have_text([f"{2**63 + 1}", f"Paid {2**63 + 1}."])
 

@@ -60,13 +60,17 @@ function source({ url, title }) {
 export const sources = (citations) =>
   citations.length > 0 && h("ol.sources", { "aria-label": "Sources" }, citations.map(source));
 
+/** Numbers keep their digits, for `JSON.stringify` to write again. */
+const parseExactly = (json) =>
+  JSON.parse(json, (_, value, about) =>
+    typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(about.source) : value,
+  );
+
 /** A call's arguments, one to a row, so that a command or a file's content reads as written. */
 export function args(json) {
   let given;
   try {
-    given = JSON.parse(json, (_, value, about) =>
-      typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(about.source) : value,
-    );
+    given = parseExactly(json);
   } catch {
     return text(json, "pre");
   }
@@ -148,7 +152,7 @@ const STEPS = {
 /** The values of a call's arguments, on one line. */
 export function values(json) {
   try {
-    return Object.values(JSON.parse(json))
+    return Object.values(parseExactly(json))
       .map((one) => (typeof one === "string" ? one : JSON.stringify(one)))
       .join(" · ");
   } catch {

@@ -31,7 +31,7 @@ export function look(node) {
   const [icon, hue, title] = OPS[node.op] ?? ["message", "person", node.op];
   const writes = node.op === "tool" && /^(write|edit)_file$/.test(node.name);
   const label = NAMED.has(node.op)
-    ? node.name.replace(/:selector$/, "")
+    ? node.name.replace(/:selector$/, "").replace(/^transfer_to_/, "to ")
     : (LABELS[node.op] ?? node.op);
   return { icon: writes ? "write" : icon, hue, title, label };
 }
