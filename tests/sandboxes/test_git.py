@@ -43,6 +43,7 @@ def a_days_work(session):
     stashed = ok(branch, "git stash -u")
     assert stashed.files == session.files
     ok(session.fork("between"), "git status")
+    assert ok(stashed.fork("other"), "git stash pop").files == branch.files
     popped = ok(stashed, "git stash pop")
     assert popped.files == branch.files
     assert ok(popped, "git checkout -- a.txt").files["a.txt"] == b"one\ntwo\n"
@@ -67,6 +68,58 @@ def test_a_container_is_sent_the_history(opensandbox, project, monkeypatch):  # 
     commit(project, {"a.txt": "4\n"}, "Fourth")
     later = ab.Session("Go.", files=project, sandbox=session.sandbox)
     assert out(later, f"{SUBJECTS} && git fsck") == "Fourth\nAdd c\n"
+
+
+def test_stashes_are_stored_with_the_session(project):
+    work = r"printf '\0\377\r\n' >new; chmod +x a.txt; rm lib/b.txt"
+    session = ab.Session("Go.", files=project)
+
+    def stash(session):
+        first = ok(session, "echo x >>a.txt; git stash -m first")
+        return ok(first, f"{work}; git stash -u -m second")
+
+    loaded = ab.load_run(ab.run(stash, session).id).result
+    assert out(loaded, "git stash list --format=%gs") == "On main: second\nOn main: first\n"
+    popped = ok(loaded.detach(), "git stash pop")
+    assert popped.files == ok(session, work).files
+    assert out(popped.fork("other"), "git stash list --format=%gs") == "On main: first\n"
+
+
+def test_a_stash_that_cannot_come_back_is_told_of(project, caplog):
+    secret = ab.Sandbox(env={"TOKEN": ab.Secret("a-stashed-token")})
+    session = ab.Session("Go.", files=project, sandbox=secret)
+    later = ok(session, "echo 3 >a.txt; git commit -qam 3; echo 4 >a.txt; git stash")
+    told = ok(later.fork("other"), "git apply $TMPDIR/stash-0.patch")
+    assert told.files["a.txt"] == b"4\n" and "$TMPDIR/stash-0.patch" in told.output.stderr
+    for fill in ("echo $TOKEN", "seq 200000"):
+        unkept = ok(session, f"{fill} >a.txt; git stash -m unkept")
+        assert "Pop it soon" in unkept.output.stderr
+        assert "'On main: unkept' is lost" in ok(unkept.fork("other"), "true").output.stderr
+    assert "is lost" in caplog.text
+
+
+def test_the_user_is_told_of_stashed_work_that_is_left_out(project, caplog):
+    session = ab.Session("Go.", files=project)
+    stashed = ok(session, "echo x >>a.txt; git stash -m aside; echo y >y")
+    session.merge(stashed)
+    stashed.commit(project, branch="work", message="Work")
+    stashed.files.export(project)
+    for what in ("merge", "commit", "export"):
+        assert f"stash 'On main: aside' is not in the {what}" in caplog.text
+    caplog.clear()
+    ok(stashed, "git stash pop").files.export(project)
+    assert caplog.text == ""
+
+
+def test_an_ignored_file_that_git_tracks_is_work(project):
+    commit(project, {"data/in.log": "in", ".env.test": "A=1"}, "Add data")
+    commit(project, {".gitignore": "*.log\ndata\nbuild\n"}, "Ignore it")
+    session = ab.Session("Go.", files=project)
+    assert ok(ok(session, "rm -r data .env.test"), "git restore .").files == session.files
+    made = "mkdir build; touch build/a build/b .env .env.local; git add -f build/a .env"
+    assert set(ok(session, f"{made}; git add -A").files) - set(session.files) == {"build/a"}
+    untracked = ok(session, "git rm -qr data")
+    assert ok(untracked, "mkdir data; touch data/in.log; git add -A").files == untracked.files
 
 
 def test_config_hooks_and_credentials_are_not_shown(local, project):  # noqa: F811

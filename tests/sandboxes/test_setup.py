@@ -64,6 +64,16 @@ def test_a_bubblewrap_with_no_overlays_copies(project, monkeypatch):
     ok(begin(project), "rm -r node_modules")
 
 
+@pytest.mark.parametrize(
+    "command", ["rm -r node_modules", "mv ./node_modules/ /tmp/old", "git clean -qfdx"]
+)
+def test_an_overlay_can_be_removed(project, command):
+    session = begin(project, concurrency=1)
+    removed = ok(ok(session, "rm node_modules/7"), f"test ! -e node_modules/7 && {command}")
+    assert out(session, "ls node_modules | wc -l") == "152\n"
+    assert out(removed, "ls") == "code\npackage.json\n" and removed.files == session.files
+
+
 def test_tracked_files_among_the_installed_stay_the_branchs(local, tmp_path):  # noqa: F811
     folder = repository(tmp_path / "project", {"package.json": "1", "node_modules/ours": "1"})
     session = begin(folder, local, INSTALL.replace("mkdir", "mkdir -p"), concurrency=1)

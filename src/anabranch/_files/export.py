@@ -42,6 +42,9 @@ class History(Protocol):
     def id(self) -> str:
         """That of the Session."""
 
+    def warn_of_stashes(self) -> None:
+        """Tells the user of work that was put aside with git, and so is in no file."""
+
     def exported(self, notes: list[tuple[str, str]]) -> Tree | None:
         """What a folder has of this work, given the ids of the Sessions and trees that it got."""
 
@@ -83,6 +86,8 @@ def export(
         ) from None
     if history is not None and (plan.edits or plan.clashes):
         ledger.note(root, "export", history.id, tree.id)
+    if history is not None:
+        history.warn_of_stashes()
     unsettled = dict.fromkeys(tree.conflicts, "left by a merge") | plan.clashes
     if unsettled:
         _log.warning("Conflicts to resolve in %r: %s.", root, _explained(unsettled))

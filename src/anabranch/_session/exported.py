@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from anabranch._files.tree import Tree
 from anabranch._session import graph
 from anabranch._session.ancestry import parting
-from anabranch._session.graph import Node
+from anabranch._session.graph import GitStash, Node
 
 
 class NodeHistory(NamedTuple):
@@ -18,6 +20,9 @@ class NodeHistory(NamedTuple):
     @property
     def id(self) -> str:
         return self.tip.id
+
+    def warn_of_stashes(self) -> None:
+        warn_of_stashes(self.tip.stashes, "the export")
 
     def exported(self, notes: list[tuple[str, str]]) -> Tree | None:
         from anabranch._session.merge_files import merge_files
@@ -36,6 +41,15 @@ class NodeHistory(NamedTuple):
             return None
         first, *others = latest
         return merge_files(first, others) if others else first.tree
+
+
+def warn_of_stashes(stashes: Iterable[GitStash], left_out_of: str) -> None:
+    for stash in stashes:
+        logging.getLogger("anabranch.files").warning(
+            "Work in the git stash %r is not in %s. Run `git stash pop` in its Session first.",
+            stash.label,
+            left_out_of,
+        )
 
 
 def _diverge(one: Node, other: Node) -> bool:

@@ -41,6 +41,14 @@ class PlacedChunk(NamedTuple):
     """The label of the branch that a merge brought it from."""
 
 
+class GitStash(NamedTuple):
+    """What `git stash` put aside in the sandbox."""
+
+    label: str
+    patch: str
+    """In base 64. It is empty if it could not be kept."""
+
+
 class Node(Stored):
     """The value that a Session stands for: its parents, and one step.
 
@@ -63,6 +71,7 @@ class Node(Stored):
         "prompt",
         "root",
         "sandbox",
+        "stashes",
         "state",
         "step",
         "tree",
@@ -81,6 +90,7 @@ class Node(Stored):
     sandbox: Sandbox
     processes: tuple[str, ...]
     """The background processes that ran after the latest command. They may be gone by now."""
+    stashes: tuple[GitStash, ...]
     output: ChunkData | None
     """The chunk that holds the value of the latest agent, tool or question."""
     entries: tuple[PlacedChunk, ...] | None
@@ -109,6 +119,7 @@ class Node(Stored):
             self.branch = first.branch
             self.sandbox = first.sandbox
             self.processes = first.processes
+            self.stashes = first.stashes
             self.output = first.output
         else:
             self.generation = 0
@@ -118,6 +129,7 @@ class Node(Stored):
             self.branch = MAIN
             self.sandbox = LOCAL
             self.processes = ()
+            self.stashes = ()
             self.output = None
 
         if step.tree is not None:
@@ -126,6 +138,8 @@ class Node(Stored):
             self.state = applied(self.state, step.meta["state"])
         if step.meta and "processes" in step.meta:
             self.processes = tuple(step.meta["processes"])
+        if step.meta and "stashes" in step.meta:
+            self.stashes = tuple(GitStash(*each) for each in step.meta["stashes"])
         if step.branch is not None:
             self.branch = step.branch
         if step.sandbox is not None:
@@ -297,6 +311,8 @@ def detached(tip: Node) -> Node:
         "folder": tip.folder,
         **noted(NO_STATE, tip.state),
     }
+    if tip.stashes:
+        meta["stashes"] = [list(stash) for stash in tip.stashes]
     step = Step("detach", chunks, tip.tree, meta=meta, sandbox=tip.sandbox, base=tip.root.base)
     return Node((), step)
 

@@ -26,7 +26,7 @@ from anabranch._session import graph
 from anabranch._session.attachment import File
 from anabranch._session.chunk import Chunk, turn
 from anabranch._session.decoding import flatten, load_graph
-from anabranch._session.exported import NodeHistory
+from anabranch._session.exported import NodeHistory, warn_of_stashes
 from anabranch._session.graph import Node
 from anabranch._session.placement import Sandbox, as_sandbox, describe_sandbox
 from anabranch._session.process_local import Decode, Owner, ProcessLocal, Scratch
@@ -127,6 +127,7 @@ class Session(Generic[T_co]):
 
         node = self._node
         base = EMPTY if node.root.base is None else node.root.base
+        warn_of_stashes(node.stashes, "the commit")
         return commit(node.tree, base, node.folder, repository, branch, message)
 
     def to(self, sandbox: str | Sandbox) -> Session[T_co]:
@@ -173,6 +174,8 @@ class Session(Generic[T_co]):
         else:
             raise UsageError('files is "merge", "ours" or one of the Sessions being merged.')
         changed = tree if tree.id != ours.id else None
+        stashes = {stash for branch in branches for stash in node_of(branch).stashes}
+        warn_of_stashes(sorted(stashes - {*self._node.stashes}), "the merge")
         state = merge_state(self._node, [node_of(branch) for branch in branches])
         meta = {"chunks": chunks, **noted(self._node.state, state)}
         for scratch in {local_of(branch).scratch for branch in branches} - {self._local.scratch}:

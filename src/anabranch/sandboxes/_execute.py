@@ -19,12 +19,14 @@ from anabranch._files.entry import Entry
 from anabranch._files.tree import EMPTY, Tree
 from anabranch._objects import canonical
 from anabranch._secrets import Secret, hide_suspected, scrub
+from anabranch._session.graph import GitStash
 from anabranch._session.placement import Sandbox
 from anabranch.errors import SandboxError, ToolError
 from anabranch.sandboxes._background import Processes, lost
-from anabranch.sandboxes._furnish import Furnisher
+from anabranch.sandboxes._furnish import Belongings, Furnisher
+from anabranch.sandboxes._git_work import SandboxGit
 from anabranch.sandboxes._mirror import Mirror
-from anabranch.sandboxes._options import Limits, check_variable, parse, repeatable
+from anabranch.sandboxes._options import Limits, check_variable, parse, repeatable, runs_in_cmd
 from anabranch.sandboxes._output import Capture, Collected, CommandResult
 from anabranch.sandboxes._pool import BoxSlot, Loan, pool_for
 from anabranch.sandboxes._protocol import Box, Chain, Command, Lost, Nearby
@@ -52,6 +54,8 @@ class CommandExecution:
     in_background: bool = False
     processes: tuple[str, ...] = ()
     """The background processes that the Session has a note of, and afterwards those that run."""
+    stashes: tuple[GitStash, ...] = ()
+    """Likewise git's stashes."""
     seen: Collected | None = None
     """Takes the output, if this is only a look of ours at the sandbox."""
     confinement: str = ""
@@ -114,12 +118,15 @@ class CommandExecution:
                 furnisher = Furnisher(slot.backend, mirror, has, command, self.imported)
                 furnisher.bring_to(tree, self.supplied)
                 news = list(lost(self.processes, has.processes))
+                git = self._git(mirror.box, has, command)
                 started = loan.begin()
                 if started:
                     self.confinement = slot.backend.confinement(self.sandbox)
                     starts += 1
                     code = self._execute(mirror.box, has.processes, command, news)
-                changed, refused = self._collect(mirror, has.processes, rules)
+                stashes = git.stashes(self.stashes, news) if git else self.stashes
+                tracked = git.tracked_beyond(tree, self.imported) if git else set()
+                changed, refused = self._collect(mirror, has.processes, rules, tracked)
                 break
             except Lost as error:
                 slot.close()
@@ -137,6 +144,7 @@ class CommandExecution:
                 raise SandboxError(f"{scrub(str(error))} {err.text()[-300:]}".strip()) from None
         if started:
             self.processes = has.processes.labels
+            self.stashes = stashes
         if started and self.seen is None:
             notes += has.untold
             has.untold.clear()
@@ -150,6 +158,16 @@ class CommandExecution:
             return CommandResult(_TIMED_OUT, out.text(), stderr, timed_out=True)
         return CommandResult(code, out.text(), stderr)
 
+    def _git(self, box: Box, has: Belongings, command: Command) -> SandboxGit | None:
+        """The chain's git, with the Session's stashes. None if there is no work to find there."""
+        if has.repository is None or self.seen is not None or runs_in_cmd(self.sandbox):
+            return None
+        git = SandboxGit(box, command)
+        if not has.was_given_stashes:
+            has.untold += git.restore(self.stashes)
+            has.was_given_stashes = True
+        return git
+
     def _execute(
         self, box: Box, processes: Processes, command: Command, news: list[str]
     ) -> int | None:
@@ -159,16 +177,16 @@ class CommandExecution:
         return code
 
     def _collect(
-        self, mirror: Mirror, processes: Processes, rules: walk.Rules
+        self, mirror: Mirror, processes: Processes, rules: walk.Rules, tracked: set[str]
     ) -> tuple[dict[str, Entry | None], list[str]]:
         """What changed. No process runs meanwhile, where the box can see to that."""
         box = mirror.box if isinstance(mirror.box, Nearby) else None
         if not processes.labels:
             if box:
                 box.leave(running=False)
-            return mirror.snapshot(rules)
+            return mirror.snapshot(rules, tracked)
         # What a background process wrote is left for the next command that keeps its changes.
-        found = mirror.snapshot(rules) if self.seen is None else ({}, [])
+        found = mirror.snapshot(rules, tracked) if self.seen is None else ({}, [])
         if box:
             box.leave(running=True)
         return found

@@ -30,6 +30,7 @@ class Belongings:
 
     was_offered_git: bool = False
     repository: Repository | None = None
+    was_given_stashes: bool = False
     layer: Layer | None = None
     failed_key: str | None = None
     """Of the manifests with which the setup last failed. The chain was told, and does not retry."""
@@ -64,8 +65,8 @@ class Furnisher:
             self.mirror.rewrite([*layer.scratch, *(has.layer.scratch if has.layer else ())])
             has.layer = layer
         # To send a history elsewhere is slow, so that waits for a command that names git.
-        text = self.command.text.encode() + b" " + self.command.stdin
-        if not has.was_offered_git and (isinstance(box, Nearby) or _USES_GIT.search(text)):
+        wants_git = isinstance(box, Nearby) or _USES_GIT.search(self.command.source)
+        if wants_git and not has.was_offered_git:
             has.repository = self._add_git(box, [*layer.scratch, *layer.files] if layer else ())
             has.was_offered_git = True
 

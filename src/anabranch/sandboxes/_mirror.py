@@ -86,22 +86,24 @@ class Mirror:
             self._stale |= {name for name, _ in folder.items(f"{path}/")} if folder else {path}
         self.bring_to(self._tree)
 
-    def snapshot(self, rules: walk.Rules = ()) -> tuple[dict[str, Entry | None], list[str]]:
+    def snapshot(
+        self, rules: walk.Rules = (), tracked: Set[str] = frozenset()
+    ) -> tuple[dict[str, Entry | None], list[str]]:
         """What the last command changed, and why any file that it wrote could not be kept.
 
-        `rules` are those of the repository around the workspace.
+        `rules` are those of the repository around the workspace. They do not apply to `tracked`.
         """
         before = self._known
         notes: list[str] = []
-        only = self._changed_folders(rules)
-        changed = dict(self._scan(before, rules, set(), notes, only))
+        only = None if tracked else self._changed_folders(rules)
+        changed = dict(self._scan(before, rules, tracked, notes, only))
         scratch = [path for path in self.untracked if path != ".git"]
         if scratch and (deleted := self._missing(before, changed)):
             moved, left = find_moved(self.box, self._tree, deleted, scratch)
             if moved:
                 notes.clear()
                 only = None
-                changed = dict(self._scan(before, rules, moved, notes))
+                changed = dict(self._scan(before, rules, moved | tracked, notes))
             notes += left
         self._refuse_excess(changed, notes)
         edits: dict[str, Entry | None] = {}
@@ -152,13 +154,13 @@ class Mirror:
         self,
         before: Mapping[str, dict[str, Stat]],
         outer: walk.Rules,
-        moved: Set[str],
+        tracked: Set[str],
         notes: list[str],
         only: Set[str] | None = None,
     ) -> Iterator[tuple[str, Stat]]:
         """Yields the new and changed files to track, and notes the rest.
 
-        Those in `moved` are tracked whatever the rules say. With `only`, the other folders are
+        Those in `tracked` count whatever the rules say. With `only`, the other folders are
         known to be as they were.
         """
         stack: list[tuple[str, walk.Rules | None]] = [("", outer)]
@@ -170,7 +172,7 @@ class Mirror:
             self._known = dict(before)
             self.untracked = [path for path in self.untracked if _split(path)[0] not in only]
             stack = [(folder, self._entered[folder]) for folder in only]
-        on_the_way = {folder for path in moved for folder in limits.parents(path)}
+        on_the_way = {folder for path in tracked for folder in limits.parents(path)}
         while stack:
             # Rules are None in an ignored folder, which is entered only for its tracked files.
             folder, rules = stack.pop()
@@ -199,7 +201,7 @@ class Mirror:
                 if not ignored and not _fits(path + slash):
                     notes.append(f"{path[:100]}... was not kept: its path is too long or deep.")
                     ignored = True
-                is_tracked = not ignored or name in known or path in moved
+                is_tracked = not ignored or name in known or path in tracked
                 if slash and (not ignored or self._tree.folder(path) or path in on_the_way):
                     stack.append((path, None if ignored else rules))
                 elif (S_ISREG(mode) or S_ISLNK(mode)) and is_tracked:

@@ -37,7 +37,7 @@ def find_moved(
         # A number of a deleted file is soon given to a new one, so the content must agree too.
         says_something = state[1] > 0 or basename(path) in by_name
         if source and entry and says_something and [*box.get([path])] == [entry.blob.read()]:
-            if _may_be_tracked(path):
+            if may_be_tracked(path):
                 moved.add(path)
                 by_name.pop(basename(source), None)
             else:
@@ -52,7 +52,8 @@ def find_moved(
     return moved, notes
 
 
-def _may_be_tracked(path: str) -> bool:
+def may_be_tracked(path: str) -> bool:
+    """False for what no rule of the user's brings in, such as a `.env` or `node_modules`."""
     *folders, name = path.split("/")
     in_a_closed_folder = any(walk.ignored((), folder, folder, "/") for folder in folders)
     is_too_deep = len(folders) >= limits.MAX_DEPTH

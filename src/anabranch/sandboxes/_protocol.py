@@ -78,6 +78,11 @@ class Command:
     is_setup: bool = False
     """Whether it is the sandbox's `setup`, which has a box to itself."""
 
+    @property
+    def source(self) -> bytes:
+        """The text and the input, which may be a program: where to look for what it will do."""
+        return self.text.encode() + b" " + self.stdin
+
 
 class Box(Protocol):
     """A working directory and the means to run commands in it. One thread uses it at a time.

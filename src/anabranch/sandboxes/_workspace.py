@@ -20,6 +20,7 @@ from anabranch._files.tree import EMPTY, Tree
 from anabranch._files.view import Files
 from anabranch._net.gate import Gate
 from anabranch._secrets import scrub
+from anabranch._session.graph import GitStash
 from anabranch._session.placement import Sandbox
 from anabranch._session.process_local import Scratch
 from anabranch.errors import ToolError, UsageError
@@ -62,6 +63,7 @@ class WorkspaceState:
     """Gives those files, with the changes that the user's own code has made."""
     processes: tuple[str, ...] = ()
     """The background processes that ran after the latest command."""
+    stashes: tuple[GitStash, ...] = ()
     confinement: str = ""
     """How the latest command was confined."""
     notes: list[str] = field(default_factory=list)
@@ -228,12 +230,14 @@ class Workspace:
         execution.in_background = background
         async with self._one_at_a_time:
             execution.processes = state.processes
+            execution.stashes = state.stashes
             try:
                 return await execution.run(state.tree, state.take_chain())
             finally:
                 state.tree = state.tree.update(execution.edits)
                 state.notes += execution.scrubbed
                 state.processes = execution.processes
+                state.stashes = execution.stashes
                 state.confinement = execution.confinement or state.confinement
 
     def __repr__(self) -> str:

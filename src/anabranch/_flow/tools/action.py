@@ -81,6 +81,7 @@ class Attempt:
         state.imported = imported_by(node)
         state.supplied = lambda: supplied_to(node)
         state.processes = node.processes
+        state.stashes = node.stashes
         return workspace
 
     @property

@@ -445,6 +445,8 @@ class Invocation:
             self._meta["confinement"] = state.confinement
         if state is not None and state.processes != node_of(self._session).processes:
             self._meta["processes"] = list(state.processes)
+        if state is not None and state.stashes != node_of(self._session).stashes:
+            self._meta["stashes"] = [list(stash) for stash in state.stashes]
         self._meta |= noted(node_of(self._session).state, self.attempt.state)
         if state is not None and state.notes:
             result = result.with_note(" ".join(state.notes))

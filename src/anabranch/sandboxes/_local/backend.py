@@ -15,6 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from stat import S_IFLNK, S_IFSOCK, S_IMODE
 
 import msgspec
@@ -36,6 +37,7 @@ from anabranch.sandboxes._local.stash import Stash, empty_trash
 from anabranch.sandboxes._local.variables import surroundings
 from anabranch.sandboxes._local.watcher import Watcher
 from anabranch.sandboxes._options import Count, Megabytes, parse
+from anabranch.sandboxes._output import Capture
 from anabranch.sandboxes._protocol import ROOT, Chain, Command, File, Lost, Stat
 
 MAX_STASHES = 256
@@ -227,9 +229,12 @@ class LocalBox:
         memory = self._backend.options.memory_mb * 1024
         limits = f'{{ ulimit -c 0; ulimit -d {memory}; }} 2>/dev/null; {_SHELL} -c "$1"; exit $?'
         argv = ["/bin/sh", "-c", limits, "sh", command.text]
-        launch = Launch(argv, env, stash.places, readable, stash.shared, [*stash.overlays()])
         if self._resident and not self._resident.is_alive:
             self.leave(running=False)
+        if not self._resident:  # Its processes hold the mounts.
+            for path in stash.mounts_in_the_way_of(command.text):
+                stash.unmount(path, lambda argv: self._run_quietly(argv, command))
+        launch = Launch(argv, env, stash.places, readable, stash.shared, [*stash.overlays()])
         if command.lingers and not self._resident:
             self._resident = Resident(mechanism, launch, command)
         _await_tick(stash.folder)
@@ -237,6 +242,12 @@ class LocalBox:
         for name in Places._fields:  # The command may have removed or locked one.
             disk.make_folders(stash.folder, name)
         return code
+
+    def _run_quietly(self, argv: Sequence[str], command: Command) -> int | None:
+        stash = self._stash
+        launch = Launch(argv, {}, stash.places, (), overlays=[*stash.overlays()])
+        quiet = replace(command, stdin=b"", stdout=Capture(100), stderr=Capture(100))
+        return self._backend.mechanism.run(launch, quiet)
 
     def list(self, folder: str) -> Mapping[str, Stat]:
         path = f"{self._root}/{folder}"

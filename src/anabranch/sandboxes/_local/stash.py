@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -15,6 +16,7 @@ from anabranch.sandboxes._local.overlay import make_overlay
 from anabranch.sandboxes._protocol import Command
 
 _PRIVATE_VENV = "home/.venv"
+_CLEANS = re.compile(r"\bgit\s+clean\b[^;&|\n]*\s-\w*[xX]")
 
 _trash: SimpleQueue[str] = SimpleQueue()
 """Folders to remove. A finalizer may run on an event loop, so it leaves that to a worker."""
@@ -133,6 +135,27 @@ class Stash:
     def mounted_in_workspace(self) -> set[str]:
         places = (path.partition("/") for path in self._mounted)
         return {rest for place, _, rest in places if place == "workspace"}
+
+    def mounts_in_the_way_of(self, command: str) -> list[str]:
+        """Those that it seems about to remove or rename, which cannot be done to a mount point."""
+
+        def is_in_the_way(path: str) -> bool:
+            names = "|".join(map(re.escape, path.split("/")[1:]))
+            removes = rf"\b(rm|rmdir|mv|rimraf)\s[^;&|\n]*(?<![\w.-])({names})/?(?![\w./*-])"
+            return bool(re.search(removes, command) or _CLEANS.search(command))
+
+        return [path for path in self._mounted if is_in_the_way(path)]
+
+    def unmount(self, path: str, run: Callable[[Sequence[str]], int | None]) -> None:
+        """Puts a plain copy in a mount's place. Only a command can see what there is to copy."""
+        name = f".copy-{os.urandom(8).hex()}"
+        copy = f"{self.places.tmp}/{name}"
+        code = run(["/bin/cp", "-pPR", self._inside(path), f"{self.view.tmp}/{name}"])
+        if code == 0 and disk.is_real(self.folder, path):
+            del self._mounted[path]
+            disk.remove(f"{self.folder}/{path}")
+            disk.move(copy, f"{self.folder}/{path}")
+        disk.remove(copy)
 
     def overlays(self) -> Iterator[Overlay]:
         for number, (path, source) in enumerate(self._mounted.items()):
