@@ -34,6 +34,8 @@ class Edition:
     """Whether an import has all that git tracks, and heeds ignore files that only git can find."""
     patches_name_blobs: bool = True
     """Whether a diff, which a workflow may show to a model, has an `index` line for each file."""
+    patches_show_renames: bool = True
+    """Whether a diff has a renamed file as that, or as one deleted and one added."""
     tools_suit_models: bool = True
     """Whether built-in tools have their present schemas, and results that are made for models."""
     messages_keep_citations: bool = True
@@ -56,6 +58,7 @@ _EDITIONS = {
         whole_docstrings=False,
         imports_ask_git=False,
         patches_name_blobs=False,
+        patches_show_renames=False,
         tools_suit_models=False,
     ),
     NEWEST.number: NEWEST,

@@ -3,7 +3,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.folders import AWKWARD, Link, Script, contents, git, make
+from support.folders import AWKWARD, Link, Script, contents, git, make, repository
 from support.windows import needs_modes
 
 import anabranch as ab
@@ -77,3 +77,28 @@ def test_files_too_different_to_search_in_full_still_get_a_true_diff(sizes):
     rng = random.Random(0)
     old, new = ([rng.randrange(min(sizes)) for _ in range(size)] for size in sizes)
     assert rebuilt(old, new) == new
+
+
+def test_a_rename_applies_to_a_file_that_was_edited_since(tmp_path):
+    text = b"".join(b"line %d\n" % n for n in range(20))
+    folder = repository(tmp_path / "project", {"old name": text, "same": b"1\n"})
+    old = ab.Session(files=folder)
+    new = old.move("old name", "d/new").write("d/new", text + b"work\n").move("same", "caf\xe9")
+    make(folder, {"old name": b"user\n" + text, "same": b"2\n"})
+    git(folder, "commit", "-qam", "Edit")
+    git(folder, "apply", "--3way", input=new.files.diff(old.files).encode())
+    assert contents(folder) == {"d/new": b"user\n" + text + b"work\n", "caf\xe9": b"2\n"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+@needs_modes
+def test_git_applies_renames_among_files_and_folders_of_one_name(tmp_path, seed):
+    rng = random.Random(seed)
+    text = b"".join(b"line %d\n" % n for n in range(9))
+    values = [text, text + b"x", Script(text), b"\0" + text, b"\0" + text * 2, Link("x"), b"x"]
+    names = ["a", "b c", 'q"', "caf\xe9"]
+    before, after = (
+        {name + rng.choice(["", "/a", "/b c", "2"]): rng.choice(values) for name in names}
+        for _ in range(2)
+    )
+    check_patch(tmp_path, before, after)

@@ -154,3 +154,17 @@ def test_a_file_of_the_users_is_not_taken_for_a_draft_of_the_runs(folder):
     result.files.export(folder)
     assert (folder / "notes").read_text() == "mine"
     assert (folder / "a.txt").read_text() == "new"
+
+
+def test_the_users_edit_follows_a_file_that_the_work_renamed(folder):
+    moved = ab.Session(files=folder).move("a.txt", "lib/c.txt").write("lib/c.txt", edited(TEXT, 1))
+    make(folder, {"a.txt": edited(TEXT, 1, by=b"user")})
+    with pytest.raises(ab.ConflictError, match=r"a\.txt"):
+        moved.files.export(folder)
+    make(folder, {"a.txt": edited(TEXT, 8, by=b"user"), "lib": b"in the way"})
+    with pytest.raises(ab.ConflictError, match=r"a\.txt"):
+        moved.files.export(folder)
+    (folder / "lib").unlink()
+    assert moved.files.export(folder) == ["a.txt", "lib/c.txt"]
+    assert (folder / "lib/c.txt").read_bytes() == edited(edited(TEXT, 1), 8, by=b"user")
+    assert not (folder / "a.txt").exists() and moved.files.export(folder) == []

@@ -160,3 +160,17 @@ def test_no_rename_loses_a_change_or_its_origin(seed):
         assert (list(merged.files), merged.conflicts) == (["new/a", "new/b", "new/c"], ())
         for name in "abc":
             assert [line.branch for line in merged.blame(f"new/{name}")] == writers[name]
+
+
+@pytest.mark.parametrize(("count", "is_followed"), [(1000, True), (1001, False)])
+def test_past_a_million_pairs_only_identical_files_and_namesakes_are_renames(count, is_followed):
+    rest = {f"old{n}": b"%d\n" % n for n in range(count - 1)}
+    root = ab.Session(files={"same": A, "d/name": B, "alike": C, **rest})
+    renamed = {"moved": A, "e/name": rewritten("b", 2), "other": rewritten("c", 1)}
+    mover = branch(root, "mover", renamed | {f"new{n}": b"new %d\n" % n for n in range(999)})
+    fixes = {"same": FIXED, "d/name": text("b", _9="fix"), "alike": text("c", _9="fix")}
+    merged = root.merge(mover, branch(root, "fixer", fixes | dict.fromkeys(rest, b"fix\n")))
+    assert b"fix" in merged.files["moved"] and b"fix" in merged.files["e/name"]
+    assert (b"fix" in merged.files["other"]) == is_followed
+    if not is_followed:
+        assert "alike" in merged.conflicts and merged.files["alike"] == fixes["alike"]

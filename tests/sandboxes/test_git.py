@@ -74,6 +74,7 @@ def test_stashes_are_stored_with_the_session(project):
     work = r"printf '\0\377\r\n' >new; chmod +x a.txt; rm lib/b.txt"
     session = ab.Session("Go.", files=project)
 
+    @ab.workflow
     def stash(session):
         first = ok(session, "echo x >>a.txt; git stash -m first")
         return ok(first, f"{work}; git stash -u -m second")

@@ -25,8 +25,9 @@ from anabranch._files.folder import folder_path, read_entry
 from anabranch._files.holding import as_held
 from anabranch._files.limits import parents
 from anabranch._files.merge import merge_entry
+from anabranch._files.renames import renames_among
 from anabranch._files.spelling import Spelling, fold
-from anabranch._files.tree import EMPTY, Tree
+from anabranch._files.tree import EMPTY, Change, Tree
 from anabranch._files.walk import walk
 from anabranch.errors import ConflictError, UsageError
 
@@ -128,8 +129,10 @@ class _Plan:
         start = base if is_afresh else given
         changes = list(tree.changes(start))
         self._check_names([path for path, _, new in changes if new])
+        self.edits = self._edits_along_renames(changes, start)
         for path, old, new in changes:
-            self._merge(path, as_held(old), as_held(new))
+            if path not in self.edits:
+                self._merge(path, as_held(old), as_held(new))
         if not is_afresh:
             untouched = (path for path in earlier if tree.get(path) == given.get(path))
             self.undone = sorted(p for p in untouched if self._found(p) == earlier[p])
@@ -145,6 +148,18 @@ class _Plan:
                 f"Nothing was exported, because {self._root!r} cannot hold {_explained(unfit)}. "
                 "Rename that with session.move, or leave it out with session.delete."
             )
+
+    def _edits_along_renames(self, changes: list[Change], start: Tree) -> dict[str, Entry | None]:
+        """Takes the user's edit of a file to where the work moved it, if nothing clashes."""
+        found = {path: self._found(path) for path, _, new in changes if new is None}
+        edited = {p for p, entry in found.items() if entry and entry != as_held(start.get(p))}
+        edits: dict[str, Entry | None] = {}
+        for source, target in renames_among(changes, edited).items():
+            old = as_held(start.get(source))
+            merged = combine(old, as_held(self._tree.get(target)), found[source])
+            if merged and not merged.conflict and not any(self._obstacles(target)):
+                edits |= {source: None, target: merged}
+        return edits
 
     def _merge(self, path: str, old: Entry | None, new: Entry | None) -> None:
         found = self._found(path)

@@ -13,6 +13,7 @@ from anabranch._files.entry import Entry, is_binary
 from anabranch._files.git import MODES
 from anabranch._files.limits import raw
 from anabranch._files.lines import Hunk, diff, split
+from anabranch._files.renames import renames_among
 from anabranch._files.tree import Tree
 
 _CONTEXT = 3
@@ -22,8 +23,17 @@ _LENGTHS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 def patch(old: Tree, new: Tree) -> str:
     out: list[str] = []
-    for path, before, after in sorted(new.changes(old), key=lambda change: raw(change[0])):
-        if before and after and (before.mode == "link") != (after.mode == "link"):
+    changes = sorted(new.changes(old), key=lambda change: raw(change[0]))
+    gone = {path for path, _, after in changes if after is None}
+    # As a deletion, a rename could not be applied to a file that has been edited since.
+    renames = renames_among(changes, gone) if in_force.get().patches_show_renames else {}
+    sources = {target: source for source, target in renames.items()}
+    for path, before, after in changes:
+        if path in renames:
+            continue
+        if source := sources.get(path):
+            out += _file(path, old.get(source), after, source)
+        elif before and after and (before.mode == "link") != (after.mode == "link"):
             # Git has no form for a change of type.
             out += *_file(path, before, None), *_file(path, None, after)
         elif _plain(before) != _plain(after):
@@ -43,8 +53,9 @@ def _quote(path: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]:
-    old_name = _quote(f"a/{path}")
+def _file(path: str, before: Entry | None, after: Entry | None, source: str = "") -> Iterator[str]:
+    """`source` is the path that it had before, if that is another."""
+    old_name = _quote(f"a/{source or path}")
     new_name = _quote(f"b/{path}")
     yield f"diff --git {old_name} {new_name}\n"
     if before and after:
@@ -54,6 +65,8 @@ def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]
         yield f"deleted file mode {MODES[before.mode]}\n"
     elif after:
         yield f"new file mode {MODES[after.mode]}\n"
+    if source:
+        yield f"rename from {_quote(source)}\nrename to {_quote(path)}\n"
 
     old = before.blob.read() if before else b""
     new = after.blob.read() if after else b""
@@ -69,7 +82,7 @@ def _file(path: str, before: Entry | None, after: Entry | None) -> Iterator[str]
         yield f"index {_git_id(before)[:_ID_DIGITS]}..{_git_id(after)[:_ID_DIGITS]}{same_mode}\n"
     elif after and after.mode == "link" and same_mode:
         yield f"index {_git_id(before)}..{_git_id(after)}{same_mode}\n"
-    tab = "\t" if " " in path else ""  # git ends a name that has spaces with one
+    tab = "\t" if " " in source + path else ""  # git ends a name that has spaces with one
     yield f"--- {old_name}{tab}\n" if before else "--- /dev/null\n"
     yield f"+++ {new_name}{tab}\n" if after else "+++ /dev/null\n"
     yield from _hunks(split(old), split(new))

@@ -10,11 +10,12 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from posixpath import basename
 from typing import TypeAlias
 
 from anabranch._files.entry import Entry, is_binary
+from anabranch._files.tree import Change
 from anabranch._objects import Blob
 
 _Files: TypeAlias = Mapping[str, Entry]
@@ -45,6 +46,14 @@ def find_renames(gone: _Files, come: _Files, wanted: Collection[str]) -> dict[st
     if len(old) * len(new) <= _MAX_PAIRS:
         renames |= _most_alike(old, new, _ALIKE)
     return renames
+
+
+def renames_among(changes: Sequence[Change], wanted: Collection[str]) -> dict[str, str]:
+    """The same, given all that differs between two trees."""
+    gone = {path: old for path, old, new in changes if old and not new}
+    come = {path: new for path, old, new in changes if new and not old}
+    renames = find_renames(gone, come, wanted) if wanted else {}
+    return {source: target for source, target in renames.items() if source in wanted}
 
 
 def _comparable(files: _Files, taken: Collection[str]) -> _Files:
