@@ -90,7 +90,7 @@ def test_a_rename_applies_to_a_file_that_was_edited_since(tmp_path):
     assert contents(folder) == {"d/new": b"user\n" + text + b"work\n", "caf\xe9": b"2\n"}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 101, 250])
 @needs_modes
 def test_git_applies_renames_among_files_and_folders_of_one_name(tmp_path, seed):
     rng = random.Random(seed)

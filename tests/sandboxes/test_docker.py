@@ -192,6 +192,7 @@ def test_git_works_and_the_real_repository_stays_as_it_was(engine, tmp_path):
     assert out(branch, look) == " M a.txt\nStart\n+two\n"
     stashed = shell.call(branch, command="git stash")
     assert stashed.files == {"a.txt": b"one\n"}
+    assert shell.call(stashed.fork("other"), command="git stash pop").files == branch.files
     assert (
         out(stashed, "git stash pop -q; git commit -qam Two; git log --format=%s") == "Two\nStart\n"
     )

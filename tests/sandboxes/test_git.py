@@ -123,6 +123,13 @@ def test_an_ignored_file_that_git_tracks_is_work(project):
     assert ok(untracked, "mkdir data; touch data/in.log; git add -A").files == untracked.files
 
 
+def test_what_git_brings_back_is_not_taken_for_a_new_secret(project):
+    commit(project, {"restored-word/url": "restored-wordql://\n"}, "Add a URL")
+    sandbox = ab.Sandbox(env={"PASSWORD": ab.Secret("restored-word")})
+    session = ab.Session("Go.", files=project, sandbox=sandbox)
+    assert ok(ok(session, "rm -r rest*"), "git restore .").files == session.files
+
+
 def test_config_hooks_and_credentials_are_not_shown(local, project):  # noqa: F811
     git(project, "remote", "add", "origin", "https://user:canary@example.com/x.git")
     make(project, {".git/hooks/pre-commit": "canary", ".git/info/exclude": "# canary"})

@@ -14,7 +14,7 @@ from anabranch._files.git import MODES
 from anabranch._files.limits import raw
 from anabranch._files.lines import Hunk, diff, split
 from anabranch._files.renames import renames_among
-from anabranch._files.tree import Tree
+from anabranch._files.tree import Change, Tree
 
 _CONTEXT = 3
 _ID_DIGITS = 12
@@ -24,9 +24,7 @@ _LENGTHS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 def patch(old: Tree, new: Tree) -> str:
     out: list[str] = []
     changes = sorted(new.changes(old), key=lambda change: raw(change[0]))
-    gone = {path for path, _, after in changes if after is None}
-    # As a deletion, a rename could not be applied to a file that has been edited since.
-    renames = renames_among(changes, gone) if in_force.get().patches_show_renames else {}
+    renames = _renames(changes, old, new) if in_force.get().patches_show_renames else {}
     sources = {target: source for source, target in renames.items()}
     for path, before, after in changes:
         if path in renames:
@@ -39,6 +37,18 @@ def patch(old: Tree, new: Tree) -> str:
         elif _plain(before) != _plain(after):
             out += _file(path, before, after)
     return "".join(out)
+
+
+def _renames(changes: list[Change], old: Tree, new: Tree) -> dict[str, str]:
+    """As a deletion, a rename could not be applied to a file that has been edited since."""
+    gone = {path for path, _, after in changes if after is None}
+    renames = renames_among(changes, gone)
+    # Git cannot apply a rename by which a link and a folder take each other's place.
+    return {
+        source: target
+        for source, target in renames.items()
+        if old.has_room_for(target) and new.has_room_for(source)
+    }
 
 
 def _plain(entry: Entry | None) -> Entry | None:

@@ -150,7 +150,7 @@ class CommandExecution:
             has.untold.clear()
         # A file that only the setup had made cannot be deleted from the Session.
         changed = {path: new for path, new in changed.items() if new or tree.get(path)}
-        scrubber = Scrubber(tree)
+        scrubber = Scrubber(tree, self.imported)
         self.edits = scrubber.edits(changed)
         self.scrubbed = scrubber.notes
         stderr = _with_notes(err.text(), [*notes, *news, *refused[:5]])

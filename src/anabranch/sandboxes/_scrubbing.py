@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 from anabranch._files.entry import Entry
 from anabranch._files.limits import raw, unraw
-from anabranch._files.tree import Tree
+from anabranch._files.tree import EMPTY, Tree
 from anabranch._objects import Blob
 from anabranch._secrets import MASK, find_secrets, scrub_bytes
 
@@ -76,8 +76,10 @@ def _unmasked(data: bytes, old: bytes) -> bytes:
 class Scrubber:
     """Scrubs what one call writes over a tree, and keeps the names of the files that it altered."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, imported: Tree = EMPTY) -> None:
         self._tree = tree
+        self._imported = imported
+        """On record too: `git restore` or `git stash pop` may bring back what the tree lacks."""
         self._altered: dict[str, None] = {}
 
     @property
@@ -132,12 +134,16 @@ class Scrubber:
                 self._altered[path] = None
         return b"".join([*pieces, data[at:]])
 
+    def _on_record(self) -> Iterator[tuple[str, Entry]]:
+        yield from self._tree.items()
+        yield from ((path, old) for path, old, _ in self._tree.changes(self._imported) if old)
+
     @cached_property
     def _names(self) -> set[str]:
-        return {name for path, _ in self._tree.items() for name in path.split("/")}
+        return {name for path, _ in self._on_record() for name in path.split("/")}
 
     @cached_property
     def _lines(self) -> set[bytes]:
-        """The tree's lines that hold a secret. Only a call that may have added one pays for it."""
-        files = (entry.blob.read() for _, entry in self._tree.items())
+        """Recorded lines that hold a secret. Only a call that may have added one pays for it."""
+        files = (entry.blob.read() for _, entry in self._on_record())
         return {found.surroundings[0] for data in files for found in _occurrences(data)}

@@ -183,7 +183,7 @@ class Workspace:
         if self._state.tree.folder(found) is not None:
             raise ToolError(f"{found or '.'!r} is a folder. Name a file in it.")
         tree = self._state.tree
-        scrubber = Scrubber(tree)
+        scrubber = Scrubber(tree, self._state.imported)
         try:
             written = {found: tree.write(found, data).get(found)}
             self._state.tree = tree.update(scrubber.edits(written))
