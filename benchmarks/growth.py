@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from functools import reduce
 
 import anabranch as ab
@@ -90,7 +91,7 @@ def files():
 
 
 def chat_flow(compressed):
-    model = ScriptedModel(lambda request: ANSWER)
+    model = ScriptedModel(lambda request: f"{uuid.uuid4()} {ANSWER}")
     agent = ab.Agent("Answer.", model=model, name="desk")
     if not compressed:
         return agent
@@ -100,17 +101,20 @@ def chat_flow(compressed):
 def turn(flow, store, name, head):
     """One turn, by a caller that holds only names. Gives the id of its result."""
     if hasattr(ab, "Thread"):
-        return ab.Thread(name, store=store).send(flow, QUESTION).result.id
-    return ab.run(flow, ab.load_session(head, store=store).say(QUESTION), store=store).result.id
+        return ab.Thread(name, store=store).send(flow, f"{head} {QUESTION}").result.id
+    return ab.run(
+        flow, ab.load_session(head, store=store).say(f"{head} {QUESTION}"), store=store
+    ).result.id
 
 
 def stored_chat(flow, store, name, turns):
+    """All turns but the last are bare calls, which are quicker to make."""
     session = ab.Session()
-    for number in range(turns):
+    for number in range(turns - 1):
         session = flow(session.say(f"{number}. {QUESTION}"))
     if hasattr(ab, "Thread"):
         ab.Thread(name, store=store).rewind(session)
-    return ab.save_session(session, store=store)
+    return turn(flow, store, name, ab.save_session(session, store=store))
 
 
 def later_turns(store, name, head, compressed):

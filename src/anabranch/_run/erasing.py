@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from anabranch._run.heads import heads_of
 from anabranch._run.journal.trails import read_entries
 from anabranch._run.listing import find_runs
 from anabranch._run.record import HELD_BACK, TRIAL_OF
@@ -62,6 +63,7 @@ def erase(
         names += threads
     store.collect()
     if is_indexed(store):
+        heads_of(store).forget()
         store.purge()
     left = store.read(list(answers.values()))
     shared = tuple(id for id, answer in answers.items() if answer in left)

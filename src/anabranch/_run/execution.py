@@ -85,8 +85,9 @@ def take_over(order: Order, host: Host, owner: Ownership) -> Opened | StoredRun:
         return StoredRun(store, row)
     _editions.edition(state.edition)  # refuses one that is newer than this library
     thread: ThreadRow | None
+    bookmark = None
     if row is None and order.sending is not None:
-        session, thread = threads.begin_turn(store, order.id, order.sending, state)
+        session, thread, bookmark = threads.begin_turn(store, order.id, order.sending, state)
     else:
         thread = threads.resume_turn(store, order.id, state)
     remember_model(order, state)
@@ -101,7 +102,7 @@ def take_over(order: Order, host: Host, owner: Ownership) -> Opened | StoredRun:
     batch = Batch(run=order.id, lease=owner.lease, state=running, thread=thread)
     if row is None:
         batch.card = Card(state.tags, state.thread, searchable(order.id, state.flow, session.text))
-    commit(store, batch, filter(None, (node_of(session), tuning_of(order.flow))))
+    commit(store, batch, filter(None, (node_of(session), tuning_of(order.flow), bookmark)))
     return Opened(state, session, row, thread)
 
 

@@ -57,6 +57,7 @@ class Linked(msgspec.Struct, omit_defaults=True):
     input: str | None = None
     node: str | None = None
     spec: str | None = None
+    bookmark: str | None = None
 
 
 _SHORT_NAMES = {
@@ -130,7 +131,8 @@ class TrialTerms(msgspec.Struct, frozen=True, omit_defaults=True):
 class State(Linked, omit_defaults=True):
     """A run. `input` is the Session that it started from, and `node` its result.
 
-    `spec` is a blob of JSON with the parameters that its workflow had beyond its source's.
+    `spec` is a blob of JSON with the parameters that its workflow had beyond its source's. A turn's
+    `bookmark` is that of its input's latest summary: see `heads.py`.
     """
 
     format: int = 0
@@ -175,7 +177,7 @@ class State(Linked, omit_defaults=True):
 
 
 L = TypeVar("L", bound=Linked)
-_LINKS = ("input", "node", "spec")
+_LINKS = ("input", "node", "spec", "bookmark")
 _decoders: dict[type, msgspec.msgpack.Decoder[Any]] = {
     kind: msgspec.msgpack.Decoder(tuple[int, kind])  # type: ignore[valid-type]
     for kind in (Record, State)
@@ -183,9 +185,9 @@ _decoders: dict[type, msgspec.msgpack.Decoder[Any]] = {
 
 
 def encode(item: Linked) -> bytes:
-    links = item.input, item.node, item.spec
+    links = item.input, item.node, item.spec, item.bookmark
     present = sum(1 << bit for bit, link in enumerate(links) if link)
-    bare = msgspec.structs.replace(item, input=None, node=None, spec=None)
+    bare = msgspec.structs.replace(item, input=None, node=None, spec=None, bookmark=None)
     payload = msgspec.msgpack.encode((present, bare))
     return _objects.encode(_objects.RECORD, [link for link in links if link], payload)
 

@@ -11,15 +11,17 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from msgspec.structs import replace
 
+from anabranch._objects import Blob
+from anabranch._run.heads import heads_of
 from anabranch._run.record import State
-from anabranch._run.stored import FINISHED, StoredRun, load_session, short_id
+from anabranch._run.stored import FINISHED, StoredRun, short_id
 from anabranch._run.unfinished import what_stands
 from anabranch._session.chunk import ChunkData
-from anabranch._session.session import Session, apply, node_of
+from anabranch._session.session import Session, apply, node_of, session_of
 from anabranch._session.step import Step
 from anabranch.errors import RunBusy, UsageError
 from anabranch.stores._index import checked_tags, is_indexed, with_threads
@@ -55,22 +57,37 @@ def check_pending(pending: object) -> None:
         raise UsageError(f'pending is "refuse" or "reject", not {pending!r:.80}.')
 
 
-def begin_turn(store: Store, id: str, sending: Sending, state: State) -> tuple[Session, ThreadRow]:
-    """A new run's input, and the thread as it is to be written with the run."""
+class Begun(NamedTuple):
+    """A new run's input, and what is to be written with the run."""
+
+    session: Session
+    thread: ThreadRow
+    bookmark: Blob | None
+
+
+def begin_turn(store: Store, id: str, sending: Sending, state: State) -> Begun:
     thread = with_threads(store).thread(sending.thread)
     if thread is None and sending.chunk is None:
         raise UsageError(f"Thread {sending.thread!r} is empty. Give send a message.")
     state.tags = checked_tags((thread.tags if thread else {}) | state.tags)
-    head: Session = Session() if thread is None else load_session(thread.head, store=store)
-    if unfinished := _displace_turn(store, thread, sending.pending):
+    last = _turn(store, thread)
+    head: Session = Session()
+    bookmark = None
+    if thread is not None:
+        noted = None if last is None else last.state.bookmark
+        node, bookmark = heads_of(store).load(thread.name, thread.head, noted)
+        head = session_of(node)
+    if unfinished := _displace_turn(thread, last, sending.pending):
         head = what_stands(unfinished) or head
     if sending.start is not None:
         head = sending.start
+        bookmark = None  # the new input may not lead to what it names
     session = sending.after(head)
     state.thread = sending.thread
     state.base = head.id
     state.input = session.id
-    return session, _next(thread, sending.thread, head.id, id, state.tags)
+    state.bookmark = None if bookmark is None else bookmark.id
+    return Begun(session, _next(thread, sending.thread, head.id, id, state.tags), bookmark)
 
 
 def resume_turn(store: Store, id: str, state: State) -> ThreadRow | None:
@@ -107,7 +124,7 @@ def rewind(
     store: Store, name: str, session: Session, tags: dict[str, str], pending: IfPending
 ) -> None:
     thread = with_threads(store).thread(name)
-    _displace_turn(store, thread, pending)
+    _displace_turn(thread, _turn(store, thread), pending)
     commit(store, Batch(thread=_next(thread, name, session.id, None, tags)), [node_of(session)])
 
 
@@ -120,9 +137,10 @@ def _next(
     return replace(moved(thread, head), turn=turn, tags=thread.tags or tags)
 
 
-def _displace_turn(store: Store, thread: ThreadRow | None, pending: IfPending) -> StoredRun | None:
+def _displace_turn(
+    thread: ThreadRow | None, run: StoredRun | None, pending: IfPending
+) -> StoredRun | None:
     """Makes way for a change of the thread. Returns its turn, at rest, if that did not finish."""
-    run = _turn(store, thread)
     if thread is None or run is None:
         return None
     _refuse_if_under_way(thread.name, run, pending)

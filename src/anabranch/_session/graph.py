@@ -160,6 +160,11 @@ class Node(Stored):
         return self.step.meta or _NO_META
 
     @property
+    def has_siblings(self) -> bool:
+        """Whether this process made other children of its first parent."""
+        return bool(self.parents) and self.parents[0].uses > 1
+
+    @property
     def folder(self) -> str | None:
         """Where the files were imported from."""
         return (self.root.meta or _NO_META).get("folder")
@@ -251,7 +256,7 @@ def added(node: Node) -> Sequence[PlacedChunk]:
 
 def before(node: Node) -> Node | None:
     """The node whose conversation this one continues."""
-    return node.parents[0] if node.parents and node.step.op not in RESETS else None
+    return node.parents[0] if node.step.op not in RESETS and node.parents else None
 
 
 def conversation(tip: Node) -> list[PlacedChunk]:

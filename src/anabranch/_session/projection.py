@@ -274,10 +274,14 @@ def project(tip: Node, audience: Audience) -> Prompt:
     """The finished prompt: every call has a result, and it ends on a turn to answer."""
     unread: list[Node] = []
     node: Node | None = tip
-    while node is not None and (node.prompt is None or node.prompt.audience != audience):
+    prompt = Prompt(audience, audience.head)
+    while node is not None:
+        remembered: Prompt | None = node.prompt
+        if remembered is not None and remembered.audience == audience:
+            prompt = remembered.copy()
+            break
         unread.append(node)
         node = graph.before(node)
-    prompt: Prompt = Prompt(audience, audience.head) if node is None else node.prompt.copy()
 
     fork_point = tip.parents[0] if tip.step.op in ("fork", "say") else None
     for node in reversed(unread):
@@ -289,9 +293,16 @@ def project(tip: Node, audience: Audience) -> Prompt:
     return prompt
 
 
+def forget_before(tip: Node) -> None:
+    """Frees what a node's ancestors remember, which for each audience is a whole conversation."""
+    node = graph.before(tip)
+    while node is not None and node.prompt is not None:
+        node.prompt = None
+        node = graph.before(node)
+
+
 def _branches_off(node: Node) -> bool:
     """Whether other requests are likely to start with all that comes before this node."""
     # A fan-out labels every branch, also over Sessions that parted earlier or share nothing.
     forked_by_hand = node.step.op == "fork" and not node.branch.endswith("]")
-    has_siblings = bool(node.parents) and node.parents[0].uses > 1
-    return forked_by_hand or has_siblings
+    return forked_by_hand or node.has_siblings

@@ -1,0 +1,108 @@
+"""A thread's Session for its next turn, at a cost that does not grow with the thread.
+
+Every turn reads from the store where the thread stands. Two things spare it the history behind
+that. A process keeps the heads that it loaded last, and an id names its content, so a load can stop
+at one whoever has moved the thread since. And a turn notes a bookmark of the latest summary, so
+that any other process can stop there.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from anabranch._objects import Blob
+from anabranch._session import graph
+from anabranch._session.bookmark import Bookmarked, bookmark_of
+from anabranch._session.decoding import load_graph
+from anabranch._session.graph import Node
+from anabranch._session.projection import forget_before
+from anabranch.stores._protocol import Store
+from anabranch.stores._transfer import reader
+
+_MAX_BYTES = 32 << 20
+"""Of all that was read for one store's kept heads."""
+_OBJECT_BYTES = 400
+"""About what an object takes in memory beyond its encoding."""
+
+
+class Head(NamedTuple):
+    node: Node
+    bookmark: Blob | None
+    """Of the summary that its conversation starts from, if it has one."""
+
+
+class Heads:
+    """The heads that this process last loaded from one store, by thread."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._heads: dict[str, Head] = {}
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # the least recently used first
+        self._total = 0
+
+    def load(self, thread: str, id: str, bookmark: str | None) -> Head:
+        """The head with this id. `bookmark` is that of the thread's last turn."""
+        with self._lock:
+            earlier = self._heads.get(thread)
+            self._sizes.setdefault(thread, 0)
+            self._sizes.move_to_end(thread)
+        head = self._load(thread, id, bookmark, earlier)
+        with self._lock:
+            if thread in self._sizes:
+                self._heads[thread] = head
+        return head
+
+    def forget(self) -> None:
+        with self._lock:
+            self._heads.clear()
+            self._sizes.clear()
+            self._total = 0
+
+    def _load(self, thread: str, id: str, bookmark: str | None, earlier: Head | None) -> Head:
+        read = partial(self._read, thread)
+        known: list[Head] = []
+        if earlier is not None:
+            earlier.node.uses = 0  # as in any other process, so that all mark one shared prefix
+            forget_before(earlier.node)
+            known.append(earlier)
+        is_known = earlier and earlier.bookmark and earlier.bookmark.id == bookmark
+        if bookmark is not None and not is_known:
+            blob = Blob(Blob.stored(bookmark, 0, read, self._store).read())
+            known.append(Head(Bookmarked(blob, read, self._store), blob))
+
+        tip = load_graph([id], read, self._store, {head.node.id: head.node for head in known})[id]
+        bookmarks = {head.node.id: head.bookmark for head in known}
+        node = tip
+        while node.id not in bookmarks and (previous := graph.before(node)) is not None:
+            node = previous
+        if node.id not in bookmarks and node.step.op == "summary":
+            return Head(tip, bookmark_of(node))
+        return Head(tip, bookmarks.get(node.id))
+
+    def _read(self, thread: str, ids: Sequence[str]) -> Mapping[str, bytes]:
+        """Counts also what is read later, such as an attachment, which its message then holds."""
+        found = reader(self._store)(ids)
+        size = sum(map(len, found.values())) + _OBJECT_BYTES * len(found)
+        with self._lock:
+            if thread in self._sizes:
+                self._sizes[thread] += size
+                self._total += size
+                if self._sizes[thread] > _MAX_BYTES:  # it must not push all the others out
+                    self._drop(thread)
+            while self._total > _MAX_BYTES:
+                self._drop(next(iter(self._sizes)))
+        return found
+
+    def _drop(self, thread: str) -> None:
+        self._total -= self._sizes.pop(thread)
+        self._heads.pop(thread, None)
+
+
+@lru_cache(maxsize=8)
+def heads_of(store: Store) -> Heads:
+    return Heads(store)

@@ -1,0 +1,179 @@
+"""A turn costs what it adds, and starts from the Session that a whole load gives."""
+
+import gc
+import pickle
+import random
+import weakref
+from dataclasses import dataclass
+
+import pytest
+from support.postgres import postgres  # noqa: F401
+
+import anabranch as ab
+from anabranch._run import heads, threads
+from anabranch._session import graph
+from anabranch._session.bookmark import Bookmarked
+from anabranch._session.session import node_of
+from anabranch.stores import care, open_store
+from anabranch.testing import ScriptedModel
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, default_store):
+    if request.param == "sqlite":
+        return open_store(default_store)
+    return open_store(request.getfixturevalue("postgres").database())
+
+
+@dataclass
+class Notes:
+    turn: int = 0
+
+
+def echo(request):
+    return f"re: {request.messages[-1].text[-40:]}"
+
+
+def desk(compressed, model=None):
+    agent = ab.Agent("Echo.", model=model or ScriptedModel(echo), name="desk")
+    compressor = ab.Compressor(ScriptedModel(lambda _: "In short."), keep=2, max_tokens=100)
+    return ab.Sequential(compressor, agent) if compressed else agent
+
+
+def long_chat(store, flow, turns):
+    session = ab.Session("Hello.")
+    for number in range(turns):
+        session = flow(session.say(f"Turn {number}."))
+    chat = ab.Thread(f"chat/{turns}", store=store)
+    chat.rewind(session)
+    chat.send(flow, "And now?")
+    return chat
+
+
+def as_in_a_new_process():
+    heads.heads_of.cache_clear()
+
+
+@pytest.mark.parametrize("compressed", [True, False])
+def test_a_turn_reads_no_more_of_a_longer_thread(store, compressed, monkeypatch):
+    """With a summary that holds in any process, and else in one that has seen the thread."""
+    flow, asked, read = desk(compressed), [], store.read
+    monkeypatch.setattr(store, "read", lambda ids: asked.extend(ids) or read(ids))
+
+    def objects_read(turns):
+        chat = long_chat(store, flow, turns)
+        asked.clear()
+        for number in range(10):
+            if compressed:
+                as_in_a_new_process()
+            run = chat.send(flow, f"More {number}.")
+            assert run.result.chunks[-1].text.endswith(f"More {number}.")
+        return len(asked)
+
+    assert 0 < objects_read(200) < 1.3 * objects_read(20)
+
+
+def attributes(node):
+    names = "id generation tree state branch sandbox processes output entries root step"
+    return [getattr(node, name) for name in names.split()], graph.conversation(node)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_turn_starts_from_what_a_whole_load_gives(store, seed, monkeypatch):
+    rng = random.Random(seed)
+    model = ScriptedModel(echo)
+    answer = desk(True, model)
+    inputs = []
+
+    @ab.workflow
+    def flow(session):
+        inputs.append(session)
+        number = int(session.text)
+        match number % 6:
+            case 0:
+                session = session.set(Notes(number)).write(f"{number}.txt", "x")
+            case 1:
+                session = session.merge(*[session.fork(n).say(n).write("a", n) for n in "ab"])
+            case 2:
+                session = session.fork(f"b{number}").to(ab.Sandbox("local", env={"N": "1"}))
+        if number % 11 == 3:
+            raise ValueError("No answer.")
+        return answer(session)
+
+    workers = [heads.Heads(store) for _ in range(2)]
+    monkeypatch.setattr(threads, "heads_of", lambda _: rng.choice([*workers, heads.Heads(store)]))
+    chat = ab.Thread("ada/1", store=store)
+    chat.rewind(ab.Session("Hello.", ab.File(b"Attached.", media_type="text/plain"), files={}))
+    done, bookmarked = [], 0
+    for _ in range(30):
+        if done and rng.random() < 0.1:
+            chat.rewind(rng.choice(done).result)
+        try:
+            done.append(chat.send(flow, str(rng.randrange(1000))))
+        except ValueError:
+            continue
+        node, whole = node_of(inputs[-1]), node_of(ab.load_session(inputs[-1].id, store=store))
+        while node is not None:
+            assert attributes(node) == attributes(whole)
+            bookmarked += isinstance(node, Bookmarked)
+            node, whole = graph.before(node), graph.before(whole)
+    assert bookmarked > 3
+    for run in done[::4]:
+        whole = ab.load_session(run.result.id, store=store)
+        assert (run.result.usage, run.result.lineage()) == (whole.usage, whole.lineage())
+        assert pickle.loads(pickle.dumps(run.result)).chunks == whole.chunks
+        assert ab.replay(flow, run.id, store=store).result == whole
+    assert care.verify(store=store) == []
+
+
+def test_a_thread_goes_on_when_its_runs_are_removed_and_collected(store, tmp_path):
+    flow = desk(True)
+    chat = long_chat(store, flow, 20)
+    for is_new in (False, True):
+        care.pack(chat.runs[-1].id, tmp_path / f"{is_new}.pack", store=store)
+        care.unpack(tmp_path / f"{is_new}.pack", store=tmp_path / "other")
+        for run in chat.runs:
+            care.remove(run.id, store=store)
+        care.gc(store=store)
+        if is_new:
+            as_in_a_new_process()
+        assert chat.send(flow, "Still there?").result.lineage()[0].text == "Hello."
+    assert care.verify(store=store) == care.verify(store=tmp_path / "other") == []
+
+
+def test_after_an_erasure_a_held_session_is_whole_or_says_what_is_gone(store):
+    flow = desk(True)
+    chat = long_chat(store, flow, 20)
+    as_in_a_new_process()
+    result = chat.send(flow, "My secret.").result
+    whole = chat.session
+    care.erase(thread=chat.name, store=store)
+
+    assert whole.lineage()[0].text == "Hello."
+    assert result.chunks == whole.chunks
+    for use in (result.lineage, lambda: result.usage, lambda: ab.save_session(result, store=store)):
+        with pytest.raises(ab.StoreError, match="its run was removed"):
+            use()
+    head = weakref.ref(graph.before(node_of(result)))
+    del result, whole, use
+    assert [chunk.text for chunk in chat.send(flow, "Hi.").result.chunks] == ["Hi.", "re: Hi."]
+    gc.collect()
+    assert head() is None
+
+
+def test_what_a_process_keeps_is_bounded(default_store, monkeypatch):
+    monkeypatch.setattr(heads, "_MAX_BYTES", 40_000)
+    agent = ab.Agent(
+        lambda session: f"It is turn {len(session.chunks)}.", model=ScriptedModel(echo)
+    )
+    nodes = []
+    for name in "abcde":
+        for number in range(10):
+            result = ab.Thread(name).send(agent, f"{name} {number}").result
+        line = graph.ancestors([node_of(result)])
+        # Each audience that a node remembers holds a whole conversation.
+        assert len({node.prompt.audience for node in line if node.prompt}) <= 2
+        nodes.append(weakref.ref(line[0]))
+    del result, line
+    gc.collect()
+    assert [node() is not None for node in nodes] == [False, False, False, True, True]
