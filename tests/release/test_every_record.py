@@ -26,9 +26,11 @@ from support.mcp_servers import raw
 import anabranch as ab
 from anabranch import _editions, _objects, audit
 from anabranch._run import record
+from anabranch._run.heads import Heads
 from anabranch._run.states import Kind, Stage, Topic
 from anabranch._session import chunk, step
-from anabranch._session.session import node_of
+from anabranch._session.bookmark import Bookmarked
+from anabranch._session.session import node_of, session_of
 from anabranch.evals import Case, evaluate, load_report
 from anabranch.memory import open_memory
 from anabranch.models import Citation, HostedCall, Reasoning, Reply
@@ -222,6 +224,10 @@ def deploy(start, given):
 def send(store):
     chat = ab.Thread("ada/1", store=store)
     chat.send(Small(), "I drink tea.", id="turn", tags={"user": "ada"}, model=ScriptedModel(script))
+    summarising = ab.Sequential(ab.Compressor(keep=0), ab.Agent("Answer."))
+    for id in ("summarised", "bookmarked"):
+        model = ScriptedModel("In short.", "Noted.")
+        ab.Thread("ada/2", store=store).send(summarising, "I drink tea.", id=id, model=model)
 
 
 class Noting(Pinned):
@@ -404,6 +410,13 @@ def test_its_runs_replay_resume_and_can_be_audited(stores, fixture):
     care.unpack(fixture / "kinds/failed.pack", store=copy)
     assert ab.load_run("failed", store=copy).error.errno == 5
     assert ab.run(Small(), id="failed", store=copy, model=ScriptedModel(script)).status == "done"
+
+
+def test_its_bookmark_gives_the_summary(store):
+    state = record.decode(store.run("bookmarked").data, record.State)
+    head = Heads(store).load("ada/2", state.base, state.bookmark).node
+    assert isinstance(head.parents[0], Bookmarked)
+    assert session_of(head).chunks == ab.load_session(state.base, store=store).chunks
 
 
 def test_its_evaluation_opens_and_its_search_replays(store):

@@ -151,11 +151,11 @@ def test_after_an_erasure_a_held_session_is_whole_or_says_what_is_gone(store):
 
     assert whole.lineage()[0].text == "Hello."
     assert result.chunks == whole.chunks
-    for use in (result.lineage, lambda: result.usage, lambda: ab.save_session(result, store=store)):
+    for use in (ab.Session.lineage, repr, lambda session: ab.save_session(session, store=store)):
         with pytest.raises(ab.StoreError, match="its run was removed"):
-            use()
+            use(result)
     head = weakref.ref(graph.before(node_of(result)))
-    del result, whole, use
+    del result, whole
     assert [chunk.text for chunk in chat.send(flow, "Hi.").result.chunks] == ["Hi.", "re: Hi."]
     gc.collect()
     assert head() is None

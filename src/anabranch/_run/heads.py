@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from anabranch._objects import Blob
 from anabranch._session import graph
@@ -103,6 +103,5 @@ class Heads:
         self._heads.pop(thread, None)
 
 
-@lru_cache(maxsize=8)
-def heads_of(store: Store) -> Heads:
-    return Heads(store)
+heads_of = cast("Callable[[Store], Heads]", lru_cache(maxsize=8)(Heads))
+"""This process's, for the stores that it used last."""

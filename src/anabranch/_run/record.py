@@ -57,7 +57,6 @@ class Linked(msgspec.Struct, omit_defaults=True):
     input: str | None = None
     node: str | None = None
     spec: str | None = None
-    bookmark: str | None = None
 
 
 _SHORT_NAMES = {
@@ -131,8 +130,7 @@ class TrialTerms(msgspec.Struct, frozen=True, omit_defaults=True):
 class State(Linked, omit_defaults=True):
     """A run. `input` is the Session that it started from, and `node` its result.
 
-    `spec` is a blob of JSON with the parameters that its workflow had beyond its source's. A turn's
-    `bookmark` is that of its input's latest summary: see `heads.py`.
+    `spec` is a blob of JSON with the parameters that its workflow had beyond its source's.
     """
 
     format: int = 0
@@ -173,6 +171,8 @@ class State(Linked, omit_defaults=True):
     """The thread whose turn it is. `stores/_cards.py` reads `flow` and these three too."""
     base: str | None = None
     """The id of that thread's Session before the message. No link, but `input` leads to it."""
+    bookmark: str | None = None
+    """A further link: to the bookmark of the summary that a turn starts from. See `heads.py`."""
     trial: TrialTerms | None = None
 
 
@@ -185,9 +185,12 @@ _decoders: dict[type, msgspec.msgpack.Decoder[Any]] = {
 
 
 def encode(item: Linked) -> bytes:
-    links = item.input, item.node, item.spec, item.bookmark
+    links = [item.input, item.node, item.spec]
+    bare = msgspec.structs.replace(item, input=None, node=None, spec=None)
+    if isinstance(bare, State):
+        links.append(bare.bookmark)
+        bare.bookmark = None
     present = sum(1 << bit for bit, link in enumerate(links) if link)
-    bare = msgspec.structs.replace(item, input=None, node=None, spec=None, bookmark=None)
     payload = msgspec.msgpack.encode((present, bare))
     return _objects.encode(_objects.RECORD, [link for link in links if link], payload)
 

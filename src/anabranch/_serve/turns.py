@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from anabranch._bridge import in_thread
 from anabranch._run.events import Event
+from anabranch._run.heads import heads_of
 from anabranch._run.journal.trails import read_entries
 from anabranch._run.run import Pending
 from anabranch._run.states import Topic
@@ -86,6 +87,14 @@ def describe(visitor: Visitor, run: Summary, known: dict[str, Node]) -> Turn:
         error=visitor.error_of(run),
         output=output_of(session_of(tip)) if run.status == "done" else None,
     )
+
+
+def _start_of(run: Summary) -> dict[str, Node]:
+    """The Session that a turn went on from, which is found without reading all before it."""
+    state = run.state
+    if state.thread is None or state.base is None:
+        return {}
+    return {state.base: heads_of(run.store).load(state.thread, state.base, state.bookmark).node}
 
 
 def paused_at(run: Summary) -> str | None:
@@ -191,7 +200,7 @@ class TurnFeed:
             noted = [event for entry in entries for event in events_in(entry)]
             self._after = entries[-1].seq if entries else self._after
         is_at_rest = run.status != "running"
-        return noted, describe(self._visitor, run, {}) if is_at_rest else None
+        return noted, describe(self._visitor, run, _start_of(run)) if is_at_rest else None
 
     def _conclude(self, turn: Turn) -> list[Update]:
         return [*self._transcript.complete(turn.parts), turn]
