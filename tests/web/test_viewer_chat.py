@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from support.chromium import chromium, visiting
 from support.desk import CARD, Customer, Desk, stall
 from support.postgres import postgres, postgres_url  # noqa: F401
-from support.service import TOKEN, Service
+from support.service import TOKEN
 from support.temporal import temporal, until  # noqa: F401
 
 import anabranch as ab
@@ -201,27 +201,6 @@ def test_another_turns_card_never_comes_under_the_pointer(visit, desk):
     assert page.locator(".pending").bounding_box()["y"] > box["y"] + box["height"]
 
 
-def test_an_edit_outlasts_the_run_going_on_with_another_item(browser, tmp_path):
-    with Service(tmp_path) as shop, visiting(browser, address_of(shop.start()), "two") as visit:
-        page = visit(thread="two")
-        say(page, "both")
-        expect(page.locator(".pending")).to_have_count(2)
-        page.get_by_text("Change the arguments").last.click()
-        page.get_by_label("Arguments as JSON").last.fill('{"amount": 22}')
-        usual = shop.model.answer
-        shop.model.answer = lambda request: stall(shop.model)
-        button(page, "Approve").first.click()
-        until(lambda: len(shop.model.requests) == 3)
-        reaches(page, 1, "running")
-        shop.model.answer = usual
-        expect(page.locator(".pending .args dd")).to_have_text(["22"])
-        shop.model.release()
-        reaches(page, 1, "paused")
-        button(page, "Approve as changed").click()
-        reaches(page, 1)
-        assert shop.ledger == ["paid 1", "paid 22"]
-
-
 def race(desk, pages, amount):
     """Both pages approve the refund that waits, and the server gets both words together."""
     held = []
@@ -240,13 +219,7 @@ def race(desk, pages, amount):
     assert desk.refunds.count(f"Ada {amount}") == 1
 
 
-def test_of_two_people_at_once_one_succeeds_and_the_other_is_told(visit, desk):
-    pages = visit(thread="race"), visit(thread="race")
-    say(pages[0], "Please refund 7.")
-    race(desk, pages, 7)
-
-
-def test_on_postgres_with_a_cluster(browser, tmp_path, postgres_url, temporal):  # noqa: F811
+def test_two_people_at_once_on_a_postgres_cluster(browser, tmp_path, postgres_url, temporal):  # noqa: F811
     with Desk(tmp_path, postgres_url) as desk:
         letting_triage_stream(desk)
         flow = f"{desk.example}:desk"

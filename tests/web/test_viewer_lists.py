@@ -127,18 +127,16 @@ def test_trials_are_behind_their_evaluation(visit):
     expect(ids(page)).to_have_text([re.compile(r"exam\.")] * 3)
 
 
-@pytest.mark.parametrize(
-    ("place", "says"),
-    [
-        ({"runs": "", "before": "gone"}, "There is no run 'gone'"),
-        ({"runs": "", "status": "fine"}, "status"),
-        ({"threads": "", "before": "not a page"}, "no page of the threads"),
-        ({"thread": "nobody's"}, "There is no thread"),
-    ],
-    ids=["run", "status", "page", "thread"],
-)
-def test_an_address_that_leads_nowhere_says_why(visit, place, says):
-    expect(visit(**place).get_by_role("alert")).to_contain_text(says)
+def test_an_address_that_leads_nowhere_says_why(visit):
+    page = visit()
+    for address, says in {
+        "runs=&before=gone": "There is no run 'gone'",
+        "runs=&status=fine": "query.status",
+        "threads=&before=not+a+page": "no page of the threads",
+        "thread=nobody": "There is no thread",
+    }.items():
+        page.evaluate("address => location.hash = address", address)
+        expect(page.get_by_role("alert")).to_contain_text(says)
 
 
 def test_sources_and_hosted_calls_are_shown_and_only_the_web_is_linked(visit, store, elsewhere):
