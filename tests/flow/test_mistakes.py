@@ -53,7 +53,7 @@ async def test_an_async_run_shows_the_users_frames_too():
 
     with pytest.raises(ZeroDivisionError) as caught:
         await ab.arun(ab.workflow(inner), GO)
-    assert frames(caught) == ["inner"]
+    assert frames(caught) == ["arun", "inner"]
 
 
 def test_an_error_of_ours_ends_at_the_users_line():

@@ -86,6 +86,9 @@ def decorated(function):
         functools.update_wrapper(partial(invoices, "shop-17", password="hunter2"), invoices),
         partial(ab.tool(invoices), customer="shop-17", password="hunter2"),
         partial(decorated(invoices), customer="shop-17", password="hunter2"),
+        ab.tool(
+            types.MethodType(partial(invoices, password="hunter2"), "shop-17"), name="invoices"
+        ),
     ],
 )
 def test_what_is_bound_is_hidden_and_fixed(tool, default_store):

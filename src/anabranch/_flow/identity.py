@@ -43,6 +43,8 @@ def bound_keywords(function: Any) -> dict[str, Any]:
         if isinstance(function, partial):
             bound = function.keywords | bound
             function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
         else:
             function = getattr(function, "__wrapped__", None)
     return bound
@@ -51,6 +53,8 @@ def bound_keywords(function: Any) -> dict[str, Any]:
 def below_decorators(function: Callable[..., Any]) -> Callable[..., Any]:
     """The partial that decorators wrap, if they do. They copy from it nothing of its function."""
     inner = inspect.unwrap(function, stop=lambda one: isinstance(one, partial))
+    if inspect.ismethod(inner):
+        inner = inner.__func__
     return inner if isinstance(inner, partial) else function
 
 
