@@ -130,6 +130,15 @@ def test_what_git_brings_back_is_not_taken_for_a_new_secret(project):
     assert ok(ok(session, "rm -r rest*"), "git restore .").files == session.files
 
 
+def test_the_model_is_told_of_commits_that_it_switches_away_from(project):
+    session = ab.Session("Go.", files=project)
+    looked = ok(session, "git branch copy; git checkout -q HEAD~1")
+    assert looked.output.stderr == ""
+    fixed = ok(session, "git switch -qc fix; echo x >a.txt; git commit -qam Fix")
+    assert fixed.output.stderr == ""
+    assert "branch 'fix' is not in the files" in ok(fixed, "git switch -q main").output.stderr
+
+
 def test_config_hooks_and_credentials_are_not_shown(local, project):  # noqa: F811
     git(project, "remote", "add", "origin", "https://user:canary@example.com/x.git")
     make(project, {".git/hooks/pre-commit": "canary", ".git/info/exclude": "# canary"})

@@ -124,8 +124,12 @@ class CommandExecution:
                     self.confinement = slot.backend.confinement(self.sandbox)
                     starts += 1
                     code = self._execute(mirror.box, has.processes, command, news)
-                stashes = git.stashes(self.stashes, news) if git else self.stashes
-                tracked = git.tracked_beyond(tree, self.imported) if git else set()
+                stashes = self.stashes
+                tracked: set[str] = set()
+                if git:
+                    stashes = git.stashes(stashes, news)
+                    news += git.left_behind()
+                    tracked = git.tracked_beyond(tree, self.imported)
                 changed, refused = self._collect(mirror, has.processes, rules, tracked)
                 break
             except Lost as error:

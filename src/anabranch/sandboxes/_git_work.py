@@ -44,6 +44,14 @@ index=$(git commit-tree -p HEAD -m index 'HEAD^{tree}') &&
 id=$(git commit-tree -p HEAD -p "$index" -m "$label" "$(git write-tree)") &&
 git stash store -m "$label" "$id" && rm "$patch" "$patch.index" && echo restored
 """
+_SWITCHES = re.compile(rb"\bgit\b.*\b(checkout|switch)\b", re.DOTALL)
+# The imported branches are packed, so only one that was made or moved here has a file.
+_LEFT_BEHIND = """
+git for-each-ref --no-merged HEAD --format='%(refname:lstrip=2)' refs/heads | while read -r name; do
+    [ ! -f ".git/refs/heads/$name" ] || [ -z "$(git rev-list -1 "refs/heads/$name" --not HEAD \
+        $(grep '^[0-9a-f]' .git/packed-refs | cut -d' ' -f1))" ] || echo "$name"
+done
+"""
 
 
 @dataclass
@@ -86,6 +94,15 @@ class SandboxGit:
                 )
             found.append(stash)
         return tuple(found)
+
+    def left_behind(self) -> Iterator[str]:
+        """Tells of the commits that the command has switched away from."""
+        if _SWITCHES.search(self.command.source):
+            for name in self._ask(_LEFT_BEHIND).decode(errors="replace").split():
+                yield (
+                    f"The work on the git branch {name!r} is not in the files now. So it is not "
+                    "part of your result, and a fork or a resume loses it."
+                )
 
     def tracked_beyond(self, tree: Tree, imported: Tree) -> set[str]:
         """Paths that git tracks and the tree lacks, as after `git add -f` or `git restore`."""
