@@ -183,3 +183,13 @@ def test_an_optimisations_trials_run_on_the_workers(cluster):
     )
     assert tuned.parameters == {"instructions": "Speak. Please."}
     assert [attempt.score for attempt in tuned.history] == [0, 1]
+
+
+def test_a_case_that_is_among_the_examples_is_tried_without_itself_on_the_workers(cluster):
+    from anabranch.evals import Case
+    from anabranch.optim import optimize
+
+    cluster.workers("parrot", count=1)
+    flow = parrot.with_parameters({"examples": [("One.", "1"), ("Two.", "2")]})
+    tuned = optimize(flow, [Case("One."), Case("Two.")], lambda result, case: 1, **cluster.options)
+    assert tuned.history[0].score == 1

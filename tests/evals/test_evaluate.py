@@ -289,7 +289,7 @@ def test_a_budget_covers_trials_and_scores_and_no_workflow_can_swallow_it():
 
 def test_a_score_that_raises_loses_nothing():
     model = shouting()
-    with pytest.warns(RuntimeWarning, match="ZeroDivisionError.*1 trial of 4.*rescore"):
+    with pytest.warns(RuntimeWarning, match="(?s)ZeroDivisionError.*1 of 4 trials.*rescore"):
         report = evaluate(shout, CASES, lambda r, c: 1 / (r.text != "A"), model=model)
     row = report.rows[0]
     assert (row.score, row.result.text, type(row.error)) == (0, "A", ZeroDivisionError)
@@ -350,3 +350,28 @@ def test_bad_input_is_named_and_stores_nothing(change, message):
     with pytest.raises(ab.UsageError, match=message):
         evaluate(**{"flow": shout, "cases": CASES, "score": exact} | change)
     assert ab.list_runs() == []
+
+
+def test_two_cases_that_gain_alike_are_no_certainty():
+    before = evaluate(shout, CASES[:2], lambda result, case: 0.5, model=shouting())
+    low, high = before.rescore(exact).compare(before).interval
+    assert low < 0 < 0.5 < high
+
+
+def test_a_report_says_when_a_failure_outscores_an_answer():
+    model = ScriptedModel(lambda r: ab.Refused("No.") if asked(r) == "a" else "Long.")
+    report = evaluate(shout, CASES, lambda result, case: -len(result.text), model=model)
+    assert "flatters the mean" in str(report)
+
+
+def test_middleware_can_make_a_row_of_a_case_that_a_model_always_rejects():
+    def as_its_own(call, proceed):
+        try:
+            return proceed(call)
+        except ab.ModelError as error:
+            raise ValueError(str(error)) from None
+
+    model = ScriptedModel(lambda r: ab.ModelError("400") if asked(r) == "a" else asked(r).upper())
+    with pytest.raises(ab.ModelError):
+        evaluate(shout, CASES, exact, model=model, id="e")
+    assert evaluate(shout.wrap(as_its_own), CASES, exact, model=model, id="e").mean == 0.75

@@ -202,7 +202,7 @@ def test_a_run_of_its_own_can_make_trials_that_draw_on_all_earlier_ones():
                 rows = await trials.run(candidate, samples, name=name)
             except ab.BudgetExceeded:
                 break
-            session = session.say(f"{name} {sum(row.usage.requests for row in rows)}")
+            session = session.say(f"{name} {sum(one.tried.usage.requests for one in rows)}")
         return session
 
     run = ab.run(tune, ab.Session(), model=model, budget=ab.Budget(requests=13))
@@ -210,3 +210,27 @@ def test_a_run_of_its_own_can_make_trials_that_draw_on_all_earlier_ones():
     assert said == ["ax 4", "by 4", "ay 2", "bx 2", "ax 0"]
     assert ab.replay(tune, run.id).result == run.result
     assert run.usage.requests == len(model.requests) == 13
+
+
+def starting_a_run(inner, model):
+    @ab.tool(repeatable=True)
+    def delegate() -> str:
+        return ab.run(inner, ab.Session("Go."), model=model).result.text
+
+    return ab.Agent("Delegate.", calling("delegate"), tools=[delegate])
+
+
+def test_a_refusal_in_a_run_that_a_tool_starts_is_no_wrong_answer(refund, refunds):
+    flow = starting_a_run(directly(refund), calling("refund", amount=5))
+    with pytest.raises(ab.UsageError, match="would call refund"):
+        evaluate(flow, [Case("a")], anything, id="e")
+    assert refunds == []
+    report = evaluate(flow, [Case("a")], anything, id="e", allow=["refund"])
+    assert (report.rows[0].result.text, refunds) == ("Refunded.", [5])
+
+
+def test_an_outage_in_a_run_that_a_tool_starts_is_no_wrong_answer():
+    flow = starting_a_run(ab.Agent("Help."), ScriptedModel(ab.ModelError("HTTP 503."), "Up."))
+    with pytest.raises(ab.ModelError, match="503"):
+        evaluate(flow, [Case("a")], anything, id="e")
+    assert evaluate(flow, [Case("a")], anything, id="e").rows[0].result.text == "Up."

@@ -178,6 +178,50 @@ def test_only_the_chosen_branch_writes_to_a_memory_also_across_a_pause(memory):
     assert ab.replay(search, run.id).result == run.result
 
 
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_run_that_an_attempt_starts_is_held_back_with_it(elsewhere, tmp_path):
+    memory = ab.Memory(scope="s", embeddings=False)
+    options = {"store": tmp_path / "other"} if elsewhere else {}
+
+    @ab.step
+    def in_a_run(fact: str) -> str:
+        def inner(session):
+            if fact:
+                memory.add(fact)
+            return session.say(" ".join(known(memory)))
+
+        return ab.run(ab.workflow(inner), ab.Session(), **options).result.text
+
+    def flow(session):
+        guessed = guess(session)
+        in_a_run(f"Fact {guessed.text}.")
+        ab.ask(guessed, "Go on?")
+        return guessed.write("seen", in_a_run(""))
+
+    search = BestOf(flow, number, n=3)
+    report = evaluate(
+        search, [Case("Go.", answers={"Go on": "Yes."})], lambda *_: 1, model=counting()
+    )
+    assert (report.rows[0].result.files["seen"], in_a_run("")) == (b"Fact 3.", "")
+    run = ab.run(search, ab.Session("Go."), model=counting())
+    for item in run.pending:
+        run.answer(item.id, "Yes.")
+    assert in_a_run("") == ""
+    run = ab.run(search, id=run.id)
+    assert (run.result.files["seen"], in_a_run("")) == (b"Fact 3.", "Fact 3.")
+    assert ab.replay(search, run.id).result == run.result
+
+
+def test_a_bare_search_holds_back_the_runs_that_async_attempts_start(memory):
+    async def flow(session):
+        inner = ab.workflow(remembering(memory))
+        return session.say((await ab.arun(inner, session, model=model)).result.text)
+
+    model = counting()
+    assert BestOf(flow, number, n=3)(ab.Session("Go.")).text == "3"
+    assert known(memory) == ["Fact 3."]
+
+
 def test_a_tree_keeps_the_facts_of_the_line_that_won(memory):
     search = TreeSearch(remembering(memory), number, steps=8)
     result = ab.run(search, ab.Session("Go."), model=counting()).result

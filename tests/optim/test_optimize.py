@@ -453,3 +453,15 @@ def test_labels_from_a_file_take_the_type_of_the_answer(shell):  # noqa: F811
     found = shell(*command, "--budget", "requests=none", "--json").json
     assert [answer for _, answer in found["parameters"]["examples"]] == [7, 7, 7]
     assert {shell(name, "t").code for name in ("show", "why")} == {0}
+
+
+def test_raising_is_no_gain_where_scores_are_negative():
+    model = ScriptedModel(lambda r: ab.Refused("No.") if "Check" in r.instructions else "Long.")
+    tuned = tune(ab.Agent("Add."), score=lambda result, case: -len(result.text), model=model)
+    assert (tuned.parameters, tuned.history[0].score) == ({}, -5)
+
+
+def test_the_history_names_what_the_workflow_raised():
+    tuned = tune(chain(), model=ScriptedModel(lambda request: KeyError("total")))
+    assert "6 raised, the first: KeyError: 'total'" in str(tuned)
+    assert "No change was tried" in str(tuned)

@@ -68,6 +68,8 @@ class Context:
         self.trial: TrialTerms | None = None
         self.held_facts: Any = None
         """The writes to a Memory that were held back. See `_flow/memory/holding.py`."""
+        self.held_by: Any = None
+        """The scope that started this run, if that is in a trial or in a search's attempt."""
 
         self.model: Model | None = None
         self.model_lacks: str | None = None
@@ -134,6 +136,12 @@ class Context:
         """Makes an error fatal, unless another is already. Returns the one to raise."""
         self._fatal = self.fatal or error
         return self._fatal
+
+    def end_the_trial_with(self, error: BaseException) -> BaseException:
+        """Like `end_with`, and also for the trial whose tool started this run."""
+        if self.held_by is not None:
+            self.held_by.context.end_the_trial_with(error)
+        return self.end_with(error)
 
     def refuse(self, error: Error, *, mismatch: bool = False) -> BaseException:
         """Ends the pass because of how it was started, which says nothing about the run itself.

@@ -99,6 +99,8 @@ class Order:
     trial: TrialTerms | None = None
     payer: Any = None
     """See `Context.payer`."""
+    held_by: Any = None
+    """See `Context.held_by`."""
 
 
 def check_flow(flow: object) -> None:

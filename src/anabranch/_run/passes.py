@@ -126,7 +126,7 @@ def top_scope(context: Context) -> Scope:
     assert context.journal is not None
     top = Scope(context)
     top.calls = context.journal.generation
-    if context.trial is not None:
+    if context.trial is not None and context.held_by is None:
         top.holders = ("trial",)
     return top
 
@@ -228,6 +228,7 @@ class Passes:
             context.family = Family(order.store, order.id, state, context.journal.trails.values())
         context.trial = state.trial
         context.payer = order.payer
+        context.held_by = order.held_by
         if context.family is not None and state.reuse is not None:
             context.reusable = Reusable.of_a_rerun(order.store, context.family)
         elif state.trial is not None and state.trial.draws_on:

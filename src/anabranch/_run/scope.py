@@ -205,6 +205,11 @@ class Scope:
             yield scope
             scope = scope.context.payer
 
+    @property
+    def is_held_back(self) -> bool:
+        """Whether its writes to a Memory are. See `_flow/memory/holding.py`."""
+        return bool(self.holders) or self.context.held_by is not None
+
     def charge(self, spent: Usage) -> None:
         for payer in self.payers():
             payer.context.spent += spent

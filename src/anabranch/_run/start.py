@@ -73,7 +73,7 @@ def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Orde
     listener = options.get("on_event")
     if inspect.iscoroutinefunction(listener) or not (listener is None or callable(listener)):
         raise UsageError("on_event is a plain function. To await on each event, use ab.stream.")
-    # A run that a trial's tool starts must be no way out of the trial.
+    # A run that a tool starts must be no way out of a trial, or of a search's attempt.
     trial = outer.context.trial if outer else None
     return Order(
         flow,
@@ -89,6 +89,7 @@ def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Orde
         announcer=Announcer(listener),
         tags=checked_tags(options.get("tags")),
         trial=trial and TrialTerms(trial.of, trial.allow),
+        held_by=outer if outer and outer.is_held_back else None,
     )
 
 

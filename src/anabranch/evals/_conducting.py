@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from anabranch._text import count
 from anabranch.errors import Cancelled, Diverged, Error
 from anabranch.evals._progress import Progress
 from anabranch.evals._row import Trial
+from anabranch.evals._setting import Setting, has_other_middleware, note_at_the_end
 from anabranch.evals._stored import TAGS, Evaluation, Plan
 from anabranch.evals._trials import Sample, Trials
 from anabranch.models._model import Model, as_model, model_identity
@@ -41,6 +42,7 @@ class Task:
     options: Options
     """For its own run."""
     progress: bool | None
+    setting: Callable[[], Setting]
 
 
 class _Conductor(Workflow[Any]):
@@ -51,9 +53,10 @@ class _Conductor(Workflow[Any]):
 
     async def forward(self, session: Session) -> Session:
         trials = self._task.trials(on_trial=self._progress.add)
-        rows = await trials.run(self._task.flow, self._task.samples)
-        mean = sum(row.score for row in rows) / len(rows)
-        return session.say(f"Mean {mean:.3f} over {count(len(rows), 'trial')}.", author="evaluate")
+        made = await trials.run(self._task.flow, self._task.samples)
+        await note_at_the_end(self._task.setting)
+        mean = sum(trial.marked.value for trial in made) / len(made)
+        return session.say(f"Mean {mean:.3f} over {count(len(made), 'trial')}.", author="evaluate")
 
 
 async def conduct(task: Task) -> tuple[Evaluation, list[Trial]]:
@@ -118,14 +121,12 @@ def check_same_plan(run: StoredRun, plan: Plan) -> Evaluation:
     # Through JSON, as the stored one has been.
     cases = msgspec.json.decode(msgspec.json.encode(plan), type=Plan).cases
     means_the_recorded_model = old.names_a_model and not plan.names_a_model
-    # To answer for a refused tool is a way to go on, and what has happened stays, as in any run.
-    may_change_middleware = run.status != "done"
     differences = {
         "cases": cases != old.cases,
         "repeats": plan.repeats != old.repeats,
         "code in its score": plan.score != old.score,
         "model settings": plan.model != old.model and not means_the_recorded_model,
-        "middleware": plan.middleware != old.middleware and not may_change_middleware,
+        "middleware": has_other_middleware(run, old.setting, plan.setting),
     }
     for what, differs in differences.items():
         if differs:
@@ -138,7 +139,7 @@ def warn_of_failed_scores(trials: Sequence[Trial]) -> None:
     failed = [trial for trial in trials if trial.marked.fault is not None]
     if failed:
         warnings.warn(
-            f"{failed[0].problem}. {count(len(failed), 'trial')} of {len(trials):,} so count as 0. "
+            f"{failed[0].problem}\nSo 0 is the score of {len(failed):,} of {len(trials):,} trials. "
             "Their results are kept: mend the score, and call report.rescore(score).",
             RuntimeWarning,
             stacklevel=3,

@@ -24,10 +24,11 @@ from anabranch.evals._conducting import (
 )
 from anabranch.evals._report import Report
 from anabranch.evals._score import Scorer, check_scorer
+from anabranch.evals._setting import Setting, warn_of_other_surroundings
 from anabranch.evals._sitting import differs
 from anabranch.evals._stored import Evaluation, Listed, Plan
 from anabranch.evals._trials import DEFAULT_LIMIT, Sample, Trials
-from anabranch.evals._versions import middleware_version, version_of
+from anabranch.evals._versions import version_of
 from anabranch.models._model import Model, as_model
 from anabranch.stores import open_store
 from anabranch.stores._protocol import Store
@@ -62,6 +63,8 @@ async def aevaluate(
         for tried in stored.tried:
             if difference := await differs(flow, tried.run, tried.fault, task.store):
                 raise changed(task.id, "code", difference)
+        settings = stored.plan.setting, task.plan.setting
+        await in_thread(partial(warn_of_other_surroundings, stored.run, *settings))
     evaluation, trials = await conduct(task)
     warn_of_failed_scores(trials)
     return Report(evaluation, trials)
@@ -117,12 +120,13 @@ def _task(flow: Workflow[Any], given: Iterable[Case], score: Scorer, options: _O
     model = options.get("model")
     inherits_the_model = model is None and bool(ancestors) and ancestors[0].plan.names_a_model
     keys = keys_of(cases)
+    setting = partial(Setting.of, flow, score, options.get("deps"))
     plan = Plan(
         flow=title_of(flow),
         cases=list(map(Listed.of, cases, keys)),
         repeats=repeats,
         score=version_of(score),
-        middleware=middleware_version(flow),
+        setting=setting(),
         model=ancestors[0].plan.model if inherits_the_model else model_mark(model),
         names_a_model=model is not None or inherits_the_model,
     )
@@ -130,7 +134,8 @@ def _task(flow: Workflow[Any], given: Iterable[Case], score: Scorer, options: _O
         model = as_model(None)
 
     # Middleware is no part of a request, yet a result that passed through other code is stale.
-    alike = [one for one in reversed(ancestors) if one.plan.middleware == plan.middleware]
+    middleware = plan.setting.middleware
+    alike = [one for one in reversed(ancestors) if one.plan.setting.middleware == middleware]
     trials = partial(trials, earlier=[tried for one in alike for tried in one.tried])
     pairs = zip(cases, keys, strict=True)
     return Task(
@@ -148,6 +153,7 @@ def _task(flow: Workflow[Any], given: Iterable[Case], score: Scorer, options: _O
             "reuse": reuse,
         },
         options.get("progress"),
+        setting,
     )
 
 

@@ -28,9 +28,10 @@ from anabranch.evals._case import Case, title_of
 from anabranch.evals._conducting import Task, check_same_plan, conduct, warn_of_failed_scores
 from anabranch.evals._row import Row, Trial
 from anabranch.evals._score import Scorer, check_scorer
+from anabranch.evals._setting import Setting, warn_of_other_surroundings
 from anabranch.evals._stored import TAGS, Evaluation
 from anabranch.evals._trials import Sample, Trials
-from anabranch.evals._versions import version_of
+from anabranch.evals._versions import surroundings_of, version_of
 from anabranch.models._model import Model
 from anabranch.stores import open_store
 from anabranch.stores._protocol import Status
@@ -190,12 +191,18 @@ class Report:
             raise UsageError(f"Evaluation {self.id} has no results to score yet.")
         store = self._evaluation.store
         id = run_id(options.get("id"))
-        plan = replace(self._evaluation.plan, score=version_of(score))
+        made_under = self._evaluation.plan.setting
+
+        def setting() -> Setting:
+            return replace(made_under, surroundings=surroundings_of(score, options.get("deps")))
+
+        plan = replace(self._evaluation.plan, score=version_of(score), setting=setting())
         if (row := store.run(id)) is not None:
             stored = StoredRun(store, row)
             if stored.state.reuse != self.id:
                 raise UsageError(f"There is already a run {id}. Give the new report another id.")
-            check_same_plan(stored, plan)
+            old = check_same_plan(stored, plan).plan
+            warn_of_other_surroundings(stored, old.setting, plan.setting)
         samples = [Sample(t.case(), t.tried.key, t.tried.repeat, made=t) for t in self._trials]
         trials = partial(Trials, score)
         of_its_run = Options(
@@ -204,7 +211,9 @@ class Report:
             deps=options.get("deps"),
             reuse=self.id,
         )
-        return Task(id, store, plan, None, samples, trials, of_its_run, progress=None)
+        return Task(
+            id, store, plan, None, samples, trials, of_its_run, progress=None, setting=setting
+        )
 
     def export(
         self,
@@ -243,6 +252,8 @@ class Report:
             yield f"The workflow failed in {count(failed, 'trial')}, scored as 0."
         if unscored := sum(trial.marked.fault is not None for trial in self._trials):
             yield f"The score raised in {count(unscored, 'trial')}, scored as 0."
+        if (failed or unscored) and any(row.score < 0 for row in self.rows):
+            yield "That 0 is above other scores, so it flatters the mean. Give scores from 0 up."
         reused = self.reused.requests
         yield f"Spent {self.usage}" + (f"; reused {count(reused, 'request')}." if reused else ".")
 

@@ -110,9 +110,3 @@ class Row:
     def __repr__(self) -> str:
         problem = self._trial.problem and f", {self._trial.problem[:80]!r}"
         return f"<Row {self._trial.tried.run!r}: {self.score:g}{problem}>"
-
-
-def trial_of(row: Row) -> Trial:
-    """What is behind a Row."""
-    trial: Trial = vars(row)["_trial"]
-    return trial

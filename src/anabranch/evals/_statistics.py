@@ -34,7 +34,7 @@ def difference_interval(
     differences = [fmean(a) - fmean(b) for a, b in zip(ours, theirs, strict=True)]
     seen = {score for scores in (*ours, *theirs) for score in scores}
     is_pass_or_fail = seen <= {0, 1}
-    shows_no_spread = len(differences) == 1 or not any(differences)
+    shows_no_spread = math.isclose(min(differences), max(differences), abs_tol=1e-9)
     is_bounded = all(0 <= score <= 1 for score in seen)
     if is_pass_or_fail or (is_bounded and shows_no_spread):
         return _bonett_price(differences)

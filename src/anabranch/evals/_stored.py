@@ -21,6 +21,7 @@ from anabranch._text import count
 from anabranch.errors import NotFound
 from anabranch.evals._case import Case, text_of
 from anabranch.evals._row import Marked, Trial, Tried
+from anabranch.evals._setting import Setting
 
 TAGS = {"anabranch": "evaluation"}
 _PLAN_FILE = "evaluation.json"
@@ -61,8 +62,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     cases: list[Listed]
     repeats: int
     score: str
-    middleware: str
-    """The versions of those two. See `_versions.py`."""
+    """Its version. See `_versions.py`."""
+    setting: Setting
     model: str
     """The run's, as JSON."""
     names_a_model: bool

@@ -14,15 +14,15 @@ trial's model calls as they are made. Trials take its store, model and deps.
         keys = keys_of(cases)                                # once, for the whole list
         for candidate in ...:
             samples = [Sample(cases[i], keys[i]) for i in minibatch]
-            rows = await trials.run(candidate, samples, name=digest_of_its_parameters)
+            made = await trials.run(candidate, samples, name=digest_of_its_parameters)
 
 - Call `run` from a workflow's own async code in a recorded run, in the same order on every pass.
 - `name` must change when the candidate does. It is all that a resume knows the candidate by.
 - A trial draws on every earlier one with its key and repeat that this `Trials` has run or replayed:
   model calls, steps, and repeatable or sandboxed tool calls. So an unchanged candidate costs
   nothing and gives the same result. For a new sample, give another `repeat`.
-- `row.run` is the trial's Run, failed or not. Reading it, or `row.result`, may block.
-- A failure of the workflow or the score is a row. An outage, a refused tool or a spent budget is
+- `trial.run` is its Run, failed or not. Reading it may block.
+- A failure of the workflow or the score is kept. An outage, a refused tool or a spent budget is
   raised, once the trials under way have ended. `BudgetExceeded` may be caught: a replay raises it
   in the same place.
 """
@@ -54,7 +54,7 @@ from anabranch._session.usage import NOTHING, Usage
 from anabranch._text import brief
 from anabranch.errors import UsageError
 from anabranch.evals._case import Case
-from anabranch.evals._row import Marked, Row, Trial, Tried
+from anabranch.evals._row import Marked, Trial, Tried
 from anabranch.evals._score import Scorer, as_score
 from anabranch.evals._sitting import Sat, differs, sit
 from anabranch.evals._stops import stops_the_work
@@ -116,8 +116,8 @@ class Trials:
 
     def run(
         self, flow: Runnable[Any] | None, samples: Sequence[Sample], *, name: str = ""
-    ) -> Coroutine[Any, Any, list[Row]]:
-        """A row for each sample, in their order. Without a workflow, all must have been `made`."""
+    ) -> Coroutine[Any, Any, list[Trial]]:
+        """One for each sample, in their order. Without a workflow, all must have been `made`."""
         return operation("trials", lambda scope: _Batch(self, flow, name, scope).run(samples))
 
 
@@ -141,7 +141,7 @@ class _Batch:
         self._is_stopping = False
         self._idle = asyncio.Event()
 
-    async def run(self, samples: Sequence[Sample]) -> list[Row]:
+    async def run(self, samples: Sequence[Sample]) -> list[Trial]:
         scope = self._scope
         scope.fans_out = True
         scopes = [scope.child("case") for _ in samples]
@@ -150,12 +150,12 @@ class _Batch:
         ids = await in_thread(partial(self._name_trials, own, scopes, samples))
         if not scope.context.replaying:
             scope.charge(await in_thread(partial(self._unrecorded, ids)))
-        bodies = [partial(self._row, *pair) for pair in zip(samples, ids, strict=True)]
+        bodies = [partial(self._trial, *pair) for pair in zip(samples, ids, strict=True)]
         jobs = list(map(Job, scopes, bodies))
-        rows, first = await together(scope, jobs, is_failure, self._trials.limit)
+        trials, first = await together(scope, jobs, is_failure, self._trials.limit)
         if first is not None:
-            raise rows[first]
-        return rows
+            raise trials[first]
+        return trials
 
     def _name_trials(
         self, own: StoredRun, scopes: Sequence[Scope], samples: Sequence[Sample]
@@ -187,7 +187,7 @@ class _Batch:
         row = self._store.run(id)
         return NOTHING if row is None else _less(row.usage, self._recorded.get(id, NOTHING))
 
-    async def _row(self, sample: Sample, id: str, scope: Scope) -> Row:
+    async def _trial(self, sample: Sample, id: str, scope: Scope) -> Trial:
         tried = await operation("trial", partial(self._tried, sample, id))
         self._trials.remember(tried)
         opened = sample.made.opened if sample.made else self._runs.get(id)
@@ -196,7 +196,7 @@ class _Batch:
             trial.marked = await operation("score", partial(self._marked, trial))
         if self._trials.on_trial is not None:
             self._trials.on_trial(trial)
-        return Row(trial)
+        return trial
 
     async def _tried(self, sample: Sample, id: str, scope: Scope) -> Tried:
         async def live(effect: Effect) -> Outcome:
@@ -245,7 +245,7 @@ class _Batch:
             spent = _less(await in_thread(partial(self._owed, id)), before)
             allowance.count_in_flight(scope, -1)
             scope.charge(spent)
-        if difference := await differs(self._flow, id, sat.fault, self._store):
+        if difference := await differs(order.flow, id, sat.fault, self._store):
             raise UsageError(
                 "The cluster's workers have another workflow than the one to be measured. Start "
                 f"them with this code and these parameters, and use a new id.\n{difference}"

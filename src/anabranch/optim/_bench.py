@@ -18,11 +18,10 @@ from anabranch._bridge import wait
 from anabranch._flow.reach import reached_from
 from anabranch._flow.workflow import Workflow
 from anabranch._run.record import fingerprint
-from anabranch._run.summary import stated
 from anabranch._session.session import node_of
 from anabranch.errors import UsageError
 from anabranch.evals._case import Case, keys_of
-from anabranch.evals._row import Row, trial_of
+from anabranch.evals._row import Trial
 from anabranch.evals._trials import Sample, Trials
 from anabranch.optim._turns import Turn, turns_of
 
@@ -60,20 +59,20 @@ def grouped(cases: Sequence[Case]) -> list[list[Sample]]:
 class Tested:
     """One trial of a candidate."""
 
-    def __init__(self, bench: Bench, sample: Sample, row: Row) -> None:
+    def __init__(self, bench: Bench, sample: Sample, trial: Trial) -> None:
         self._bench = bench
-        self._row = row
+        self._trial = trial
         self.sample = sample
-        self.score = row.score
-        trial = trial_of(row)
+        self.problem = trial.problem
+        self.score = bench.no_marks if trial.problem else trial.marked.value
         self.run = trial.tried.run
-        self.feedback = row.feedback or stated(trial.tried.fault or trial.marked.fault) or ""
+        self.feedback = trial.marked.feedback or trial.problem
         self.answer = trial.tried.answer
         self.score_fault = trial.marked.fault
 
     @cached_property
     def turns(self) -> list[Turn]:
-        return turns_of(self._row.run, self._bench.flows)
+        return turns_of(self._trial.run, self._bench.flows)
 
 
 class Bench:
@@ -94,6 +93,8 @@ class Bench:
         self.held_out: list[Sample] = []
         self.full_marks = 1.0
         """The least score that is no failure: 1, or the best seen on a larger scale."""
+        self.no_marks = 0.0
+        """The score of a trial that raised: 0, or the worst seen if lower, lest raising pay."""
 
     def hold_out(self, wanted: int) -> None:
         """Sets about this many cases aside, but at most half."""
@@ -111,10 +112,12 @@ class Bench:
         if new := [sample for sample in samples if (name, sample.key) not in self._made]:
             shared = Workflow.with_parameters(self._flow, changes)
             asked = [one._replace(flow=self._without_itself(shared, changes, one)) for one in new]
-            rows = wait(self._trials.run(shared, asked, name=name))
-            for sample, row in zip(new, rows, strict=True):
-                self._made[name, sample.key] = Tested(self, sample, row)
-                self.full_marks = max(self.full_marks, row.score)
+            trials = wait(self._trials.run(shared, asked, name=name))
+            scores = [trial.marked.value for trial in trials]
+            self.full_marks = max(self.full_marks, *scores)
+            self.no_marks = min(self.no_marks, *scores)
+            for sample, trial in zip(new, trials, strict=True):
+                self._made[name, sample.key] = Tested(self, sample, trial)
         return [self._made[name, sample.key] for sample in samples]
 
     def failures(self, tested: Sequence[Tested]) -> list[Tested]:

@@ -26,6 +26,7 @@ from anabranch._secrets import scrub_json
 from anabranch._session.session import Session
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import UsageError
+from anabranch.evals._setting import Setting
 
 FLOW_PREFIX = "optimize:"
 TAGS = {"anabranch": "optimisation"}
@@ -86,8 +87,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     only: list[str]
     cases: str
     score: str
-    middleware: str
-    """Digests of those three."""
+    """Digests of those two."""
+    setting: Setting
     model: str | None
     teacher: str | None
     """Each as JSON, if it was given."""

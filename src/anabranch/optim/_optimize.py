@@ -28,8 +28,14 @@ from anabranch.evals._case import Case, checked_cases
 from anabranch.evals._conducting import model_mark
 from anabranch.evals._evaluate import trials_with
 from anabranch.evals._score import Scorer, check_scorer
+from anabranch.evals._setting import (
+    Setting,
+    has_other_middleware,
+    note_at_the_end,
+    warn_of_other_surroundings,
+)
 from anabranch.evals._stored import Listed
-from anabranch.evals._versions import middleware_version, version_of
+from anabranch.evals._versions import version_of
 from anabranch.models._model import Model, as_model
 from anabranch.optim import _history
 from anabranch.optim._bench import Bench, grouped
@@ -90,6 +96,8 @@ class Optimized(Generic[T]):
         rows += map(_row, self.history)
         lines = [*table(rows, right=range(4)), self.stopped]
         best = best_of(self.history)
+        if len(self.history) < 2:
+            return "\n".join([*lines, f"No change was tried. Spent {self.usage}."])
         if best is None or best.parent is None:
             return "\n".join([*lines, f"Nothing beat the original. Spent {self.usage}."])
         while best.parent is not None:
@@ -135,13 +143,14 @@ class _Optimiser(Workflow[Any]):
         groups = grouped(checked_cases(cases))
         listed = [Listed.of(sample.case, sample.key) for group in groups for sample in group]
         parameters = Workflow.parameters(flow)
+        self._setting = partial(Setting.of, flow, score, options.get("deps"))
         self.plan = Plan(
             flow=title_of(flow),
             parameters=scrub_json(parameters),
             only=_chosen(options.get("only"), list(parameters)),
             cases=fingerprint(msgspec.json.encode(listed)).hex(),
             score=version_of(score),
-            middleware=middleware_version(flow),
+            setting=self._setting(),
             model=None if model is None else model_mark(model),
             teacher=None if teacher is None else model_mark(teacher),
             seed=seed,
@@ -159,7 +168,9 @@ class _Optimiser(Workflow[Any]):
         random = Random(self.plan.seed)
         bench = self._bench(self._trials(), random)
         search = Search(bench, self._teacher, self.plan.only, random, self._show)
-        return session.say(search.run(), author="optimize")
+        stopped = search.run()
+        wait(note_at_the_end(self._setting))
+        return session.say(stopped, author="optimize")
 
     def _show(self, attempt: Attempt) -> None:
         if self._shows_progress and attempt.number >= self._shown:  # a resume has several passes
@@ -199,19 +210,19 @@ def _changed(id: str, what: str, detail: str = "") -> Diverged:
     return Diverged("\n".join(filter(None, lines)))
 
 
-def _check_same_plan(run: StoredRun, plan: Plan) -> None:
+def _check_same_plan(run: StoredRun, plan: Plan) -> Plan:
     old = _history.read_plan(run)
     differences = {
         "parameters": (plan.parameters, plan.only) != (old.parameters, old.only),
         "cases": (plan.cases, plan.seed) != (old.cases, old.seed),
         "code in its score": plan.score != old.score,
         "model settings": plan.model not in (None, old.model) or plan.teacher != old.teacher,
-        # To answer for a refused tool is a way to go on, as in an evaluation.
-        "middleware": plan.middleware != old.middleware and run.status == "done",
+        "middleware": has_other_middleware(run, old.setting, plan.setting),
     }
     for what, differs in differences.items():
         if differs:
             raise _changed(run.id, "cases or seed" if what == "cases" else what)
+    return old
 
 
 async def _check_same_code(run: StoredRun, flow: Workflow[Any]) -> None:
@@ -238,8 +249,11 @@ async def aoptimize(
     store = await in_thread(partial(open_store, options.get("store")))
     row = await in_thread(partial(store.run, id))
     if row is not None:
-        await in_thread(partial(_check_same_plan, StoredRun(store, row), optimiser.plan))
-        await _check_same_code(StoredRun(store, row), given)
+        stored = StoredRun(store, row)
+        old = await in_thread(partial(_check_same_plan, stored, optimiser.plan))
+        await _check_same_code(stored, given)
+        settings = old.setting, optimiser.plan.setting
+        await in_thread(partial(warn_of_other_surroundings, stored, *settings))
     try:
         await arun(
             optimiser,

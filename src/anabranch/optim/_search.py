@@ -132,6 +132,8 @@ class Search:
             won = sum(new > old for new, old in pairs)
             lost = sum(new < old for new, old in pairs)
             outcome += f": {won} better than in attempt {attempt.parent}, and {lost} worse"
+        if problems := [one.problem for one in tested if one.problem]:
+            outcome += f". {len(problems)} raised, the first: {brief(problems[0], 200).rstrip('.')}"
         kept = not _front.is_dominated(scores, self._history)
         self._add(replace(attempt, score=mean, scores=scores, kept=kept), f"{outcome}.", tested)
         if set(scores) == {1.0} and self._bench.full_marks == 1:

@@ -77,9 +77,9 @@ def _tell_hosted(scope: Scope, call: HostedCall, number: int, *, replayed: bool)
 def _end_the_trial_for(error: BaseException, scope: Scope) -> None:
     """An outage or a wrong setting is no answer, whatever the workflow would make of it."""
     if isinstance(error, UsageError):
-        scope.context.end_with(ModelError(str(error)))
+        scope.context.end_the_trial_with(ModelError(str(error)))
     elif is_an_outage(error):
-        scope.context.end_with(error)
+        scope.context.end_the_trial_with(error)
 
 
 def is_an_outage(error: BaseException) -> bool:

@@ -5,7 +5,8 @@ for real: it reads the real facts, and finds again what it wrote itself. So belo
 Memory works on an overlay. Each write is noted in its own record, under the holder's name, and a
 resume reads those notes, since it does not run again a recorded tool that wrote.
 
-`Scope.holders` names whose writes a scope sees. Its own go to the last.
+`Scope.holders` names whose writes a scope sees. Its own go to the last. A run that is started
+below a holder sees what its starter sees, and hands its writes to that scope.
 """
 
 from __future__ import annotations

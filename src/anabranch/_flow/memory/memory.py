@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from anabranch._bridge import check_may_block, wait
-from anabranch._flow.memory.access import Address, addresses, perform
+from anabranch._flow.memory.access import Address, addresses, perform, place_of
 from anabranch._flow.memory.extraction import Draft, Extractor, recalled_text, verbatim
 from anabranch._objects import canonical
 from anabranch._run.calls import operation
@@ -20,7 +20,7 @@ from anabranch._run.effect import Effect, Outcome
 from anabranch._run.record import fingerprint
 from anabranch._run.scope import Scope
 from anabranch._run.states import Kind
-from anabranch._secrets import scrub, without_login
+from anabranch._secrets import scrub
 from anabranch._session import graph
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node
@@ -70,7 +70,7 @@ class Memory:
             if not text or "\0" in text:
                 raise UsageError(f"{text!r} names no memory. Give a folder or a URL.")
             self._url = text if "://" in text else os.path.abspath(os.path.expanduser(text))
-            self._place = fingerprint(canonical(without_login(self._url)))[:4].hex()
+            self._place = place_of(self._url)
         elif url is None or hasattr(url, "forget"):
             self._url = url
             self._place = "" if url is None else type(url).__name__

@@ -30,7 +30,7 @@ def check_trial_allows(effect: Effect) -> None:
     name = effect.record.name
     if context.trial is None or name in context.trial.allow:
         return
-    raise context.end_with(
+    raise context.end_the_trial_with(
         NotAllowed(
             f"{effect.scope.agent} would call {name}, which is not repeatable, so a trial does not "
             "run it. Answer for it in middleware, with flow.wrap(...). If it is harmless, mark it "
