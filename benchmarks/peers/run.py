@@ -77,7 +77,7 @@ COLD_REPEATS = 3
 
 
 def peer(name: str, *pins: str) -> Driver:
-    shared = ("openai==3.76.1", "httpx2==2.18.2", "pydantic==2.14.4") if pins else ()
+    shared = ("openai==3.76.1", "httpx2==2.18.4", "pydantic==2.14.4") if pins else ()
     path = HERE / "drivers" / f"{name.replace('-', '_')}.py"
     return Driver(name, path, (*pins, *shared))
 
@@ -86,9 +86,9 @@ LANGGRAPH = peer(
     "langgraph",
     "langgraph==1.3.6",
     "langgraph-checkpoint==4.4.2",
-    "langgraph-checkpoint-sqlite==3.1.2",
+    "langgraph-checkpoint-sqlite==3.2.0",
     "langchain==1.7.1",
-    "langchain-core==1.9.6",
+    "langchain-core==1.9.7",
     "langchain-openai==1.8.11",
 )
 OURS = Driver("anabranch", HERE / "drivers" / "anabranch.py", ("-e", str(HERE.parents[1])))
@@ -110,7 +110,7 @@ DRIVERS = (
         "pydantic-ai-harness==0.81.0",
         "dbos==3.9.0",
     ),
-    peer("openai-agents", "openai-agents==0.28.0"),
+    peer("openai-agents", "openai-agents==0.30.0"),
     peer("agno", "agno==3.1.10", "sqlalchemy[asyncio]==2.1.10"),
 )
 
