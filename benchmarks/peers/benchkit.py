@@ -68,6 +68,10 @@ def history_text(index: int) -> str:
     return _text(f"message {index}", MESSAGE_BYTES)
 
 
+def chat_prompt(thread: str, turn: int) -> str:
+    return f"{thread} {_text(f'{thread} {turn}', MESSAGE_BYTES)}"[:MESSAGE_BYTES]
+
+
 def answer_to(prompt: str) -> str:
     return f"answer to {prompt}"
 
@@ -77,9 +81,9 @@ class Job:
     """One workload for one driver."""
 
     function: str
-    """The driver function to call: "loop", "fanout" or "fork"."""
+    """The driver function to call: "loop", "fanout", "fork" or "chat"."""
     size: int
-    """The number of tool steps, agents or forks."""
+    """The number of tool steps, agents, forks or threads."""
     history_size: int
     base_url: str
     model: str
@@ -91,6 +95,8 @@ class Job:
     """How long `prompts()` keeps handing out forks."""
     stream: bool = False
     """Whether `loop` must stream its replies, and read what is streamed."""
+    turns: int = 0
+    """How many messages each thread of `chat` is sent."""
 
     def history(self) -> list[dict[str, str]]:
         """Chat messages that alternate user and assistant, ending with the assistant."""
@@ -107,6 +113,12 @@ class Job:
             yield f"task {i}"
             if self.function == "fork" and time.perf_counter() >= deadline:
                 return
+
+    def messages(self) -> Iterator[tuple[str, str]]:
+        """A thread's name and its next message. Every thread has a turn before any has another."""
+        for turn in range(self.turns):
+            for i in range(self.size):
+                yield f"thread-{i}", chat_prompt(f"thread-{i}", turn)
 
     @property
     def sample(self) -> tuple[int, ...]:
@@ -153,6 +165,8 @@ def _problem(job: Job, result: object) -> str | None:
         expected = LOOP_ANSWER
     elif job.function == "fanout":
         expected = [answer_to(prompt) for prompt in job.prompts()]
+    elif job.function == "chat":
+        expected = [answer_to(prompt) for _, prompt in job.messages()]
     else:
         shared = [message["content"] for message in job.history()]
         expected = [[*shared, f"task {i}"] for i in job.sample]
@@ -178,6 +192,9 @@ def _run(driver_path: str, job: Job) -> object:
     function = getattr(driver, job.function)
     # Imports that wait for the first call are counted once, in `cold`, which has no size.
     warm_up = replace(job, size=1, history_size=2, model=WARM_UP_MODEL, data_dir=None)
+    if job.function == "chat":  # which has no form without a store
+        warm_up = replace(warm_up, turns=2, data_dir=Path("warm-up").absolute())
+        Path("warm-up").mkdir()
     jobs = [warm_up, job] if job.size else [job]
     if not inspect.iscoroutinefunction(function):
         return [function(one) for one in jobs][-1]

@@ -2,6 +2,7 @@
 
     loop-N    call the tool `lookup` until the request holds N tool results, then say "done"
     sleep-MS  answer the last message after MS milliseconds
+    chat      answer the last message at once
     warmup    say "done", and count nothing
 
 It streams when asked to: text and arguments come two characters to an event.
@@ -24,6 +25,7 @@ import benchkit
 Json = dict[str, Any]
 
 history_text = cache(benchkit.history_text)
+chat_prompt = cache(benchkit.chat_prompt)
 tool_result = cache(benchkit.tool_result)
 
 
@@ -93,6 +95,15 @@ class MockModel:
         await asyncio.sleep(milliseconds / 1000)
         return {"content": benchkit.answer_to(prompt)}
 
+    def chat(self, request: Json) -> Json:
+        turns = (m for m in request["messages"] if m["role"] in ("user", "assistant"))
+        *history, prompt = map(text_of, turns)
+        for index, text in enumerate(history):
+            asked = chat_prompt(prompt.partition(" ")[0], index // 2)
+            expected = benchkit.answer_to(asked) if index % 2 else asked
+            self.counters.history_messages += text == expected
+        return {"content": benchkit.answer_to(prompt)}
+
     async def complete(self, body: bytes) -> Json | Iterator[str]:
         request = json.loads(body)
         self.counters.streamed += bool(request.get("stream"))
@@ -103,6 +114,8 @@ class MockModel:
                 message = self.loop(int(steps), request)
             case ["sleep", milliseconds]:
                 message = await self.sleep(int(milliseconds), request)
+            case ["chat"]:
+                message = self.chat(request)
             case _:
                 raise ValueError(f"unknown model {request['model']!r}")
         choice = {

@@ -1,4 +1,4 @@
-"""Draws the CPU time in a results file: python plot.py RESULTS.json PICTURE.png"""
+"""Draws the CPU time of the last whole run: python plot.py RESULTS.json PICTURE.png"""
 
 import json
 import sys
@@ -7,9 +7,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 results = json.loads(Path(sys.argv[1]).read_text())["results"]
-shown = ["cold", "loop", "loop-durable", "loop-stream", "fanout", "fork-durable"]
-figure = Figure(figsize=(12, 5.5), layout="constrained")
-for axes, workload in zip(figure.subplots(2, 3).flat, shown, strict=True):
+results = [result for result in results if result["run"] == results[-1]["run"]]
+shown = ["cold", "loop", "loop-durable", "loop-stream", "fanout", "fork", "fork-durable", "chat"]
+figure = Figure(figsize=(16, 5.5), layout="constrained")
+for axes, workload in zip(figure.subplots(2, 4).flat, shown, strict=True):
     forks = workload.startswith("fork")
     rows = [r for r in results if r["workload"] == workload and "cpu_s" in r]
     bars = sorted(

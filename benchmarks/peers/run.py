@@ -15,41 +15,17 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from report import Result, is_peer, ratios, table
+from workloads import WORKLOADS, Workload
+
 HERE = Path(__file__).resolve().parent
-Result = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    function: str
-    size: int
-    history_size: int = 0
-    durable: bool = False
-    stream: bool = False
-    timeout_s: float = 90
-    fork_seconds: float = 6
-    """Most peers need minutes for every fork, so forking stops here and is costed per fork."""
-
-    @property
-    def model(self) -> str:
-        return f"loop-{self.size}" if self.function == "loop" else "sleep-500"
-
-    @property
-    def expected(self) -> dict[str, int]:
-        """What the mock server must have counted for a run to stand."""
-        n = self.size
-        return {
-            "loop": {"requests": n + 1, "tool_results": n * (n + 1) // 2},
-            "fanout": {"requests": n, "history_messages": n * self.history_size},
-            "fork": {"requests": 0},
-        }[self.function] | {"rejected": 0, "streamed": (n + 1) * self.stream}
 
 
 @dataclass(frozen=True)
@@ -64,15 +40,6 @@ class Driver:
     """Set for an outside driver, which brings its own environment."""
 
 
-WORKLOADS = (
-    Workload("cold", "loop", 0),
-    Workload("loop", "loop", 200),
-    Workload("loop-durable", "loop", 200, durable=True),
-    Workload("loop-stream", "loop", 200, stream=True),
-    Workload("fanout", "fanout", 1000, history_size=50),
-    Workload("fork", "fork", 1000, history_size=1000),
-    Workload("fork-durable", "fork", 1000, history_size=1000, durable=True),
-)
 COLD_REPEATS = 3
 
 
@@ -102,7 +69,7 @@ DRIVERS = (
         LANGGRAPH,
         name="langgraph-delta",
         variant="delta",
-        workloads=("loop-durable", "fork", "fork-durable"),
+        workloads=("loop-durable", "fork", "fork-durable", "chat"),
     ),
     peer(
         "pydantic-ai",
@@ -190,6 +157,7 @@ class Bench:
                 "variant": driver.variant,
                 "fork_seconds": workload.fork_seconds,
                 "stream": workload.stream,
+                "turns": workload.turns,
             }
             entry = "import benchkit; benchkit.main()"
             command = [str(python), "-c", entry, str(driver.path), json.dumps(job), str(report)]
@@ -295,43 +263,6 @@ def installed_packages(python: Path) -> list[str]:
     return sorted(subprocess.check_output([python, "-I", "-c", script], text=True).split())
 
 
-# Reporting
-
-
-def table(workload: Workload, results: Sequence[Result]) -> str:
-    columns: dict[str, Callable[[Result], float]] = {
-        "wall s": lambda r: r["wall_s"],
-        "CPU s": lambda r: r["cpu_s"],
-        "peak RSS MB": lambda r: round(r["rss_bytes"] / 1e6),
-    }
-    if workload.function == "fork":
-        columns["CPU ms/fork"] = lambda r: r["cpu_s"] * 1e3 / r["prompts"]
-        columns["RSS growth MB"] = lambda r: (r["rss_bytes"] - r["rss_before_bytes"]) / 1e6
-    elif workload.size:
-        columns["sent MB"] = lambda r: r["server"]["request_bytes"] / 1e6
-    if workload.function == "fanout":
-        columns["peak in flight"] = lambda r: r["server"]["peak_in_flight"]
-    if workload.durable:
-        columns["disk MB"] = lambda r: r["disk_bytes"] / 1e6
-    if workload.durable and workload.function == "fork":
-        columns["disk KB/fork"] = lambda r: r["disk_bytes_per_fork"] / 1e3
-
-    def cell(result: Result, value_of: Callable[[Result], float]) -> str:
-        if result["status"] in ("ok", "timeout"):
-            with suppress(KeyError):
-                value = value_of(result)
-                return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-        return "-"
-
-    rows = [["driver", *columns, "note"], ["---", *["--:"] * len(columns), "---"]]
-    for result in results:
-        note = "" if result["status"] == "ok" else f"{result['status']}: {result['note']}"
-        cells = [cell(result, value_of) for value_of in columns.values()]
-        rows.append([result["driver"], *cells, note.replace("|", r"\|")])
-    title = workload.name + (f" (n = {workload.size})" if workload.size else "")
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
 def log(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
@@ -357,15 +288,17 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Driver], list[Workload]]
     add("--workloads", metavar="A,B", help="workloads to run (default: all)")
     add("--driver", metavar="NAME=PYTHON:PATH", type=outside_driver, action="append", default=[])
     add("--repeat", type=int, default=1, help="report the median of this many runs")
-    add("--scale", type=float, default=1, help="multiply the number of steps, agents and forks")
+    add("--runs", type=int, default=1, help="whole runs, over which each ratio is given as a range")
+    add("--best", action="store_true", help="of the peers, run only the best of each workload")
+    add("--scale", type=float, default=1, help="multiply the steps, agents, forks and threads")
     add("--timeout", type=float, default=Workload.timeout_s, help="seconds allowed for each run")
     add("--fork-seconds", type=float, default=Workload.fork_seconds, help="time allowed to fork")
     add("--cache-dir", type=Path, default=cache, help="default: %(default)s")
     add("--json", type=Path, help="default: results.json in the cache directory")
     add("--port", type=int, default=18200, help="the mock server's port on 127.0.0.1")
     args = parser.parse_args()
-    if args.repeat < 1 or args.scale <= 0:
-        parser.error("--repeat and --scale must be positive")
+    if args.repeat < 1 or args.runs < 1 or args.scale <= 0:
+        parser.error("--repeat, --runs and --scale must be positive")
 
     def select(choices: Sequence[Any], names: str | None) -> list[Any]:
         by_name = {choice.name: choice for choice in choices}
@@ -378,7 +311,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Driver], list[Workload]]
         replace(
             workload,
             size=workload.size and max(2, round(workload.size * args.scale)),
-            timeout_s=args.timeout,
+            timeout_s=args.timeout * workload.patience,
             fork_seconds=args.fork_seconds,
         )
         for workload in select(WORKLOADS, args.workloads)
@@ -386,8 +319,16 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Driver], list[Workload]]
     return args, select([*DRIVERS, *args.driver], args.only), workloads
 
 
+def takes_part(driver: Driver, workload: Workload, *, only_best: bool) -> bool:
+    if only_best and is_peer(driver.name) and driver.python is None:
+        return driver.name in workload.best.split()
+    return not driver.workloads or workload.name in driver.workloads
+
+
 def main() -> int:
     args, drivers, workloads = parse_arguments()
+    entrants = {w: [d for d in drivers if takes_part(d, w, only_best=args.best)] for w in workloads}
+    drivers = [d for d in drivers if any(d in some for some in entrants.values())]
     bench = Bench(args.cache_dir.resolve(), args.port)
     bench.cache.mkdir(parents=True, exist_ok=True)
     json_path = args.json or bench.cache / "results.json"
@@ -404,19 +345,21 @@ def main() -> int:
         "packages": {d.name: installed_packages(bench.python_for(d)) for d in drivers},
         "results": results,
     }
-    for driver in drivers:
-        if not driver.variant:  # A discarded run, to fill the bytecode and file caches.
-            bench.measure(driver, WORKLOADS[0])
-    for workload in workloads:
+    for driver in {driver.path: driver for driver in drivers}.values():
+        bench.measure(driver, WORKLOADS[0])  # Discarded: it fills the bytecode and file caches.
+    for run, workload in product(range(args.runs), workloads):
         repeats = max(args.repeat, COLD_REPEATS) if workload.name == "cold" else args.repeat
-        entrants = [d for d in drivers if not d.workloads or workload.name in d.workloads]
-        for driver in entrants:
+        first = len(results)
+        for driver in entrants[workload]:
             result = bench.median_of(repeats, driver, workload)
             result |= bench.disk_per_fork(driver, workload, result)
-            results.append(result | {"size": workload.size, "load_average": os.getloadavg()[0]})
+            result |= {"run": run, "size": workload.size, "load_average": os.getloadavg()[0]}
+            results.append(result)
             log(f"{workload.name} {driver.name}: {result['status']} {result.get('output', '')}")
             json_path.write_text(json.dumps(document, indent=2) + "\n")
-        print(table(workload, [r for r in results if r["workload"] == workload.name]), flush=True)
+        print(table(workload, results[first:]), flush=True)
+    if results:
+        print(ratios(workloads, results), flush=True)
     log(f"Took {time.perf_counter() - start:.0f} s. Wrote {json_path}")
     return int(any(result["status"] in ("error", "invalid") for result in results))
 

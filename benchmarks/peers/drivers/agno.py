@@ -79,3 +79,12 @@ def fork(job: Job) -> list[list[str]]:
     sample = [[m.content for m in agent.get_chat_history(forks[i])] for i in job.sample]
     db.close()
     return sample
+
+
+def chat(job: Job) -> list[str]:
+    history = {"add_history_to_context": True, "num_history_runs": job.turns}
+    agent = make_agent(job, db=database(job), store_history_messages=False, **history)
+    with job.timed():
+        answers = [agent.run(prompt, session_id=name).content for name, prompt in job.messages()]
+    agent.db.close()
+    return answers

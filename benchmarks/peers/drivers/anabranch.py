@@ -47,3 +47,12 @@ def fork(job: Job) -> list[list[str]]:
         ids = [ab.save_session(base.say(prompt), store=job.data_dir) for prompt in job.prompts()]
     sample = [ab.load_session(ids[i], store=job.data_dir) for i in job.sample]
     return [[chunk.text for chunk in session.chunks] for session in sample]
+
+
+async def chat(job: Job) -> list[str]:
+    agent, answers = ab.Agent(SYSTEM_PROMPT, model(job)), []
+    with job.timed():
+        for thread, prompt in job.messages():
+            run = await ab.Thread(thread, store=job.data_dir).asend(agent, prompt)
+            answers.append(run.result.text)
+    return answers

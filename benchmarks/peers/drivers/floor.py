@@ -120,3 +120,23 @@ def fork(job: Job) -> list[list[str]]:
     sample = [[message["content"] for message in log.read(heads[i])] for i in job.sample]
     log.db.close()
     return sample
+
+
+def chat(job: Job) -> list[str]:
+    url = urlsplit(job.base_url)
+    connection, db, answers = HTTPConnection(url.netloc), Log(job).db, []
+    db.execute("CREATE INDEX by_thread ON log (parent)")
+    with job.timed():
+        for thread, prompt in job.messages():
+            rows = db.execute("SELECT body FROM log WHERE parent = ? ORDER BY id", [thread])
+            asked = {"role": "user", "content": prompt}
+            messages = [SYSTEM, *(json.loads(body) for (body,) in rows), asked]
+            body = json.dumps({"model": job.model, "messages": messages})
+            connection.request("POST", f"{url.path}/chat/completions", body.encode())
+            reply = json.load(connection.getresponse())["choices"][0]["message"]
+            with db:
+                new = [(thread, json.dumps(message)) for message in (asked, reply)]
+                db.executemany("INSERT INTO log VALUES (NULL, ?, ?)", new)
+            answers.append(reply["content"])
+    db.close()
+    return answers

@@ -107,3 +107,21 @@ def fork(job: Job) -> list[list[str]]:
             forks = [branch(prompt) for prompt in job.prompts()]
         states = [graph.get_state(forks[i]).values for i in job.sample]
     return [[message.content for message in state["messages"]] for state in states]
+
+
+def chat(job: Job) -> list[str]:
+    answers = []
+    with sqlite_saver(job) as saver:
+        agent = create_agent(
+            model(job),
+            system_prompt=SYSTEM_PROMPT,
+            state_schema=DeltaState if job.variant == "delta" else None,
+            checkpointer=saver,
+        )
+        with job.timed():
+            for thread, prompt in job.messages():
+                config = {"configurable": {"thread_id": thread}}
+                # One checkpoint a turn, which its manual gives as the fastest.
+                state = agent.invoke({"messages": [("user", prompt)]}, config, durability="exit")
+                answers.append(state["messages"][-1].content)
+    return answers

@@ -67,3 +67,16 @@ async def fork(job: Job) -> list[list[str]]:
     forks = [await session.get_items(branch_id=f"task {i}") for i in job.sample]
     session.close()
     return [[item["content"] for item in items] for items in forks]
+
+
+async def chat(job: Job) -> list[str]:
+    agent, answers = Agent("bench", instructions=SYSTEM_PROMPT, model=model(job)), []
+    # A session holds connections and no messages. One object serves every thread, since an
+    # object for each turn would open the database again each time.
+    session = SQLiteSession("", job.data_dir / "session.db")
+    with job.timed():
+        for thread, prompt in job.messages():
+            session.session_id = thread
+            answers.append((await Runner.run(agent, prompt, session=session)).final_output)
+    session.close()
+    return answers

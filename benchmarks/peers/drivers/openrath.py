@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from uuid import NAMESPACE_URL, uuid5
 
 from rath.flow import Agent
 from rath.flow.tool import FlowToolCall
@@ -95,3 +96,16 @@ def fork(job: Job) -> list[list[str]]:
     with job.timed():
         forks = [save(branch(base, prompt)) for prompt in job.prompts()]
     return [read(forks[i]) for i in job.sample]
+
+
+def chat(job: Job) -> list[str | None]:
+    system, model, answers = Session.from_agent_prompt(SYSTEM_PROMPT), provider(job), []
+    with job.timed():
+        for thread, prompt in job.messages():
+            path, asked = job.data_dir / f"{thread}.jsonl", Session.from_user_message(prompt)
+            if path.exists():
+                earlier = load_session(uuid5(NAMESPACE_URL, thread), path=path).chunk_table
+                asked = Session(ChunkTable(rows=(*earlier.rows, *asked.chunk_table.rows)))
+            done = run_session_loop(asked, system, agent_provider=model, persist_path=path)
+            answers.append(done.text())
+    return answers

@@ -1,4 +1,4 @@
-"""Pydantic AI. A durable run uses DBOS on SQLite; forks use a ConversationStore."""
+"""Pydantic AI. A durable run uses DBOS on SQLite; forks and chats use a ConversationStore."""
 
 import asyncio
 from collections.abc import AsyncIterable
@@ -85,3 +85,18 @@ async def fork(job: Job) -> list[list[str]]:
             await store.save(conversation)
     forks = [await store.load(f"task {i}") for i in job.sample]
     return [[message.parts[0].content for message in fork.messages] for fork in forks]
+
+
+async def chat(job: Job) -> list[str]:
+    from pydantic_ai.conversation import Conversation
+    from pydantic_ai_harness.conversation_store import SqliteConversationStore
+
+    agent, answers = Agent(model(job), instructions=SYSTEM_PROMPT), []
+    store = SqliteConversationStore(database=job.data_dir / "conversations.db")
+    with job.timed():
+        for thread, prompt in job.messages():
+            earlier = await store.load(thread) or Conversation(messages=[], conversation_id=thread)
+            result = await agent.run(prompt, conversation=earlier)
+            await store.save(result)
+            answers.append(result.output)
+    return answers
