@@ -22,14 +22,19 @@ def extra(name: str, feature: str) -> Iterator[None]:
         ) from None
 
 
+def load(place: str) -> Any:
+    """Imports "module:attribute"."""
+    module, _, attribute = place.partition(":")
+    return getattr(import_module(module), attribute)
+
+
 def find(group: str, name: str, builtin: Mapping[str, str]) -> Any:
     """The factory called `name`: one of ours, as "module:attribute", or else an entry point.
 
     `group` is "models", "sandboxes", "memory" or "stores".
     """
     if name in builtin:
-        module, _, attribute = builtin[name].partition(":")
-        return getattr(import_module(module), attribute)
+        return load(builtin[name])
     from importlib.metadata import entry_points
 
     installed = entry_points(group=f"anabranch.{group}")

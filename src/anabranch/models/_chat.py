@@ -11,7 +11,6 @@ from anabranch._session.attachment import File
 from anabranch._session.message import Message, Reasoning, ToolCall
 from anabranch._session.usage import Usage
 from anabranch.models import _faults, _schemas, _wire
-from anabranch.models._gemini import FOREIGN_SIGNATURE
 from anabranch.models._hosted import hosted_call
 from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
@@ -150,7 +149,7 @@ class Chat(_wire.Dialect):
         if message.calls:
             extras = own.get("calls", {})
             if self.vendor == "google" and not extras:
-                extras = {"0": {"google": {"thought_signature": FOREIGN_SIGNATURE}}}
+                extras = {"0": {"google": {"thought_signature": _wire.FOREIGN_SIGNATURE}}}
             item["tool_calls"] = [
                 {
                     "id": call.id,

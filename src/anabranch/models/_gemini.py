@@ -17,9 +17,6 @@ from anabranch.models._profiles import Profile
 from anabranch.models._protocol import Reply, Request, Transient
 from anabranch.models._wire import Json, count
 
-FOREIGN_SIGNATURE = "skip_thought_signature_validator"
-"""Google's placeholder for a call that Gemini did not sign."""
-
 _SAMPLING = {
     "temperature": "temperature",
     "top_p": "topP",
@@ -117,7 +114,7 @@ class Gemini(_wire.Dialect):
         for kind, value, fields in self.pieces(message):
             if kind == "call":
                 if value is message.calls[0] and not self._old:
-                    fields = {"thoughtSignature": FOREIGN_SIGNATURE, **fields}
+                    fields = {"thoughtSignature": _wire.FOREIGN_SIGNATURE, **fields}
                 named = {"id": value.id, "name": value.name, "args": _wire.object_of(value)}
                 parts.append({"functionCall": named, **fields})
             else:

@@ -21,19 +21,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
+from anabranch import _plugins
 from anabranch._secrets import scrub_json
 from anabranch._session.citing import citations_in
 from anabranch._session.message import HostedCall, Message
 from anabranch.errors import ModelError
 from anabranch.models import _faults, _hosted, _lessons, _wire
-from anabranch.models._anthropic import Messages
-from anabranch.models._chat import Chat, rejected_generation
-from anabranch.models._converse import Converse
-from anabranch.models._gemini import Gemini
+from anabranch.models._chat import rejected_generation
 from anabranch.models._profiles import Profile, profile_of
 from anabranch.models._protocol import Emit, Reply, Request, Transient
 from anabranch.models._resolving import resolve
-from anabranch.models._responses import Responses
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -44,12 +41,12 @@ IDLE_SECONDS = 600
 MAX_REPLY_BYTES = 256 * 2**20
 _MOST_PAUSES = 20
 _MOST_FORMS = 24
-_DIALECTS: dict[str, type[_wire.Dialect]] = {
-    "chat": Chat,
-    "responses": Responses,
-    "messages": Messages,
-    "gemini": Gemini,
-    "converse": Converse,
+_DIALECTS = {
+    "chat": "anabranch.models._chat:Chat",
+    "responses": "anabranch.models._responses:Responses",
+    "messages": "anabranch.models._anthropic:Messages",
+    "gemini": "anabranch.models._gemini:Gemini",
+    "converse": "anabranch.models._converse:Converse",
 }
 _ABOUT_OUTPUT = re.compile(
     r"response_?format|json_?schema|output_?config|output format|text\.format|grammar"
@@ -156,7 +153,8 @@ class RemoteBackend:
         return _Form(self._dialect_for(guess.profile), refused.request, changes)
 
     def _dialect_for(self, profile: Profile) -> _wire.Dialect:
-        return _DIALECTS[self._endpoint.api](self._endpoint, self._settings, profile)
+        dialect: type[_wire.Dialect] = _plugins.load(_DIALECTS[self._endpoint.api])
+        return dialect(self._endpoint, self._settings, profile)
 
     def _without(self, complaint: str, request: Request) -> Request | None:
         """The request without the optional part that the server complains of, if there is one."""

@@ -27,6 +27,8 @@ EMPTY = "(empty)"
 """Stands in for blank text, which several providers refuse."""
 OPENING = Message("user", "(The conversation begins.)")
 """Goes first where a provider refuses to start on the model's turn."""
+FOREIGN_SIGNATURE = "skip_thought_signature_validator"
+"""Google's placeholder for a call that Gemini did not sign."""
 
 _OURS = DELIVERY | {"api", "extra_body", "max_tokens"}
 _FILLERS = ("ping", "keepalive", "keep_alive", "heartbeat", "response.in_progress")

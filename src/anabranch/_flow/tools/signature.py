@@ -14,6 +14,7 @@ from anabranch._editions import Edition
 from anabranch._flow import identity
 from anabranch._flow.schema import schema_of
 from anabranch._flow.tools import docstring
+from anabranch._flow.tools.scalars import Scalars
 from anabranch._session.values import Codec, Invalid, problems
 from anabranch.errors import UsageError
 
@@ -34,7 +35,7 @@ def arguments_json(text: str) -> str:
 
 
 class Signature:
-    """Built on first use, since it imports Pydantic."""
+    """Built on first use, since it may import Pydantic."""
 
     def __init__(
         self, function: Callable[..., Any], name: str, context_type: type, edition: Edition
@@ -69,6 +70,8 @@ class Signature:
             )
         else:
             self.description, self._notes = docstring.read_as_edition_1(function)
+        needs_pydantic = self._bound or (self._notes and not edition.whole_docstrings)
+        self._scalars = None if needs_pydantic else Scalars.of(self._hints, self._defaults)
 
     @cached_property
     def _offered(self) -> Any:
@@ -90,8 +93,11 @@ class Signature:
         return create_model(self._name, __config__=config, **fields)
 
     def schema(self) -> dict[str, Any]:
-        schema = schema_of(Codec(self._offered))
-        del schema["title"]
+        if self._scalars:
+            schema = self._scalars.schema()
+        else:
+            schema = schema_of(Codec(self._offered))
+            del schema["title"]
         if self._edition.whole_docstrings:
             properties = schema["properties"]
             schema["properties"] = {
@@ -110,6 +116,10 @@ class Signature:
 
     def parse(self, given: str | Mapping[str, object]) -> dict[str, Any]:
         """Checked arguments, from a model's JSON or from Python. The tool gets its own copies."""
+        if self._scalars and isinstance(given, str):
+            args = self._scalars.parse(arguments_json(given))
+            if args is not None:
+                return args
         from pydantic import ValidationError
 
         try:
