@@ -39,7 +39,7 @@ services: $(VENV)/.dev  ## The servers and programs that tests run against. Need
 
 bench: $(VENV)/.dev  ## Every benchmark. Use a quiet machine.
 	set -e; for file in benchmarks/[a-z]*.py; do echo "== $$file"; $(BIN)/python "$$file"; done
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/peers/run.py --repeat 3 --timeout 30
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/peers/run.py --runs 3 --timeout 30
 
 cluster: $(VENV)/.dev  ## PostgreSQL, Temporal and two workers for FLOW=..., on loopback. Needs micromamba.
 	bash .ci/install.d/postgres.sh

@@ -46,8 +46,12 @@ def table(workload: Workload, results: Sequence[Result]) -> str:
     return f"### {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def is_ours(driver: str) -> bool:
+    return driver.startswith("anabranch")
+
+
 def is_peer(driver: str) -> bool:
-    return driver != "floor" and not driver.startswith("anabranch")
+    return driver != "floor" and not is_ours(driver)
 
 
 def cost(workload: Workload, result: Result) -> float | None:
@@ -69,9 +73,10 @@ def ratios(workloads: Sequence[Workload], results: Sequence[Result]) -> str:
         for result in results:
             if result["workload"] == workload.name and cost(workload, result) is not None:
                 runs.setdefault(result["run"], {})[result["driver"]] = result
+        contested = [run for run in runs.values() if any(map(is_peer, run))]
+        for name in sorted({name for run in contested for name in run if is_ours(name)}):
+            lines.append(_ratio_row(workload, name, [run for run in contested if name in run]))
         with_ours = [run for run in runs.values() if "anabranch" in run]
-        if compared := [run for run in with_ours if any(map(is_peer, run))]:
-            lines.append(_ratio_row(workload, compared))
         if workload.function == "fanout" and (both := [r for r in with_ours if "floor" in r]):
             walls = [run["anabranch"]["wall_s"] / run["floor"]["wall_s"] for run in both]
             notes.append(f"`{workload.name}` takes {_span(walls)} times the floor's wall time.")
@@ -80,12 +85,13 @@ def ratios(workloads: Sequence[Workload], results: Sequence[Result]) -> str:
     return "### Against the best peer\n\n" + "\n".join(lines) + "\n\n" + " ".join(notes)
 
 
-def _ratio_row(workload: Workload, runs: Sequence[dict[str, Result]]) -> str:
-    ours = [cost(workload, run["anabranch"]) for run in runs]
+def _ratio_row(workload: Workload, driver: str, runs: Sequence[dict[str, Result]]) -> str:
+    variant = driver.removeprefix("anabranch").replace("-", ", ")
+    ours = [cost(workload, run[driver]) for run in runs]
     best = [min((cost(workload, run[n]), n) for n in run if is_peer(n)) for run in runs]
     theirs = [value for value, _ in best]
     cells = [
-        f"`{workload.name}`, {'ms each' if workload.function == 'fork' else 's'}",
+        f"`{workload.name}`{variant}, {'ms each' if workload.function == 'fork' else 's'}",
         f"{median(ours):.3g}",
         ", ".join(sorted({name for _, name in best})),
         f"{median(theirs):.3g}",

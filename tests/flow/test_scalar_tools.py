@@ -19,7 +19,8 @@ NAMES = ["step", "title", "default", "properties", "type", "json", "_x", "größ
 HINTS = [str, int, float, bool, str | None, None | int, Optional[float], bool | None]  # noqa: UP045
 DEFAULTS = ["", "a", "é", 0, 7, 2**70, 0.5, 1e30, float("inf"), True, None]
 VALUES = r"""
-"a" "" "7" "\u00e9" "\ud800" "\ud83d\ude00" 0 -0 7 -7 1.0 -0.0 0.1 1e2 1e999 NaN true false null [] {}
+"a" "" "7" "\u00e9" "\ud800" "\ud83d\ude00" 0 -0 7 -7 1.0 -0.0 0.1 1e2 1e999 NaN
+true false null [] {}
 18446744073709551616 123456789012345678901234567890 0.1234567890123456789012
 """.split()  # noqa: SIM905
 

@@ -1,9 +1,13 @@
 """Anabranch. Durable means a recorded run, with its journal, in the default SQLite store.
 
 In the "once" variant the tool is not repeatable, so each call's intent is synced to disk first.
+
+A turn of a chat reads from the store where its thread stands, and then what this process has not
+loaded before. In the "afresh" variant the process forgets that, as if each turn reached another.
 """
 
 import anabranch as ab
+from anabranch.stores import open_store
 
 from benchkit import API_KEY, LOOP_PROMPT, SYSTEM_PROMPT, Job
 
@@ -19,13 +23,13 @@ async def loop(job: Job) -> str:
         return job.lookup(step)
 
     agent = ab.Agent(SYSTEM_PROMPT, model(job), tools=[lookup], max_steps=job.size + 1)
-    task = ab.Session(LOOP_PROMPT)
+    task, store = ab.Session(LOOP_PROMPT), job.data_dir and open_store(job.data_dir)
     with job.timed():
         if job.stream:  # A stream is always of a recorded run, so this row pays for a store too.
             async with ab.stream(agent, task) as events:
                 return "".join([event.text async for event in events if event.type == "text"])
-        if job.data_dir:
-            return (await ab.arun(agent, task, store=job.data_dir)).result.text
+        if store:
+            return (await ab.arun(agent, task, store=store)).result.text
         return (await agent.acall(task)).text
 
 
@@ -42,17 +46,22 @@ def fork(job: Job) -> list[list[str]]:
             forks = [base.say(prompt) for prompt in job.prompts()]
         return [[chunk.text for chunk in forks[i].chunks] for i in job.sample]
 
-    ab.save_session(base, store=job.data_dir)
+    store = open_store(job.data_dir)
+    ab.save_session(base, store=store)
     with job.timed():
-        ids = [ab.save_session(base.say(prompt), store=job.data_dir) for prompt in job.prompts()]
-    sample = [ab.load_session(ids[i], store=job.data_dir) for i in job.sample]
+        ids = [ab.save_session(base.say(prompt), store=store) for prompt in job.prompts()]
+    sample = [ab.load_session(ids[i], store=store) for i in job.sample]
     return [[chunk.text for chunk in session.chunks] for session in sample]
 
 
 async def chat(job: Job) -> list[str]:
-    agent, answers = ab.Agent(SYSTEM_PROMPT, model(job)), []
+    from anabranch._run.heads import heads_of
+
+    agent, store, answers = ab.Agent(SYSTEM_PROMPT, model(job)), open_store(job.data_dir), []
     with job.timed():
         for thread, prompt in job.messages():
-            run = await ab.Thread(thread, store=job.data_dir).asend(agent, prompt)
+            if job.variant == "afresh":
+                heads_of(store).forget()
+            run = await ab.Thread(thread, store=store).asend(agent, prompt)
             answers.append(run.result.text)
     return answers
