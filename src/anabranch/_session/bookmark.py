@@ -18,7 +18,7 @@ from anabranch._files.tree import Tree
 from anabranch._objects import Blob, Json, Read
 from anabranch._session.chunk import ChunkData
 from anabranch._session.decoding import load_graph
-from anabranch._session.graph import Node, PlacedChunk, added
+from anabranch._session.graph import GitStash, Node, PlacedChunk, added
 from anabranch._session.placement import describe_sandbox, restore_sandbox
 from anabranch._session.state import NO_STATE, applied, noted
 from anabranch._session.step import Encoded, encode_node, read_steps
@@ -38,6 +38,7 @@ class _Fields(msgspec.Struct, array_like=True):
     processes: tuple[str, ...]
     output: str | None
     entries: list[tuple[str, str, str]]
+    stashes: tuple[GitStash, ...] = ()
 
 
 _decode = msgspec.msgpack.Decoder(_Fields).decode
@@ -55,6 +56,7 @@ def bookmark_of(summary: Node) -> Blob:
         summary.processes,
         None if summary.output is None else summary.output.id,
         [(chunk.id, node, block) for chunk, node, block in added(summary)],
+        summary.stashes,
     )
     return Blob(msgspec.msgpack.encode(fields))
 
@@ -85,6 +87,7 @@ class Bookmarked(Node):
         self.branch = fields.branch
         self.sandbox = restore_sandbox(fields.sandbox)
         self.processes = fields.processes
+        self.stashes = fields.stashes
         self.output = None if fields.output is None else chunks[fields.output]
         self.entries = tuple(PlacedChunk(chunks[id], *place) for id, *place in fields.entries)
 
