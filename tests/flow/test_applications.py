@@ -135,6 +135,10 @@ def test_finished_branches_outlast_an_inner_budget(errors):
     run = ab.run(Survey(4, errors), ab.Session("Go."), model=echo())
     assert (run.result.text, run.usage.requests) == ("4 of 6", 5)
     assert ab.replay(Survey(4, errors), run.id).result == run.result
+    same = ab.run(Survey(4, errors), reuse=run.id, model=echo())
+    assert (same.result.text, same.usage.requests) == ("4 of 6", 0)
+    larger = ab.run(Survey(5, errors), reuse=run.id, model=echo())
+    assert (larger.result.text, larger.usage.requests) == ("5 of 6", 2)
 
 
 def test_a_resume_with_a_larger_inner_budget_finishes_every_branch():

@@ -59,6 +59,12 @@ class Server:
         self._process.kill()
         self._process.wait()
 
+    def open_workflows(self):
+        command = [PROGRAM, "workflow", "list", "--address", self.address, "--output", "json"]
+        command += ["--query", "ExecutionStatus='Running'"]
+        env = _QUIET | {"HOME": self._folder.name}
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
     def worker(self, flow, store, slots=8, flags=(), log=None, cwd=None, **env):
         command = [sys.executable, "-m", "anabranch", "worker", flow, "--store", str(store)]
         command += ["--temporal", self.address, "--slots", str(slots), *flags]

@@ -2,7 +2,8 @@
 
 A model call that it refuses is recorded as that call's failure, so a replay meets the limit at the
 same calls. What was spent before a resume is read from the journal, since a recorded tool or step
-does not make its calls again.
+does not make its calls again. A reply that a rerun reuses is free, but counts here: the limit
+steers the workflow, which would else go further with each rerun.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any
 
 from anabranch._run.budget import Budget, admit_to_block, admit_to_run
 from anabranch._run.scope import Body, Scope, around
+from anabranch._run.states import Kind
 from anabranch._session.usage import NOTHING, Usage
 from anabranch.errors import BudgetExceeded
 
@@ -65,7 +67,8 @@ def _recorded_below(scope: Scope) -> Usage:
     if journal is None or scope.place is None or scope.context.replaying:
         return NOTHING
     below = [t.record for t in journal.trails.values() if t.scope.startswith(scope.path)]
-    return sum((item.usage for item in below if item.usage and not item.reused), NOTHING)
+    counted = [item for item in below if item.kind is Kind.MODEL or not item.reused]
+    return sum((item.usage for item in counted if item.usage), NOTHING)
 
 
 def admit(scope: Scope, unrecorded: Usage = NOTHING) -> None:

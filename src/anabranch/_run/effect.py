@@ -390,6 +390,9 @@ class Effect:
         self._fill(self._applied(outcome))
         if outcome.usage is not None and self.record.reused:
             self.scope.context.reused += outcome.usage
+            if self.record.kind is Kind.MODEL:
+                for allowance in self.scope.allowances:
+                    allowance.spent += outcome.usage
         await self._write_result()
         return outcome
 
