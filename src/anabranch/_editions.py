@@ -42,6 +42,8 @@ class Edition:
     """Whether `from_messages` reads the sources that an assistant's turn cites."""
     mcp_gives_context: bool = True
     """Whether an agent gets an MCP server's instructions, and tools that read its resources."""
+    marks_last_refusal: bool = True
+    """Whether the Session of an `OutputError` ends with a step that says its answer was refused."""
 
 
 NEWEST = Edition()
@@ -49,6 +51,7 @@ NEWEST = Edition()
 _EDITIONS = {
     1: Edition(
         number=1,
+        marks_last_refusal=False,
         messages_keep_citations=False,
         mcp_gives_context=False,
         merges_by_histogram=False,

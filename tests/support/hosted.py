@@ -7,6 +7,8 @@ from starlette.applications import Starlette
 
 import anabranch as ab
 from anabranch import web
+from anabranch.models import Citation, Reply
+from anabranch.testing import ScriptedModel, call
 from support.served import book, enter, pay
 from support.service import TOKEN
 
@@ -28,6 +30,13 @@ def whose() -> str:
     return str(ab.deps())
 
 
+def cite(request):
+    if request.messages[-1].role == "tool":
+        return Reply("Done.", citations=(Citation(title="terms.pdf"),))
+    page = Citation("https://fares.example/", "Fares")
+    return Reply("It is 3.", calls=(call("pay", amount=3),), citations=(page,))
+
+
 class Panel(ab.Workflow):
     """Asks two at once."""
 
@@ -45,11 +54,14 @@ class Shop(ab.Workflow):
         self.clerk = ab.Agent(
             "BACKSTAGE", tools=[book, pay, crash, waive, payer, Panel().as_tool(name="panel")]
         )
+        self.citing = ab.Agent("BACKSTAGE", ScriptedModel(cite), tools=[pay])
 
     def forward(self, session):
         if session.text == "ask":
             count = ab.ask(session.say("Let me ask.", author="shop"), "How many?", output=int)
             return count.say(f"{count.output} it is.", author="shop")
+        if session.text == "cite":
+            return self.citing(session)
         if session.text == "token":
             return session.say(f"It is {TOKEN}.", author="shop")
         if session.text == "both":

@@ -33,6 +33,8 @@ def gist(message):
                 shown.append(part["text"])
         elif part["type"] == "data-handoff":
             shown.append(f"to {part['data']['to']}")
+        elif part["type"].startswith("source-"):
+            shown.append((part["type"], part["title"], part.get("url")))
         elif part["type"] != "step-start":
             shown.append((part["type"], part["state"], part.get("output")))
     return shown
@@ -155,6 +157,18 @@ def test_use_chat_catches_up_answers_a_question_and_sends_a_picture(shop):
         assert PICTURE in str(shop.model.requests[-1].body)
         linked = do("send", text="look", files=[file | {"url": f"{shop.url}/picture.png"}])
         assert "fetches no address" in linked["error"]
+
+
+def test_use_chat_gets_each_source_once_and_after_a_reload(shop):
+    with npm_client("vercel", shop) as do:
+        do("open", thread="cite", token="ada-demo")
+        live = reply(do("approve", id=approval(do("send", text="cite")), approved=True))
+        reloaded = reply(do("open", thread="cite", token="ada-demo"))
+    for parts in (live, reloaded):
+        assert [part for part in parts if part[0].startswith("source-")] == [
+            ("source-url", "Fares", "https://fares.example/"),
+            ("source-document", "terms.pdf", None),
+        ]
 
 
 def broken_then_whole(shop):

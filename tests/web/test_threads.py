@@ -112,7 +112,7 @@ def test_a_message_while_an_approval_waits(shop, ada):
     assert ada.say("wait", "hi", pending="reject")["status"] == "done"
     assert "did not happen" in str(shop.model.requests[-1].body)
     assert ada.settle(waiting).status_code == 404
-    assert ada.history("wait") == [(PAY,), ("hi", "Echo hi.")]
+    assert ada.history("wait") == [(PAY, "On it."), ("hi", "Echo hi.")]
 
 
 def test_a_secret_that_the_workflow_says_is_not_shown(ada):

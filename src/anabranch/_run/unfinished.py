@@ -18,7 +18,7 @@ from anabranch._run.stored import StoredRun
 from anabranch._session.chunk import ChunkData, Detail
 from anabranch._session.decoding import load_graph
 from anabranch._session.graph import Node
-from anabranch._session.session import Session, apply, session_of
+from anabranch._session.session import Session, apply, node_of, session_of
 from anabranch._session.step import Step
 from anabranch._text import brief
 from anabranch.stores._transfer import reader
@@ -52,6 +52,15 @@ def what_stands(run: StoredRun) -> Session | None:
         session = _with_results(session, line[-1].step.chunks[0], untold, results)
     lines = [_described(trail, results.get(trail.key)) for trail in untold if trail in weighty]
     return session.say("\n".join([_HEADING, *lines]), author="system") if lines else session
+
+
+def up_to_last_call(run: StoredRun) -> Node | None:
+    """What stands, as far as a model's last call. After that may come an unchecked answer."""
+    session = what_stands(run)
+    node = None if session is None else node_of(session)
+    while node is not None and not _answers_a_model(node):
+        node = None if node.id == run.state.input else node.parents[0]
+    return node
 
 
 def _effects_of(run: StoredRun) -> list[Trail]:

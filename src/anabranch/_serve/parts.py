@@ -1,4 +1,4 @@
-"""What an end user is shown of a turn: text, tool calls and handoffs, and nothing else.
+"""What an end user is shown of a turn: text, its sources, tool calls and handoffs, and no more.
 
 This module reads them from a Session. `transcript.py` makes the same parts, with the same ids,
 from the events of a turn that is under way.
@@ -10,6 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Literal, TypeAlias
 
 from anabranch._flow.tools.builtin import EXPAND
@@ -19,6 +20,8 @@ from anabranch._secrets import scrub
 from anabranch._session import graph
 from anabranch._session.chunk import ChunkData
 from anabranch._session.graph import Node
+from anabranch._session.message import Citation
+from anabranch._session.step import REFUSAL
 
 TRANSFER = tool_for("")
 REJECTED = "A person rejected this call."
@@ -61,7 +64,17 @@ class Handoff:
     type: Literal["handoff"] = "handoff"
 
 
-Part: TypeAlias = Text | Tool | Handoff
+@dataclass(frozen=True)
+class Source:
+    """What a text cites. Only a web page has a `url`, so a page can safely link to it."""
+
+    id: str
+    url: str
+    title: str
+    type: Literal["source"] = "source"
+
+
+Part: TypeAlias = Text | Source | Tool | Handoff
 
 
 class PartIds:
@@ -76,6 +89,12 @@ class PartIds:
 
     def tool(self, name: str, arguments: str) -> Tool:
         return Tool(self._next("tool", name, normal_arguments(arguments)), name, _args(arguments))
+
+    def source(self, cited: Citation) -> Source:
+        id = self._next("source", cited.url, cited.title)
+        if cited.url.lower().startswith(("http://", "https://")):
+            return Source(id, cited.url, cited.title)
+        return Source(id, "", cited.title or cited.url)
 
     def handoff(self, member: str) -> Handoff:
         to = tool_for(member).removeprefix(TRANSFER)
@@ -109,17 +128,21 @@ def parts_between(turn: str, given: Node, tip: Node, private: Container[str]) ->
                 places[index] = len(parts)
                 parts.append(ids.tool(call.name, call.arguments))
 
-    chunks = [entry.chunk for entry in added_between(given, tip)]
-    for chunk, following in zip(chunks, [*chunks[1:], None], strict=False):
+    entries = added_between(given, tip)
+    last_tries = _refused_last_tries(given, tip)
+    cited: set[Citation] = set()
+    for (chunk, node, _), following in zip_longest(entries, entries[1:]):
         detail = chunk.detail
         for hosted in detail.hosted:
             if hosted.name not in private:
                 called = ids.tool(hosted.name, hosted.arguments)
                 parts.append(called.ended(hosted.result, failed=hosted.failed))
-        was_rejected = following is not None and following.kind == "feedback"
-        if _is_speech(chunk) and not was_rejected:
+        was_sent_back = following is not None and following.chunk.kind == "feedback"
+        if _is_speech(chunk) and not (was_sent_back or node in last_tries):
             # What the workflow's own code says is stored as it is.
             parts.append(ids.text(chunk.author, scrub(chunk.text)))
+            parts += [ids.source(one) for one in detail.citations if one not in cited]
+            cited.update(detail.citations)
         if detail.calls:
             add_calls(chunk)
         if chunk.kind != "tool_result":
@@ -133,27 +156,43 @@ def parts_between(turn: str, given: Node, tip: Node, private: Container[str]) ->
     return parts
 
 
+def _refused_last_tries(given: Node, tip: Node) -> set[str]:
+    """The ids of the answers that were refused and not sent back, on merged branches too."""
+    refused = set()
+    seen = {given.id}
+    unread = [tip]
+    while unread:
+        node = unread.pop()
+        if node.id in seen:
+            continue
+        seen.add(node.id)
+        unread += node.parents
+        if node.step.op == REFUSAL:
+            refused.add(node.parents[0].id)
+    return refused
+
+
 def _is_speech(chunk: ChunkData) -> bool:
     is_by_the_workflow = chunk.author not in (*_PROMPTING_AUTHORS, "question")
-    return (
-        chunk.kind in ("message", "answer", "tool_call") and is_by_the_workflow and chunk.text > ""
-    )
+    has_words = chunk.kind in ("message", "answer", "tool_call") and chunk.text > ""
+    return has_words and is_by_the_workflow and not chunk.detail.imported
 
 
 def added_between(given: Node, tip: Node) -> list[graph.PlacedChunk]:
     """It reads past a summary, which changes what models see and not what was said."""
     newest_first: list[graph.PlacedChunk] = []
     node: Node | None = tip
-    while node is not None and not _is_history(node, given):
+    earlier = given
+    while node is not None:
+        while earlier.generation > node.generation:
+            earlier = earlier.parents[0]
+        if node == earlier:
+            break
         if node.step.op != "summary":
             newest_first += reversed(graph.added(node))
         node = node.parents[0] if node.parents else None
     chunks = [entry.chunk for entry in newest_first]
-    if node is None and given.step.chunks and given.step.chunks[-1] in chunks:
-        # A detached Session repeats the whole conversation.
+    if node != given and given.step.chunks and given.step.chunks[-1] in chunks:
+        # A Session that was detached, or built anew, repeats the conversation.
         del newest_first[chunks.index(given.step.chunks[-1]) :]
     return newest_first[::-1]
-
-
-def _is_history(node: Node, given: Node) -> bool:
-    return node.generation <= given.generation and node.root.chunks == given.root.chunks

@@ -3,7 +3,7 @@
 A turn's events repeat: each resume runs `forward` from its top, and reports the recorded calls
 again. They also have gaps: another server may execute the turn, or the client may come late. So
 events are only the quick way to learn of a part. When the turn comes to rest, its Session says
-what there was, and `complete` tells the client whatever it lacks.
+what there was, and `complete` tells the client whatever it lacks, and takes back what is not there.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from anabranch._run.events import Event
-from anabranch._serve.parts import Handoff, Part, PartIds, Text, Tool
+from anabranch._serve.parts import Handoff, Part, PartIds, Source, Text, Tool
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Progress:
     text: str
 
 
-Change: TypeAlias = Piece | Closed | Tool | Handoff | Progress
+Change: TypeAlias = Piece | Closed | Source | Tool | Handoff | Progress
 """A `Tool` comes again whenever its state changes."""
 
 
@@ -56,6 +56,7 @@ class Transcript:
         self._parts: dict[str, Part] = {}
         for text in known:
             self._keep(self._text_ids.text("", text))
+        self._known = set(self._parts)
         self._open: dict[str, str] = {}
         """By scope, the id of the text that is arriving there."""
         self._begin_pass()
@@ -162,6 +163,15 @@ class Transcript:
                 yield from self._tell(self._text_ids.text(part.agent, part.text))
             elif not self._has_ended(part.id):
                 yield from self._tell(part)
+
+    def take_back(self, parts: list[Part]) -> Iterator[Change]:
+        """Voids the texts that a finished turn does not have, such as a draft that it dropped."""
+        surplus = self._texts() - Counter(part.text for part in parts if isinstance(part, Text))
+        for part in reversed([*self._parts.values()]):
+            if isinstance(part, Text) and surplus[part.text] > 0 and part.id not in self._known:
+                surplus[part.text] -= 1
+                del self._parts[part.id]
+                yield Closed(part.id, void=True)
 
     def _finish(self, scope: str, texts: list[Text]) -> Iterator[Change]:
         """Ends a text whose last events never came."""

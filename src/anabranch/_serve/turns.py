@@ -14,7 +14,8 @@ from anabranch._run.heads import heads_of
 from anabranch._run.journal.trails import read_entries
 from anabranch._run.run import Pending
 from anabranch._run.states import Topic
-from anabranch._run.summary import Summary, output_of
+from anabranch._run.summary import Summary
+from anabranch._run.unfinished import up_to_last_call
 from anabranch._serve.feed import GATHER_SECONDS, poll_seconds
 from anabranch._serve.notes import events_in
 from anabranch._serve.parts import Part, Text, Tool, parts_between
@@ -23,7 +24,6 @@ from anabranch._serve.users import MESSAGE
 from anabranch._serve.visitor import Visitor
 from anabranch._session.decoding import load_graph
 from anabranch._session.graph import Node
-from anabranch._session.session import session_of
 from anabranch.stores import Status
 from anabranch.stores._transfer import reader
 
@@ -76,7 +76,11 @@ def describe(visitor: Visitor, run: Summary, known: dict[str, Node]) -> Turn:
     known |= load_graph({input_id, tip_id or input_id}, reader(run.store), run.store, known)
     given = known[input_id]
     tip = known[tip_id or input_id]
-    parts, pending = _with_pending(parts_between(run.id, given, tip, visitor.private), items)
+    if run.status in ("failed", "cancelled"):
+        parts = _what_took_effect(visitor, run, given)
+    else:
+        parts = parts_between(run.id, given, tip, visitor.private)
+    parts, pending = _with_pending(parts, items)
     return Turn(
         id=run.id,
         status=run.status,
@@ -85,7 +89,7 @@ def describe(visitor: Visitor, run: Summary, known: dict[str, Node]) -> Turn:
         parts=parts,
         pending=pending,
         error=visitor.error_of(run),
-        output=output_of(session_of(tip)) if run.status == "done" else None,
+        output=visitor.output_of(tip) if run.status == "done" else None,
     )
 
 
@@ -95,6 +99,13 @@ def _start_of(run: Summary) -> dict[str, Node]:
     if state.thread is None or state.base is None:
         return {}
     return {state.base: heads_of(run.store).load(state.thread, state.base, state.bookmark).node}
+
+
+def _what_took_effect(visitor: Visitor, run: Summary, given: Node) -> list[Part]:
+    """A user who is not shown that a refund was paid asks for it again."""
+    tip = up_to_last_call(visitor.supervisor.load(run.id))
+    parts = [] if tip is None else parts_between(run.id, given, tip, visitor.private)
+    return [part for part in parts if not isinstance(part, Tool) or part.state == "done"]
 
 
 def paused_at(run: Summary) -> str | None:
@@ -203,4 +214,7 @@ class TurnFeed:
         return noted, describe(self._visitor, run, _start_of(run)) if is_at_rest else None
 
     def _conclude(self, turn: Turn) -> list[Update]:
-        return [*self._transcript.complete(turn.parts), turn]
+        changes = [*self._transcript.complete(turn.parts)]
+        if turn.status == "done":
+            changes += self._transcript.take_back(turn.parts)
+        return [*changes, turn]

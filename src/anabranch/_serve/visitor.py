@@ -13,9 +13,11 @@ from typing import Any, Literal
 from anabranch._bridge import in_thread
 from anabranch._run.run import Pending, Run
 from anabranch._run.stored import StoredRun
-from anabranch._run.summary import Summary
+from anabranch._run.summary import Summary, output_of
 from anabranch._serve.supervisor import Supervisor
 from anabranch._serve.users import USER, User
+from anabranch._session.graph import Node
+from anabranch._session.session import session_of
 from anabranch.errors import Error, NotFound, UsageError
 from anabranch.stores._index import with_threads
 
@@ -63,6 +65,11 @@ class Visitor:
         if self.user is None or run.fault is None:
             return run.error
         return FAILED if run.status == "failed" else HELD
+
+    def output_of(self, result: Node) -> Any:
+        """None if the workflow's last step was a call to a private tool."""
+        is_private = result.output is not None and result.output.detail.tool in self.private
+        return None if is_private else output_of(session_of(result))
 
     def pending_of(self, run: Summary) -> list[Pending]:
         """What this caller may settle.

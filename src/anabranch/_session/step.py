@@ -16,6 +16,8 @@ from anabranch._session.usage import Usage
 
 GIVES_OUTPUT = frozenset({"answer", "tool", "ask"})
 """Operations whose last chunk becomes the Session's output."""
+REFUSAL = "refusal"
+"""The step after an agent's last try, if that too was refused. It has no chunk."""
 ENDS_OUTPUT = frozenset({"say", "merge", "delegate", "feedback"})
 """Operations after which an earlier output would be stale. All others keep it."""
 

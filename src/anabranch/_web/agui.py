@@ -7,13 +7,14 @@ thread, so the client comes to hold what the server does.
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from anabranch._serve.chats import Chats, Message
-from anabranch._serve.parts import Handoff, Text, Tool
+from anabranch._serve.parts import Handoff, Source, Text, Tool
 from anabranch._serve.transcript import Closed, Piece, Progress
 from anabranch._serve.turns import Turn, TurnFeed, Update, Waiting
 from anabranch._serve.visitor import Word
@@ -108,32 +109,34 @@ def router() -> APIRouter:
         """Starts a turn, answers its interrupts, or with neither catches up on the latest."""
         chats = Chats(caller)
         last = body.messages[-1] if body.messages else None
-        is_sending = last is not None and last.role == "user"
-        if body.resume or not is_sending:
-            id = await _go_on(chats, body, is_sending=is_sending)
-        if last is not None and is_sending:
-            id = await chats.submit(body.thread, last.message(), again=True, key=body.run)
+        sent = last if last is not None and last.role == "user" else None
+        if body.resume or sent is None:
+            turn = await chats.turn(await chats.latest(body.thread))
+            await _go_on(chats, body, turn)
+            id = turn.id
+            if sent is not None and sent.id == turn.message.id:
+                sent = None  # it began the turn that is resumed, and asks for no other answer
+            if sent is not None:  # the message follows this turn, which must end first
+                async for _ in TurnFeed(caller, id).updates():
+                    pass
+        if sent is not None:
+            id = await chats.submit(body.thread, sent.message(), again=True, key=body.run)
         feed = TurnFeed(caller, id, _texts_of_last_turn(body.messages))
         return stream(turn_frames(feed, _Events(chats, body)))
 
     return routes
 
 
-async def _go_on(chats: Chats, body: AGInput, *, is_sending: bool) -> str:
-    """Returns the turn that the run's `resume` is about."""
-    turn = await chats.turn(await chats.latest(body.thread))
+async def _go_on(chats: Chats, body: AGInput, turn: Turn) -> None:
+    """Settles what the run's `resume` answers of this turn."""
     kinds = {item.id: item.kind for item in turn.pending}
     given = [entry for entry in body.resume or () if entry.interrupt in kinds]
     abandoned = [entry.interrupt for entry in given if entry.status == "cancelled"]
     if any(kinds[id] == "question" for id in abandoned):  # the workflow has no way on without it
         await chats.visitor.cancel(turn.id)
-        return turn.id
+        return
     words = {entry.interrupt: entry.word(kinds[entry.interrupt]) for entry in given}
     await chats.answer(body.thread, turn.id, words)
-    if is_sending:  # the message follows this turn, which must end first
-        async for _ in TurnFeed(chats.visitor, turn.id).updates():
-            pass
-    return turn.id
 
 
 def _texts_of_last_turn(messages: list[AGMessage]) -> list[str]:
@@ -186,6 +189,8 @@ class _Events:
                 yield _custom("progress", toolCallId=id, text=text)
             case Handoff(_, to):
                 yield _custom("handoff", to=to)
+            case Source(_, url, title):
+                yield _custom("source", url=url, title=title)
             case Tool():
                 yield from self._call(update)
 
@@ -203,6 +208,8 @@ class _Events:
             yield {"type": "TOOL_CALL_RESULT", **about, **said}
 
     def _snapshot(self, turns: list[Turn]) -> Iterator[Json]:
+        if turns and turns[-1].status == "failed":  # a client retries with its message last
+            turns = [*turns[:-1], replace(turns[-1], parts=[])]
         messages = [message for turn in turns for message in _messages(turn)]
         order = [message["id"] for message in messages if message["role"] != "tool"]
         wanted = set(order)

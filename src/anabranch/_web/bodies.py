@@ -15,7 +15,7 @@ from starlette.requests import Request
 from anabranch._audit.report import Spent
 from anabranch._objects import canonical
 from anabranch._run.states import Topic
-from anabranch._run.summary import Summary, output_of
+from anabranch._run.summary import Summary
 from anabranch._serve.parts import Text, parts_between
 from anabranch._serve.visitor import Visitor
 from anabranch._session.attachment import File
@@ -217,7 +217,7 @@ def _result(caller: Visitor, session: Session, given: Session) -> Result:
     return Result(
         id=session.id,
         text=text,
-        output=output_of(session),
+        output=caller.output_of(node_of(session)),
         changed=sorted(path for path, _, new in changes if new is not None),
         deleted=sorted(path for path, _, new in changes if new is None),
         conflicts=list(session.conflicts),

@@ -13,7 +13,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from anabranch._serve.chats import Chats, Message
-from anabranch._serve.parts import Handoff, Part, Text, Tool
+from anabranch._serve.parts import Handoff, Part, Source, Text, Tool
 from anabranch._serve.transcript import Closed, Piece, Progress
 from anabranch._serve.turns import Turn, TurnFeed, Update, Waiting
 from anabranch._serve.visitor import Visitor, Word
@@ -54,6 +54,7 @@ class UIPart(BaseModel):
     filename: bodies.Said | None = None
     state: str = ""
     tool_call: str = Field("", alias="toolCallId")
+    source: str = Field("", alias="sourceId")
     approval: UIApproval | None = None
     output: Any = None
 
@@ -144,6 +145,7 @@ class _Chunks:
     def __init__(self, turn: str, known: list[UIPart]) -> None:
         self._turn = turn
         self._earlier_calls = {part.tool_call for part in known}
+        self._earlier_sources = {part.source for part in known}
         self._answered = {
             part.tool_call: part.approval.approved
             for part in known
@@ -183,6 +185,8 @@ class _Chunks:
                 yield {"type": "data-progress", "data": data, "transient": True}
             case Handoff():
                 yield _handoff(update)
+            case Source(id) if id not in self._earlier_sources:
+                yield _source(update)
             case Tool():
                 yield from self._call(update)
             case Turn():
@@ -238,6 +242,13 @@ def _handoff(handoff: Handoff) -> Json:
     return {"type": "data-handoff", "id": handoff.id, "data": {"to": handoff.to}}
 
 
+def _source(source: Source) -> Json:
+    about = {"sourceId": source.id, "title": source.title}
+    if source.url:
+        return {"type": "source-url", "url": source.url, **about}
+    return {"type": "source-document", "mediaType": "application/octet-stream", **about}
+
+
 def _question(item: Waiting) -> Json:
     return {"toolCallId": item.id, "input": {"question": item.question, "schema": item.schema}}
 
@@ -271,6 +282,8 @@ def _part(part: Part, approval: str | None) -> Json:
         return {"type": "text", "text": part.text, "state": "done", **_metadata(agent=part.agent)}
     if isinstance(part, Handoff):
         return _handoff(part)
+    if isinstance(part, Source):
+        return _source(part)
     call: Json = {"type": f"tool-{part.name}", "toolCallId": part.id, "input": part.args}
     call["providerExecuted"] = True
     if approval is not None:

@@ -17,6 +17,7 @@ from anabranch._session import rendering
 from anabranch._session.attachment import File
 from anabranch._session.exporting import openai_call, openai_content
 from anabranch._session.message import Message, ToolCall
+from anabranch._session.step import REFUSAL
 from anabranch.evals._row import Trial
 
 Json = dict[str, Any]
@@ -81,7 +82,8 @@ def _worths(repeats: Sequence[Trial]) -> dict[str, dict[str, float]]:
 
 def _exchanges(trial: Trial) -> Iterator[_Exchange]:
     trace = Trace(trial.run)
-    objections = (node for node in trace.sessions.values() if node.step.op == "feedback")
+    nodes = trace.sessions.values()
+    objections = (node for node in nodes if node.step.op in ("feedback", REFUSAL))
     rejected = {node.parents[0].id for node in objections}
     for entry in trace.results:
         item = entry.record

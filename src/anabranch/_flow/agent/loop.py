@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from anabranch._editions import in_force
 from anabranch._flow.agent.draft import Draft
 from anabranch._flow.agent.examples import NO_EXAMPLES, ExampleSet
 from anabranch._flow.agent.final import final_result
@@ -20,7 +21,7 @@ from anabranch._run.calls import call_in_scope
 from anabranch._run.scope import Scope
 from anabranch._session.chunk import ChunkData
 from anabranch._session.session import Session, apply, node_of, with_decoder
-from anabranch._session.step import Step
+from anabranch._session.step import REFUSAL, Step
 from anabranch._session.values import Invalid
 from anabranch.errors import Error, OutputError, StepLimit
 from anabranch.models._model import Model
@@ -122,6 +123,8 @@ def _has_open_calls(session: Session) -> bool:
 
 
 def _no_acceptable_answer(scope: Scope, session: Session, tries: int, objection: str) -> Error:
+    if in_force.get().marks_last_refusal:  # a workflow may go on from the error's Session
+        session = apply(session, Step(REFUSAL))
     return OutputError(
         f"{scope.agent} gave no acceptable answer in {tries} tries. The last was "
         f"{session.text[:200]!r}: {objection}",

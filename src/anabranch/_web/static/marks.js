@@ -11,6 +11,7 @@ const OPS = {
   delegate: ["message", "person", "Task"],
   aside: ["message", "decision", "Question to a selector"],
   feedback: ["failure", "decision", "Rejected answer"],
+  refusal: ["failure", "decision", "Rejected answer"],
   call: ["agent", "agent", "Model call"],
   answer: ["agent", "agent", "Answer"],
   tool: ["tool", "tool", "Tool call"],
