@@ -22,6 +22,8 @@ _MAX_STEPS = 3_000_000
 """The method is quadratic at worst. After this many lines, the shortest edit does the rest."""
 _MAX_SCANS = 12
 """To search the old lines this often costs about as much as to index them."""
+_STRIDES = (128, 8)
+"""A long run is compared so many lines at a time."""
 
 
 class _Run(NamedTuple):
@@ -143,12 +145,11 @@ def _run_through(old: list[bytes], new: list[bytes], x: int, y: int, box: _Box) 
 
     end = x + 1
     last = min(box.x1, box.y1 - shift)
-    stride = 1  # it doubles while the lines agree, and starts again where they do not
-    while end < last and old[end] == new[end + shift]:
-        stop = min(end + stride, last)
-        if stride == 1 or old[end:stop] == new[end + shift : stop + shift]:
+    for stride in _STRIDES:
+        stop = end + stride
+        while stop <= last and old[end:stop] == new[end + shift : stop + shift]:
             end = stop
-            stride = min(stride * 2, 1024)
-        else:
-            stride = 1
+            stop += stride
+    while end < last and old[end] == new[end + shift]:
+        end += 1
     return _Run(start, start + shift, end - start)
