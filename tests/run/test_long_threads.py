@@ -74,8 +74,9 @@ def test_a_turn_reads_no_more_of_a_longer_thread(store, compressed, monkeypatch)
 
 
 def attributes(node):
-    names = "id generation tree state branch sandbox processes output entries root step"
-    return [getattr(node, name) for name in names.split()], graph.conversation(node)
+    """All but the hints, so that one which a bookmark lacks is noticed."""
+    names = sorted({"id", *graph.Node.__slots__} - {"__weakref__", "parents", "prompt", "uses"})
+    return [getattr(node, name) for name in names], graph.conversation(node)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -53,7 +53,7 @@ class Node(Stored):
     """The value that a Session stands for: its parents, and one step.
 
     The other attributes follow from those two, and are kept so that reading them takes no walk.
-    Only the hints ever change: `home`, `uses` and `prompt`.
+    `bookmark.py` writes each of them down. Only the hints ever change: `home`, `uses` and `prompt`.
 
     Args:
         id: The node's id, where it is known already.
