@@ -10,10 +10,7 @@ from anabranch._flow.control.branches import Failure
 from anabranch._flow.control.step import asleep, now, random, sleep, step
 from anabranch._flow.control.timeout import timeout
 from anabranch._flow.layers.agent import Agent
-from anabranch._flow.layers.compressor import Compressor
 from anabranch._flow.layers.parallel import aparallel, arace, parallel, race
-from anabranch._flow.layers.selector import Choice, Selector
-from anabranch._flow.layers.team import Team
 from anabranch._flow.middleware import Call
 from anabranch._flow.parameters import Parameter
 from anabranch._flow.tools.tool import Tool, ToolContext, tool
@@ -22,13 +19,9 @@ from anabranch._run.allowance import budget
 from anabranch._run.budget import Budget
 from anabranch._run.deps import deps
 from anabranch._run.events import Event
-from anabranch._run.listing import list_runs
 from anabranch._run.run import Pending, Run, load_run, save_session
 from anabranch._run.run import notebook_views as _notebook_views
-from anabranch._run.start import areplay, arun, replay, run
 from anabranch._run.stored import load_session
-from anabranch._run.stream import Stream, stream
-from anabranch._run.thread import Thread, list_threads
 from anabranch._secrets import Secret
 from anabranch._session.attachment import File
 from anabranch._session.chunk import Chunk
@@ -62,16 +55,36 @@ _notebook_views.append(lambda run: import_module("anabranch._audit.notebook").ru
 
 # Imported on first use, which keeps `import anabranch` quick.
 _LAZY = {
+    "Choice": "anabranch._flow.layers.selector",
+    "Compressor": "anabranch._flow.layers.compressor",
     "Fact": "anabranch.memory",
-    "Line": "anabranch._session.blame",
     "Files": "anabranch._files.view",
+    "Line": "anabranch._session.blame",
     "Memory": "anabranch._flow.memory.memory",
+    "Selector": "anabranch._flow.layers.selector",
+    "Stream": "anabranch._run.stream",
+    "Team": "anabranch._flow.layers.team",
+    "Thread": "anabranch._run.thread",
     "Workspace": "anabranch.sandboxes",
+    "areplay": "anabranch._run.start",
+    "arun": "anabranch._run.start",
+    "list_runs": "anabranch._run.listing",
+    "list_threads": "anabranch._run.thread",
+    "replay": "anabranch._run.start",
+    "run": "anabranch._run.start",
+    "stream": "anabranch._run.stream",
 }
 
 if TYPE_CHECKING:
     from anabranch._files.view import Files
+    from anabranch._flow.layers.compressor import Compressor
+    from anabranch._flow.layers.selector import Choice, Selector
+    from anabranch._flow.layers.team import Team
     from anabranch._flow.memory.memory import Memory
+    from anabranch._run.listing import list_runs
+    from anabranch._run.start import areplay, arun, replay, run
+    from anabranch._run.stream import Stream, stream
+    from anabranch._run.thread import Thread, list_threads
     from anabranch._session.blame import Line
     from anabranch.memory import Fact
     from anabranch.sandboxes import Workspace
@@ -80,7 +93,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'anabranch' has no attribute {name!r}")
-        return getattr(import_module(_LAZY[name]), name)
+        value = globals()[name] = getattr(import_module(_LAZY[name]), name)
+        return value
 
     def __dir__() -> list[str]:
         return __all__

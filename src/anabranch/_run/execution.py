@@ -111,19 +111,26 @@ class Execution:
         self._order = order
         self._host = host or Host()
         self._owner = Ownership(order.store)
+        self._as_left: StoredRun | None = None
 
     async def run(self) -> Run[Any]:
         """Returns once the run is done, paused or cancelled. A failure is recorded, then raised."""
         async with self._owner.during(self._open) as opened:
             if isinstance(opened, StoredRun):
                 return Run(opened, typed=True)
-            stored, result = await self._go(*opened)
+            result = await self._go(*opened)
+            self._owner.last_look = self._look
+        stored = self._as_left or await in_thread(self._look)
         if stored.row.status not in FINISHED:
             # Whoever asked to cancel since the last look found the run owned, and left it to us.
             await in_thread(stored.refresh)
             if stored.row.cancel:
                 await in_thread(stored.cancel)
         return Run(stored, result, typed=True)
+
+    def _look(self) -> StoredRun:
+        self._as_left = StoredRun.load(self._order.id, self._order.store)
+        return self._as_left
 
     def _open(self) -> StoredRun | tuple[Opened, Passes]:
         opened = take_over(self._order, self._host, self._owner)
@@ -133,7 +140,7 @@ class Execution:
         passes.load()
         return opened, passes
 
-    async def _go(self, opened: Opened, passes: Passes) -> tuple[StoredRun, Session | None]:
+    async def _go(self, opened: Opened, passes: Passes) -> Session | None:
         order = self._order
         state = opened.state
         generation = state.generation
@@ -172,8 +179,7 @@ class Execution:
             elif ending.context.cutoff is Cutoff.REFUSAL:  # a mismatch names the way on itself
                 failure.add_note(would_stop_again(order.id))
             raise failure
-        stored = await in_thread(partial(StoredRun.load, order.id, order.store))
-        return stored, outcome if isinstance(outcome, Session) else None
+        return outcome if isinstance(outcome, Session) else None
 
     def _start(
         self, opened: Opened, context: Context

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -23,6 +23,8 @@ class Ownership:
         self.stragglers = Stragglers()
         self.awaits_stragglers = True
         """False once the run has come to rest without them, so that nobody will ask about them."""
+        self.last_look: Callable[[], object] | None = None
+        """Called just before the release and on its thread, which saves a trip to another."""
 
     @asynccontextmanager
     async def during(self, open: Callable[[], T]) -> AsyncIterator[T]:
@@ -37,6 +39,9 @@ class Ownership:
                 await despite_cancellation(asyncio.ensure_future(releasing))
 
     def _release(self, lease: Lease) -> None:
+        if self.last_look is not None:
+            with suppress(Exception):  # whoever needs it looks again, and meets the error then
+                self.last_look()
         release = partial(self.store.release, lease)
         if self.awaits_stragglers and self.stragglers.defer(release):
             self.stragglers.none_left.wait(GRACE_SECONDS)

@@ -29,7 +29,8 @@ _MOST_TERM_CHARACTERS = 100_000
 """PostgreSQL holds up to a megabyte of one run's terms."""
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 """Scripts that do not part every word by a space, so that each character counts as one."""
-_TERM = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_TERM = rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+"
+"""Compiled on use, which keeps `import anabranch` quick."""
 
 
 class Query(msgspec.Struct, frozen=True):
@@ -126,7 +127,7 @@ def has_tags(held: Tags, wanted: Tags) -> bool:
 
 def terms_of(text: str) -> list[str]:
     """The distinct words of a text, in one spelling. Both databases are given these."""
-    words = _TERM.findall(unicodedata.normalize("NFKC", text).casefold())
+    words = re.findall(_TERM, unicodedata.normalize("NFKC", text).casefold())
     terms = []
     room = _MOST_TERM_CHARACTERS
     for term in dict.fromkeys(word[:_LONGEST_TERM] for word in words):

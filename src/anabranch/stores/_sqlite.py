@@ -20,10 +20,10 @@ from anabranch.stores._sqlite_migration import begin_writing, migrate
 from anabranch.stores._sqlite_tables import (
     AROUND,
     EXACTLY,
-    SPAN,
     Tables,
     Tally,
     among,
+    append_rows,
     insert,
     journal_rows,
     open_tally,
@@ -106,12 +106,8 @@ class SqliteStore:
                 _sqlite_index.add_run(db, number, tally.created, batch.card, prepared.terms)
         else:
             raise _format.unknown_run(run, self.url)
-        sql = "SELECT key FROM journal WHERE run = ? AND key IN"
-        taken = {key for (key,) in among(db, sql, list(prepared.rows), number)}
-        fresh = [(key, *row) for key, row in prepared.rows.items() if key not in taken]
-        rows = [(n, number, *row) for n, row in enumerate(fresh, number * SPAN + tally.rows + 1)]
-        insert(db, "INSERT INTO journal", rows)
-        tally.rows += len(rows)
+        taken = append_rows(db, number, tally.rows, prepared.rows)
+        tally.rows += len(prepared.rows) - len(taken)
         tally.usage += batch.usage
         if batch.times and batch.times[0] != tally.created:
             _sqlite_index.date_run(db, number, batch.times[0])

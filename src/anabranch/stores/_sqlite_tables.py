@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from sqlite3 import Connection as Db
 from typing import Any
@@ -67,6 +67,22 @@ def insert(db: Db, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
         marks = f"({'?,' * (len(rows[0]) - 1)}?)"
         db.execute(f"{sql} VALUES {','.join([marks] * count)}", [*chain(*rows[at : at + count])])
         at += count
+
+
+def append_rows(
+    db: Db, run: int, count: int, rows: Mapping[bytes, tuple[bytes, bytes]]
+) -> set[bytes]:
+    """Adds to a run's `count` rows. Returns the keys that it has already, which are skipped."""
+    first = run * SPAN + count + 1
+    if len(rows) == 1:  # as in most writes, where the insert itself can tell
+        ((key, row),) = rows.items()
+        sql = "INSERT INTO journal VALUES (?, ?, ?, ?, ?) ON CONFLICT (run, key) DO NOTHING"
+        return set() if db.execute(sql, (first, run, key, *row)).rowcount else {key}
+    sql = "SELECT key FROM journal WHERE run = ? AND key IN"
+    taken = {key for (key,) in among(db, sql, list(rows), run)}
+    fresh = [(key, *row) for key, row in rows.items() if key not in taken]
+    insert(db, "INSERT INTO journal", [(n, run, *row) for n, row in enumerate(fresh, first)])
+    return taken
 
 
 def journal_rows(db: Db, run: int, after: int, scope: bytes) -> list[Any]:
