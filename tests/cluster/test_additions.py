@@ -64,16 +64,17 @@ def test_a_resume_a_replay_a_rerun_and_the_audit(options):
     assert '"op":"set","name":"Trip"' in audit.lineage(run).to_json()
 
 
-def test_a_paused_run_is_erased_and_its_call_is_never_made(options, request):
+def test_a_paused_run_is_erased_and_no_worker_goes_on_waiting_for_it(options, request):
     store = options.pop("store")
     chat = ab.Thread("ada/1", store=store)
     run = chat.send(concierge.desk, ASKED, tags={"user": "ada"}, **options)
     run_id = run.id
     assert run.status == "paused"
+    server = request.getfixturevalue("temporal") if "engine" in options else None
+    until(lambda: server is None or run_id in server.open_workflows())
     erased = care.erase(tags={"user": "ada"}, store=store)
     assert (erased.runs, erased.threads) == ((run_id,), ("ada/1",))
-    if "engine" in options:
-        until(lambda: run_id not in request.getfixturevalue("temporal").open_workflows())
+    until(lambda: server is None or run_id not in server.open_workflows())
 
     fresh = chat.send(concierge.desk, "Book it on 4222.", **options)
     assert [one.id for one in ab.list_runs(store=store)] == [fresh.id]

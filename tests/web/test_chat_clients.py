@@ -148,6 +148,7 @@ def test_use_chat_catches_up_answers_a_question_and_sends_a_picture(shop):
         assert question["input"]["question"] == "How many?"
         answered = reply(do("answer", toolCallId=question["toolCallId"], output=3))
         assert answered == ["Let me ask.", ("tool-ask", "output-available", 3), "3 it is."]
+        assert reply(do("open", thread="v", token="ada-demo")) == answered
 
         inner = do("send", text='payer {"task": "pay {\\"amount\\": 7}"}')
         assert reply(do("approve", id=approval(inner), approved=True))[-1] == "Done."

@@ -160,6 +160,18 @@ def test_sources_and_hosted_calls_are_the_same_live_and_after_a_reload():
     ]
 
 
+@pytest.mark.parametrize("answer", ["3", 3, [3]])
+def test_a_question_and_its_answer_are_there_after_a_reload(answer):
+    flow = ab.workflow(lambda session: ab.ask(session, "How many?", output=type(answer)))
+    with visiting(flow) as ada:
+        turn = ada.say()[-1][1]
+        where = f"/runs/{turn['id']}/pending/{turn['pending'][0]['id']}"
+        ada.client.post(where, json={"action": "answer", "value": answer})
+        ada.client.get("/threads/t/events")
+        (part,) = ada.turns()[0]["parts"]
+    assert (part["question"], part["answer"]) == ("How many?", answer)
+
+
 @pytest.mark.parametrize("asks", [False, True])
 def test_an_ag_ui_resume_with_the_turns_own_message_last_makes_no_second_turn(asks):
     paid = []

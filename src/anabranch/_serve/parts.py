@@ -1,4 +1,4 @@
-"""What an end user is shown of a turn: text, its sources, tool calls and handoffs, and no more.
+"""What an end user is shown of a turn: text, sources, calls, handoffs and questions, and no more.
 
 This module reads them from a Session. `transcript.py` makes the same parts, with the same ids,
 from the events of a turn that is under way.
@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 
 from anabranch._flow.tools.builtin import EXPAND
 from anabranch._flow.tools.handoff import tool_for
+from anabranch._flow.tools.result import REJECTED
 from anabranch._run.record import fingerprint, normal_arguments
 from anabranch._secrets import scrub
 from anabranch._session import graph
@@ -24,7 +25,6 @@ from anabranch._session.message import Citation
 from anabranch._session.step import REFUSAL
 
 TRANSFER = tool_for("")
-REJECTED = "A person rejected this call."
 _PROMPTING_AUTHORS = ("user", "system")
 
 
@@ -74,7 +74,17 @@ class Source:
     type: Literal["source"] = "source"
 
 
-Part: TypeAlias = Text | Source | Tool | Handoff
+@dataclass(frozen=True)
+class Question:
+    """What the workflow asked, once a person has answered it."""
+
+    id: str
+    question: str
+    answer: Any
+    type: Literal["question"] = "question"
+
+
+Part: TypeAlias = Text | Source | Tool | Handoff | Question
 
 
 class PartIds:
@@ -95,6 +105,11 @@ class PartIds:
         if cited.url.lower().startswith(("http://", "https://")):
             return Source(id, cited.url, cited.title)
         return Source(id, "", cited.title or cited.url)
+
+    def question(self, asked: ChunkData, answered: ChunkData) -> Question:
+        is_text = answered.detail.value is None
+        answer = answered.text if is_text else json.loads(answered.text)
+        return Question(self._next("question", asked.text), scrub(asked.text), answer)
 
     def handoff(self, member: str) -> Handoff:
         to = tool_for(member).removeprefix(TRANSFER)
@@ -143,6 +158,8 @@ def parts_between(turn: str, given: Node, tip: Node, private: Container[str]) ->
             parts.append(ids.text(chunk.author, scrub(chunk.text)))
             parts += [ids.source(one) for one in detail.citations if one not in cited]
             cited.update(detail.citations)
+        if chunk.author == "question" and following is not None and following.node == node:
+            parts.append(ids.question(chunk, following.chunk))
         if detail.calls:
             add_calls(chunk)
         if chunk.kind != "tool_result":

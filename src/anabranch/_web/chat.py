@@ -14,12 +14,13 @@ from typing import Literal, TypeAlias
 
 from anabranch._audit.report import Spent
 from anabranch._audit.why import edited_arguments
+from anabranch._flow.tools.result import REJECTED
 from anabranch._run.stored import StoredRun
 from anabranch._run.summary import Summary, summary_of
 from anabranch._run.threads import turn_of
 from anabranch._run.unfinished import NOT_MADE, UNKNOWN, what_stands
 from anabranch._serve.history import History
-from anabranch._serve.parts import REJECTED, TRANSFER, added_between
+from anabranch._serve.parts import TRANSFER, added_between
 from anabranch._serve.supervisor import Supervisor
 from anabranch._serve.turns import paused_at
 from anabranch._session import graph

@@ -13,7 +13,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from anabranch._serve.chats import Chats, Message
-from anabranch._serve.parts import Handoff, Part, Source, Text, Tool
+from anabranch._serve.parts import Handoff, Part, Question, Source, Text, Tool
 from anabranch._serve.transcript import Closed, Piece, Progress
 from anabranch._serve.turns import Turn, TurnFeed, Update, Waiting
 from anabranch._serve.visitor import Visitor, Word
@@ -284,6 +284,10 @@ def _part(part: Part, approval: str | None) -> Json:
         return _handoff(part)
     if isinstance(part, Source):
         return _source(part)
+    if isinstance(part, Question):
+        asked = {"toolCallId": part.id, "input": {"question": part.question}}
+        answered = {"state": "output-available", "output": part.answer, "providerExecuted": True}
+        return {"type": f"tool-{_ASK}", **asked, **answered}
     call: Json = {"type": f"tool-{part.name}", "toolCallId": part.id, "input": part.args}
     call["providerExecuted"] = True
     if approval is not None:

@@ -22,7 +22,7 @@ from anabranch._flow.tools import once
 from anabranch._flow.tools.action import Action, Attempt
 from anabranch._flow.tools.intercept import Interception
 from anabranch._flow.tools.questions import Answer, CannotGoOn, Question
-from anabranch._flow.tools.result import BEYOND_THE_MODEL, ToolResult, log_exception
+from anabranch._flow.tools.result import BEYOND_THE_MODEL, REJECTED, ToolResult, log_exception
 from anabranch._flow.tools.toolset import Responder, ToolUse
 from anabranch._objects import canonical
 from anabranch._run import faults, retry
@@ -197,7 +197,7 @@ class Invocation:
         elif must_ask or self._needs_approval(args):
             word = await self._ask_approval(doubt)
             if word["action"] == "reject":
-                return ToolResult.failure(f"A person rejected this call. {word['reason']}".strip())
+                return ToolResult.failure(f"{REJECTED} {word['reason']}".strip())
             if "args" in word:
                 args = self._edited(word["args"])
                 self._meta["args"] = word["args"]

@@ -23,6 +23,9 @@ from anabranch.errors import (
     StoreError,
 )
 
+REJECTED = "A person rejected this call."
+"""How the result of such a call begins."""
+
 BEYOND_THE_MODEL = (BudgetExceeded, Diverged, MissingExtra, RunBusy, SandboxError, StoreError)
 """Failures that no change of arguments can mend. They end the agent instead of being a result."""
 
