@@ -183,6 +183,43 @@ def test_branches_pair_by_place_however_they_were_scheduled():
     assert found[0].b.call.branch != found[1].b.call.branch
 
 
+async def gathered(calls):
+    return await asyncio.gather(*(make() for make in calls))
+
+
+async def grouped(calls):
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(make()) for make in calls]
+    return [task.result() for task in tasks]
+
+
+async def one_by_one(calls):
+    return [await make() for make in calls]
+
+
+@pytest.mark.parametrize(
+    ("together", "told"), [(gathered, "xz"), (grouped, "xz"), (one_by_one, "x")]
+)
+def test_calls_that_async_code_made_at_once_part_by_themselves(together, told):
+    def asking(word):
+        @ab.workflow
+        async def flow(session):
+            def ask(name, text):
+                return lambda: ab.Agent("Say.", name=name).acall(session.say(text))
+
+            await ask("before", "Begin.")()
+            found = await together([ask("x", word), ask("y", "Same."), ask("z", word)])
+            await together([ask("later", found[0].text), ask("last", found[2].text)])
+            return found[0]
+
+        return run(flow)
+
+    found = audit.compare(asking("Tea?"), asking("Coffee?")).partings
+    assert [(one.cause, one.b.call.agent) for one in found] == [
+        ("input", f"flow.{name}") for name in told
+    ]
+
+
 def test_a_race_is_decided_by_chance():
     def won_by(winner):
         async def script(instructions, messages):

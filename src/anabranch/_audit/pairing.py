@@ -8,6 +8,7 @@ by how often that name came before.
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,6 +19,7 @@ from typing import TypeAlias, TypeVar
 
 from anabranch._audit.calls import FAN_OUTS
 from anabranch._audit.trace import Trace
+from anabranch._run.ends import calls_made_by
 from anabranch._run.journal.paths import split
 from anabranch._run.journal.trails import Entry
 from anabranch._run.states import VOID, Kind
@@ -35,6 +37,10 @@ class Group:
     name: str
     position: int
     items: list[Group | Entry] = field(default_factory=list)
+    calls_by_its_end: int | None = None
+    """How many calls its caller had made when it ended. Only async code records that."""
+    runs_alongside: bool = False
+    """Whether it began along with the scope before it, and so owes nothing to that one's result."""
 
     @property
     def fans_out(self) -> bool:
@@ -61,8 +67,12 @@ def tree_of(trace: Trace) -> Group:
     for entry in trace.results:
         if _shapes_the_run(trace, entry):
             group_at(entry.scope).items.append(entry)
+    for entry in trace.entries:
+        if entry.record.kind is Kind.END and entry.is_result and entry.scope in groups:
+            groups[entry.scope].calls_by_its_end = calls_made_by(entry)
     for group in (top, *groups.values()):
         _put_in_order(group)
+        _mark_what_ran_at_once(group)
     return top
 
 
@@ -80,6 +90,26 @@ def _put_in_order(group: Group) -> None:
     by_position = iter(sorted(inner, key=lambda one: one.position))
     items = [next(by_position) if isinstance(item, Group) else item for item in group.items]
     group.items = sorted(items, key=lambda item: not _is_timing(item))
+
+
+def _mark_what_ran_at_once(group: Group) -> None:
+    """Those are a fan-out's branches, and calls that async code began before any of them ended."""
+    inner = [item for item in group.items if isinstance(item, Group)]
+    is_async = any(one.calls_by_its_end is not None for one in inner)
+    if not is_async and not group.fans_out:
+        return
+    first_end: float = 0
+    for item in group.items:
+        if isinstance(item, Entry):
+            first_end = 0
+            continue
+        end = item.calls_by_its_end or math.inf
+        item.runs_alongside = item.position < first_end
+        first_end = min(first_end, end) if item.runs_alongside else end
+
+
+def runs_alongside(item: Item | None) -> bool:
+    return isinstance(item, Group) and item.runs_alongside
 
 
 def _is_timing(item: Item) -> bool:

@@ -3,7 +3,8 @@
 Once they have parted, most of what follows differs for that reason alone. So a difference is told
 only if nothing before it explains it. Other instructions, or another answer to the very same
 request, are always told. Another input, or another call, is told only if the runs agreed up to
-there. The branches of a fan-out do not come before each other.
+there. Calls that ran at once, as in `ab.parallel` or `asyncio.gather`, do not come before each
+other.
 """
 
 from __future__ import annotations
@@ -219,10 +220,9 @@ class Walk:
         """Like the methods below, it says whether the runs have parted by its end."""
         has_parted = had_parted
         for left, right in pairing.aligned(a.items, b.items, pairing.name_of):
-            is_a_branch = a.fans_out and isinstance(left or right, Group)
-            has_parted |= self._items(left, right, had_parted if is_a_branch else has_parted)
-            if not is_a_branch:
+            if not pairing.runs_alongside(left) and not pairing.runs_alongside(right):
                 had_parted = has_parted
+            has_parted |= self._items(left, right, had_parted)
         return has_parted
 
     def _items(self, a: Item | None, b: Item | None, has_parted: bool) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anabranch._run.journal.places import Place
+from anabranch._run.journal.trails import Entry
 from anabranch._run.states import ScopeState
 from anabranch._run.timers import Ring
 
@@ -27,6 +28,12 @@ class End(NamedTuple):
     """Whether it was stopped while it waited for more work, as a worker on a queue does."""
     rings: list[Ring]
     """The timers that rang since the end before it."""
+
+
+def calls_made_by(end: Entry) -> int:
+    """`End.calls`, for a reader that has only the journal's rows."""
+    _, calls, *_ = end.record.value
+    return int(calls)
 
 
 def end_of(place: Place | None) -> End | None:
