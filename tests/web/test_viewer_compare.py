@@ -251,6 +251,25 @@ def test_a_long_table_is_paged_and_searched_and_a_row_opens_its_run(visit, do):
     expect(rows(page)).to_have_count(1)
 
 
+def test_the_search_reaches_the_end_of_each_text(visit, do):
+    filler = "and so on " * 100
+    cases = [Case(f"{filler}asked\n{n}", f"{filler}wanted {n}") for n in range(3)]
+    model = priced(lambda _, messages: f"{filler}answered {messages[-1].text[-1]}")
+
+    def score(result, case):
+        return Score(case is cases[0], f"{filler}judged {case.input[-1]}")
+
+    page = visit(evaluation=do(evaluate, ab.Agent("Say."), cases, score, model=model).id)
+    for phrase in "asked 0", "wanted 1", "answered 2", "judged 0":
+        page.get_by_role("searchbox").fill(phrase.upper())
+        expect(rows(page)).to_contain_text([phrase])
+        expect(rows(page)).to_have_count(1)
+    expect(page.locator(".tiles")).to_contain_text("1 of 3")
+    look(page, "evaluation-searched")
+    page.get_by_role("searchbox").fill("nowhere")
+    expect(page.locator("main")).to_contain_text("No row matches.")
+
+
 def test_an_evaluation_is_shown_while_it_runs_and_once_it_was_stopped(visit, do, pool, store):
     reached, gate = threading.Event(), threading.Event()
 
@@ -323,9 +342,13 @@ def test_an_optimisation_shows_each_change_and_why(visit, do):
 def test_an_optimisation_that_ran_out_of_budget_shows_how_far_it_got(visit, do, requests):
     tuned = tune(do, budget=ab.Budget(requests=requests))
     page = visit(optimisation=tuned.id)
-    expect(page.locator(".error")).to_contain_text("BudgetExceeded")
+    expect(page.locator("header .status")).to_have_text("stopped")
+    expect(page.locator("main")).to_contain_text(tuned.stopped)
+    expect(page.locator(".error")).to_have_count(0)
     expect(rows(page)).to_have_count(len(tuned.history))
     look(page, f"optimisation-stopped-{requests}")
+    follow(page, "Evaluations")
+    expect(page.locator(".run", has_text=tuned.id).locator(".status")).to_have_text("stopped")
 
 
 def test_on_a_cluster(served, do, temporal, postgres_url, tmp_path, monkeypatch):  # noqa: F811

@@ -114,6 +114,22 @@ def test_a_call_runs_with_what_its_card_shows(visit, start, by_agent):
     expect(page.locator(".body .turn")).to_contain_text("changed by a person")
 
 
+def test_a_card_hides_nothing_of_a_call(visit, start):
+    names = {
+        "ada " * 1000 + "and all others": "ada " * 1000 + "and all others",
+        "a\u200bda\U000e0041": r"a\u200bda\U000e0041",
+        "null": '"null"',
+        "500": '"500"',
+        "ada ": '"ada "',
+    }
+    run = start(clerk, asking_for(*(call("close_account", name=name) for name in names)))
+    page = visit(run=run.id)
+    expect(page.locator(".pending")).to_have_count(len(names))
+    assert page.locator(".pending dd").all_text_contents() == list(names.values())
+    button(page, "Approve").click()
+    expect(page.get_by_text("You approved this.")).to_be_in_viewport()
+
+
 def test_cards_name_their_branches(visit, start):
     flow = ab.workflow(lambda session: session.merge(*ab.parallel(session, [clerk, clerk])))
     page = visit(run=start(flow, asking_for(call("refund", amount=5))).id)

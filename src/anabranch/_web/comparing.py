@@ -30,8 +30,8 @@ def router(store: Store) -> APIRouter:
         return reply(headings.page(search, tags, before, kind))
 
     @routes.get("/evaluation", response_model=evaluations.Table)
-    def get_evaluation(id: str) -> Response:
-        return reply(evaluations.table(id, store))
+    def get_evaluation(id: str, search: Annotated[str, Query(max_length=1000)] = "") -> Response:
+        return reply(evaluations.table(id, search, store))
 
     @routes.get("/reports", response_model=evaluations.Paired)
     def compare_reports(a: str, b: str) -> Response:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean
@@ -12,11 +14,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from anabranch._audit.report import Spent
+from anabranch._run import faults
 from anabranch._run.listing import find_runs
 from anabranch._run.stored import StoredRun, load_session
 from anabranch._run.summary import stated
 from anabranch._text import brief
-from anabranch.errors import StoreError, UsageError
+from anabranch._web.listing import from_hit
+from anabranch.errors import BudgetExceeded, NotFound, StoreError, UsageError
 from anabranch.evals import _statistics, _stored
 from anabranch.evals._row import Trial
 from anabranch.evals._stored import Evaluation
@@ -50,7 +54,8 @@ class Heading:
     id: str
     kind: Literal["evaluation", "optimisation"]
     flow: str
-    status: Status
+    status: Status | Literal["stopped"]
+    """An optimisation whose budget is spent is `stopped`. Only its run counts that as failing."""
     error: str | None
     created: float
     usage: Spent
@@ -84,10 +89,11 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """An evaluation's rows so far, by case and then by repeat."""
+    """An evaluation's rows so far, by case and then by repeat. A search narrows only `rows`."""
 
     heading: Heading
     repeats: int
+    passes: int
     rows: list[Row]
 
 
@@ -131,7 +137,7 @@ class Tried:
 
 @dataclass(frozen=True)
 class Optimisation:
-    """Its attempts so far. `stopped` is why it ended, if it did so by itself."""
+    """Its attempts so far. `stopped` is why it ended, unless it failed."""
 
     heading: Heading
     stopped: str | None
@@ -178,14 +184,23 @@ def _version(row: RunRow) -> tuple[float, float, bytes]:
     return row.created, row.updated, row.data
 
 
+def _spent_budget(run: StoredRun) -> str | None:
+    """If it is an optimisation that ended on its budget, the words for that."""
+    fault = run.state.fault
+    if fault is None or run.status != "failed" or not _history.is_optimisation(run):
+        return None
+    return fault.message if isinstance(faults.revive(fault), BudgetExceeded) else None
+
+
 def _heading(run: StoredRun, figures: Figures) -> Heading:
     state = run.state
+    is_spent = _spent_budget(run) is not None
     return Heading(
         id=run.id,
         kind="optimisation" if _history.is_optimisation(run) else "evaluation",
         flow=state.flow.partition(":")[2] or state.flow,
-        status=run.status,
-        error=stated(state.fault),
+        status="stopped" if is_spent else run.status,
+        error=None if is_spent else stated(state.fault),
         created=run.row.created,
         usage=run.row.usage,
         tags={name: value for name, value in state.tags.items() if name not in _stored.TAGS},
@@ -206,26 +221,57 @@ def _rows_by_case(evaluation: Evaluation) -> dict[str, list[Row]]:
     cases = {case.key: case for case in evaluation.plan.cases}
     rows: dict[str, list[Row]] = {}
     for trial in evaluation.trials({}):
-        rows.setdefault(trial.tried.key, []).append(_row(trial, cases[trial.tried.key]))
+        key = trial.tried.key
+        rows.setdefault(key, []).append(_row(trial, _texts(trial, cases[key])))
     return rows
 
 
-def _row(trial: Trial, case: _stored.Listed) -> Row:
+def _texts(trial: Trial, case: _stored.Listed) -> dict[str, str]:
+    """By the names of a Row's fields. All are whole but the answer."""
     expected = "" if case.expected is None else case.expected
     if not isinstance(expected, str):
         expected = json.dumps(expected, ensure_ascii=False)
+    return {
+        "case": f"{case.name}: {case.text}" if case.name else case.text,
+        "expected": expected,
+        "answer": trial.tried.answer,
+        "feedback": trial.marked.feedback,
+        "problem": trial.problem,
+    }
+
+
+def _row(trial: Trial, texts: dict[str, str]) -> Row:
     return Row(
         run=trial.tried.run,
-        case=brief(f"{case.name}: {case.text}" if case.name else case.text, _CELL),
-        expected=brief(expected, _CELL),
         repeat=trial.tried.repeat,
         score=trial.marked.value,
-        answer=brief(trial.tried.answer, _CELL),
-        feedback=brief(trial.marked.feedback, _CELL),
-        problem=brief(trial.problem, _CELL),
         tokens=trial.tried.usage.tokens,
         cost=trial.tried.usage.cost,
+        **{name: brief(text, _CELL) for name, text in texts.items()},
     )
+
+
+def _whole_answer(trial: Trial) -> str:
+    """The evaluation has only the start of a long one."""
+    start = trial.tried.answer
+    if not start.endswith("…"):
+        return start
+    try:
+        result = StoredRun.load(trial.tried.run, trial.store).state.node
+    except NotFound:  # it was removed
+        return start
+    return load_session(result, store=trial.store).text if result else start
+
+
+def _rows_with(words: list[str], evaluation: Evaluation) -> Iterator[Row]:
+    """Those with this phrase anywhere in a text. That text is shown from just before it."""
+    phrase = re.compile(r"\s+".join(map(re.escape, words)), re.IGNORECASE)
+    cases = {case.key: case for case in evaluation.plan.cases}
+    for trial in evaluation.trials({}):
+        texts = _texts(trial, cases[trial.tried.key]) | {"answer": _whole_answer(trial)}
+        hits = {name: hit for name, text in texts.items() if (hit := phrase.search(text))}
+        if hits:
+            yield _row(trial, texts | {name: from_hit(hit) for name, hit in hits.items()})
 
 
 def _report_figures(evaluation: Evaluation, cases: dict[str, list[Row]]) -> Figures:
@@ -250,9 +296,13 @@ def _report(id: str, store: Store) -> tuple[Evaluation, Heading, dict[str, list[
     return evaluation, _heading(evaluation.run, _report_figures(evaluation, cases)), cases
 
 
-def table(id: str, store: Store) -> Table:
+def table(id: str, search: str, store: Store) -> Table:
     evaluation, heading, cases = _report(id, store)
-    return Table(heading, evaluation.plan.repeats, [row for rows in cases.values() for row in rows])
+    rows = [row for of_case in cases.values() for row in of_case]
+    passes = sum(row.score >= _statistics.PASS for row in rows)
+    if words := search.split():
+        rows = list(_rows_with(words, evaluation))
+    return Table(heading, evaluation.plan.repeats, passes, rows)
 
 
 def paired(a: str, b: str, store: Store) -> Paired:
@@ -286,7 +336,8 @@ def optimisation(id: str, store: Store) -> Optimisation:
         raise UsageError(f"Run {id} is not an optimisation. Give another id.")
     history = _history.read_history(run)
     best = _history.best_of(history)
-    stopped = load_session(run.state.node, store=store).text if run.state.node else None
+    result = run.state.node
+    stopped = load_session(result, store=store).text if result else _spent_budget(run)
     heading = _heading(run, _search_figures(history))
     number = None if best is None else best.number
     return Optimisation(heading, stopped, number, [_tried(one) for one in history])

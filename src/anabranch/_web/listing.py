@@ -116,13 +116,18 @@ def _outline(store: Store, row: RunRow) -> Outline:
         return Outline(row.id, row.status, row.created, row.usage, _UNREADABLE)
 
 
+def from_hit(hit: re.Match[str]) -> str:
+    """The text that was searched, without its start if that would hide the hit."""
+    if hit.start() < 2 * _BEFORE_A_HIT:
+        return hit.string
+    return "…" + hit.string[hit.start() - _BEFORE_A_HIT :]
+
+
 def _excerpt(prompt: str, search: str) -> str:
     """Its start, or the part with the first word that was searched for."""
     terms = terms_of(search)
     found = terms and re.search(rf"(?<![a-z0-9]){re.escape(terms[0])}", prompt, re.IGNORECASE)
-    if not found or found.start() < 2 * _BEFORE_A_HIT:
-        return brief(prompt, _EXCERPT)
-    return "…" + brief(prompt[found.start() - _BEFORE_A_HIT :], _EXCERPT)
+    return brief(from_hit(found) if found else prompt, _EXCERPT)
 
 
 def _listed(store: Store, rows: Sequence[RunRow], search: str = "") -> list[Listed]:

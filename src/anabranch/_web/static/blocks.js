@@ -1,9 +1,23 @@
 // The pieces that the panel's tabs are made of.
 
 import { link, place } from "./api.js";
-import { clip, clipMiddle, count, empty, fill, h, icon, number, paged, short } from "./dom.js";
+import {
+  clip,
+  clipMiddle,
+  count,
+  disclosure,
+  empty,
+  fill,
+  h,
+  icon,
+  number,
+  paged,
+  short,
+} from "./dom.js";
 
 const LONG = 1200;
+/** Nothing; a number, constant or quoted text of JSON's; or one line with a space at an end. */
+const MISTAKABLE = /^(|-?\d+(\.\d+)?|true|false|null|".*"| .*|.* )$/;
 const HUES = {
   answer: "agent",
   tool_call: "agent",
@@ -66,19 +80,27 @@ const parseExactly = (json) =>
     typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(about.source) : value,
   );
 
-/** A call's arguments, one to a row, so that a command or a file's content reads as written. */
-export function args(json) {
+/** A text is shown bare, unless it would then pass for another value, as "500" or " ada" would. */
+function spell(value) {
+  const isBare = typeof value === "string" && !MISTAKABLE.test(value);
+  return isBare ? value : JSON.stringify(value);
+}
+
+/**
+ * A call's arguments, one to a row, so that a command or a file's content reads as written.
+ * `draw` is like `text`.
+ */
+export function args(json, draw = text) {
   let given;
   try {
     given = parseExactly(json);
   } catch {
-    return text(json, "pre");
+    return draw(json, "pre");
   }
-  if (given?.constructor !== Object) return text(json, "pre");
-  const shown = (value) => (typeof value === "string" && value ? value : JSON.stringify(value));
+  if (given?.constructor !== Object) return draw(json, "pre");
   const rows = Object.entries(given).map(([name, value]) => [
-    h("dt", name),
-    h("dd", text(shown(value), "pre")),
+    draw(name, "dt") ?? h("dt"),
+    h("dd", draw(spell(value), "pre")),
   ]);
   return h("dl.args", rows);
 }
@@ -200,11 +222,10 @@ function patch(content) {
 export function changes({ files, more }, node) {
   const file = ({ path, status, patch: content }, at) => {
     const body = () => (content === null ? empty("Too large to show.") : patch(content));
-    const open = (event) => event.target.children.length < 2 && event.target.append(body());
     const blame =
       status !== "deleted" && h("a.small", { href: link({ node, tab: "files", path }) }, "Blame");
     const summary = h("summary", h("code", path), h("span.quiet", status), blame);
-    return h("details.file", { open: at < 5 && "open", ontoggle: open }, summary, at < 5 && body());
+    return disclosure("details.file", summary, body, { isOpen: at < 5 });
   };
   return [files.map(file), more && empty("More files changed. `anabranch diff` shows them all.")];
 }
@@ -282,8 +303,6 @@ export function omission(
     masked: `${by} saw a reference to ${what} in ${times}`,
     clipped: `${by} saw the ends of ${what} in ${times}`,
   }[how];
-  const open = ({ target }) =>
-    target.children.length < 2 && target.append(...paged(chunks, turn, 30));
   const lacking = (id) =>
     h("a.chip", { href: link({ node: nodeOfCall.get(id), view: "input" }) }, `call ${id}`);
   return h(
@@ -291,6 +310,8 @@ export function omission(
     heading(node, badge("summary", "summary"), title, on, role),
     withSummary && summary !== null && turn({ kind: "summary", author: by, text: summary }),
     calls.length > 0 && h(".chips", paged(calls, lacking, 12)),
-    h("details.originals", { ontoggle: open }, h("summary", "The original text")),
+    disclosure("details.originals", h("summary", "The original text"), () =>
+      paged(chunks, turn, 30),
+    ),
   );
 }

@@ -4,6 +4,7 @@ import { address } from "./api.js";
 import { branch, text } from "./blocks.js";
 import {
   count,
+  disclosure,
   duration,
   empty,
   fill,
@@ -117,10 +118,8 @@ function pairRows(pairs, noun, row, isReused) {
     const folded = stretch.slice(0, -1);
     const reused = folded.filter(({ a, b }) => isReused(a) || isReused(b)).length;
     const remark = reused > 0 && `, ${number(reused)} reused`;
-    const ontoggle = ({ target }) =>
-      target.children.length < 2 && target.append(...paged(folded, row));
     const summary = h("summary", `${count(folded.length, noun)} alike`, remark);
-    return [h("details.folded", { ontoggle }, summary), row(stretch.at(-1))];
+    return [disclosure("details.folded", summary, () => paged(folded, row)), row(stretch.at(-1))];
   };
   return pairs.length ? paged(stretches, draw) : empty(`Neither run has any ${noun}.`);
 }
@@ -157,9 +156,8 @@ function files(comparison) {
   const remarks = { added: "only in B", deleted: "only in A", changed: "differs" };
   const file = ({ path, status: how, patch }, at) => {
     const body = () => (patch === null ? empty("Too much to show.") : splitDiff(patch));
-    const ontoggle = ({ target }) => target.children.length < 2 && target.append(body());
     const summary = h("summary", h("code", path), h("span.quiet", remarks[how]));
-    return h("details.file", { open: at < 5 && "open", ontoggle }, summary);
+    return disclosure("details.file", summary, body, { isOpen: at < 5 });
   };
   return comparison.files.length ? paged(comparison.files, file) : empty("No file differs.");
 }
@@ -199,7 +197,8 @@ function show(screen, other) {
   const swap = h("a.action", { href: address({ compare: other, with: subject }) }, "Swap sides");
   fill(bar, h("h1", "Two runs"), swap);
   const isFinal = ({ a, b }) => hasEnded(a) && hasEnded(b);
-  return follow(screen, { route: "compare", values: { a: subject, b: other }, draw, isFinal });
+  const values = () => ({ a: subject, b: other });
+  return follow(screen, { route: "compare", values, draw, isFinal });
 }
 
 export const open = (screen) => ofTwo(screen, choose, show);

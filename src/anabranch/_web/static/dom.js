@@ -3,12 +3,21 @@
 // biome-ignore lint/suspicious/noControlCharactersInRegex: they are what it looks for
 const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
+/** These take no room. Emoji and some scripts need them, so ordinary text keeps them. */
+const WIDTHLESS = /\p{Default_Ignorable_Code_Point}/gu;
+
+/** As Python would write it. */
+function spelled(mark) {
+  const code = mark.codePointAt(0).toString(16);
+  if (code.length > 4) return `\\U${code.padStart(8, "0")}`;
+  return code.length > 2 ? `\\u${code.padStart(4, "0")}` : `\\x${code.padStart(2, "0")}`;
+}
+
 /** Spells out controls, and the marks that could make a command read as another. */
-export const visible = (text) =>
-  text.replaceAll("\r\n", "\n").replace(UNSEEN, (mark) => {
-    const code = mark.charCodeAt(0).toString(16);
-    return code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
-  });
+export const visible = (text) => text.replaceAll("\r\n", "\n").replace(UNSEEN, spelled);
+
+/** For what a person is to approve, where no character may go unseen. */
+export const exact = (text) => text.replace(WIDTHLESS, spelled);
 
 const present = (value) => value != null && value !== false && value !== "";
 
@@ -82,6 +91,16 @@ export function keepingFocus(element, redraw) {
   const twin = focused.isConnected ? focused : links.find(({ href }) => href === focused.href);
   const first = element.querySelector("a.opens") ?? element;
   (twin ?? first).focus({ preventScroll: true });
+}
+
+/** A `details` whose content is made by `content` when it first opens. */
+export function disclosure(selector, summary, content, { isOpen = false } = {}) {
+  const element = h(selector, { open: isOpen && "open" }, summary);
+  const draw = () => fill(element, summary, content());
+  if (isOpen) return draw();
+  const onOpen = () => keepingFocus(element, draw);
+  element.addEventListener("toggle", onOpen, { once: true });
+  return element;
 }
 
 /** A long list, a page at a time. */

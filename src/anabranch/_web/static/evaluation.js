@@ -46,14 +46,13 @@ export const spending = ({ usage }) =>
     count(tokens(usage), "token"),
   ]);
 
-function figures({ heading, rows, repeats }) {
+function figures({ heading, passes, repeats }) {
   const interval = scoreRemark(heading.figures);
-  const passes = rows.filter((row) => row.score >= PASS).length;
   const each = repeats > 1 && `, ${repeats} of each case`;
   return h(
     ".tiles",
     tile("Mean score", score(heading.figures.score), interval && `95% interval ${interval}`),
-    tile("Passed", `${number(passes)} of ${number(rows.length)}`, [
+    tile("Passed", `${number(passes)} of ${number(heading.figures.made)}`, [
       extent(heading),
       " scored",
       each,
@@ -63,14 +62,9 @@ function figures({ heading, rows, repeats }) {
 }
 
 function trials(rows, repeats) {
-  const { search = "", order } = place();
-  const sought = search.toLowerCase();
+  const { order } = place();
   const by = Object.hasOwn(ORDERS, order) ? order : "score";
-  const holdsWords = (row) =>
-    [row.case, row.expected, row.answer, row.feedback, row.problem].some((words) =>
-      words.toLowerCase().includes(sought),
-    );
-  const shown = rows.filter(holdsWords).sort(ORDERS[by]);
+  const shown = rows.toSorted(ORDERS[by]);
   const sorter = (name, label) =>
     h("a.sorts", { href: here({ order: name }), "aria-current": name === by && "true" }, label);
   const titles = [sorter("score", "Score"), sorter("case", "Case"), "Expected", "Outcome"];
@@ -90,7 +84,7 @@ function trials(rows, repeats) {
 export function open(screen) {
   const { subject: id, bar } = screen;
   // It outlasts each drawing, so that typing goes on while rows come in.
-  const search = searchBox("Search the rows", () => redraw());
+  const search = searchBox("Search the rows", () => moved());
 
   function draw(report) {
     const { heading, rows } = report;
@@ -101,14 +95,15 @@ export function open(screen) {
       text(heading.error, "p.error"),
       figures(report),
       h(".filters", navigation, search),
-      rows.length ? trials(kept, report.repeats) : empty("No trial is scored yet."),
+      heading.figures.made ? trials(kept, report.repeats) : empty("No trial is scored yet."),
     ];
   }
 
   const isFinal = ({ heading }) => hasEnded(heading);
-  const redraw = follow(screen, { route: "evaluation", values: { id }, draw, isFinal });
+  const values = () => ({ id, search: place().search });
+  const moved = follow(screen, { route: "evaluation", values, draw, isFinal });
   return () => {
     search.querySelector("input").value = place().search ?? "";
-    redraw();
+    moved();
   };
 }

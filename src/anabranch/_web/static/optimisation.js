@@ -72,7 +72,8 @@ export function open(screen) {
     const { heading, attempts, best, stopped } = search;
     keepingFocus(bar, () => fill(bar, title(heading)));
     const trouble = text(heading.error, "p.error");
-    if (!attempts.length) return [trouble, empty("The original is not scored yet.")];
+    if (!attempts.length)
+      return [trouble, empty("The original is not scored yet."), stopped && empty(stopped)];
     const wanted = attempts.find((attempt) => String(attempt.number) === place().attempt);
     const chosen = wanted ?? attempts[best];
     return [
@@ -92,5 +93,5 @@ export function open(screen) {
   }
 
   const isFinal = ({ heading }) => hasEnded(heading);
-  return follow(screen, { route: "optimisation", values: { id }, draw, isFinal });
+  return follow(screen, { route: "optimisation", values: () => ({ id }), draw, isFinal });
 }

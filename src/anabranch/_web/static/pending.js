@@ -5,7 +5,7 @@
 
 import { address, get, send } from "./api.js";
 import { args, badge, branch, text } from "./blocks.js";
-import { fill, h, notice } from "./dom.js";
+import { exact, fill, h, notice } from "./dom.js";
 
 export const MOST_CARDS = 20;
 
@@ -17,6 +17,9 @@ const DONE = {
 };
 
 const field = (tag, label) => h(tag, { placeholder: label, "aria-label": label });
+
+/** In place of `text`, which shortens: the end of a command matters as much as its start. */
+const whole = (content, tag = "p.text") => content && h(tag, exact(content));
 
 /** The names of the arguments that an edit takes away. */
 function leftOut(before, after) {
@@ -56,7 +59,7 @@ class Card {
       unknown: () => this.#unknown(),
     };
     const form = forms[item.kind]();
-    const content = [this.#title, text(item.question), form, this.#problem];
+    const content = [this.#title, whole(item.question), form, this.#problem];
     this.element = h("article.pending", { tabindex: "-1" }, content);
   }
 
@@ -83,7 +86,7 @@ class Card {
     this.state = state;
     element.style.height = `${element.getBoundingClientRect().height}px`;
     element.className = `receipt ${state}`;
-    fill(element, this.#title, message);
+    fill(element, h(".in-sight", this.#title, message));
     if (hadFocus) element.focus({ preventScroll: true });
   }
 
@@ -126,9 +129,9 @@ class Card {
       const instead = usual === undefined ? "" : `, so it is ${JSON.stringify(usual)}`;
       return h("p.quiet", `${name} is left out${instead}.`);
     };
-    const table = h("div", args(asked));
+    const table = h("div", args(asked, whole));
     editor.addEventListener("input", () => {
-      fill(table, args(editor.value), leftOut(asked, editor.value).map(omitted));
+      fill(table, args(editor.value, whole), leftOut(asked, editor.value).map(omitted));
       fill(approve, isEdited() ? "Approve as changed" : "Approve");
     });
     const folded = h("details", h("summary", "Change the arguments"), editor);
@@ -165,7 +168,7 @@ class Card {
     const supply = () => this.#send("answer", { json_text: input.value });
     const use = this.#button("button", "Use this result", supply);
     return [
-      args(this.#item.args),
+      args(this.#item.args, whole),
       h("details", h("summary", "Supply its result"), input, use),
       this.#actions(this.#button("button.primary", "Run it again", () => this.#send("approve"))),
     ];

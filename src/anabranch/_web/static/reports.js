@@ -82,7 +82,8 @@ function show(screen, other) {
   const swap = h("a.action", { href: address({ reports: other, with: subject }) }, "Swap sides");
   fill(bar, h("h1", "Two reports"), swap);
   const isFinal = ({ a, b }) => hasEnded(a) && hasEnded(b);
-  return follow(screen, { route: "reports", values: { a: subject, b: other }, draw, isFinal });
+  const values = () => ({ a: subject, b: other });
+  return follow(screen, { route: "reports", values, draw, isFinal });
 }
 
 export const open = (screen) => ofTwo(screen, choose, show);

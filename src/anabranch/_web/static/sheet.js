@@ -4,6 +4,8 @@ import { address, get, place, poll } from "./api.js";
 import { empty, fill, h, icon, keepingFocus, notice, number, paged } from "./dom.js";
 import { Listing } from "./listing.js";
 
+const SHORTEST_WAIT = 1500;
+
 /** This screen's address with some values changed. */
 export const here = (changes) => address({ ...place(), ...changes });
 
@@ -105,12 +107,20 @@ export class Chooser extends Listing {
 }
 
 /**
- * Shows what `route` gives, by `draw`, and asks again until it `isFinal`. Once the reader has opened
- * something, news is offered and not drawn. It returns a function that draws again.
+ * Shows what `route` gives for `values()`, by `draw`, and asks again until it `isFinal`. Once the
+ * reader has opened something, news is offered and not drawn. It returns a function to call when
+ * the address has changed.
  */
 export function follow({ main, signal }, { route, values, draw, isFinal }) {
-  const [content, news] = [h(".content", { tabindex: "-1" }), h(".news", { role: "status" })];
-  let [latest, summary, isInUse] = [null, "", false];
+  const content = h(".content", { tabindex: "-1" });
+  const news = h(".news", { role: "status" });
+  let latest = null;
+  let summary = "";
+  let isInUse = false;
+  /** The values of the latest request, as JSON. */
+  let asked = "";
+  let isAsking = false;
+  const isOutdated = () => asked !== JSON.stringify(values());
   const noteUse = ({ target }) => {
     isInUse ||= Boolean(target.closest("summary, button"));
   };
@@ -125,13 +135,30 @@ export function follow({ main, signal }, { route, values, draw, isFinal }) {
     keepingFocus(content, () => fill(content, draw(latest)));
   }
 
+  /** One request at a time, however quickly somebody types. */
+  async function ask() {
+    isAsking = true;
+    try {
+      let found;
+      do {
+        asked = JSON.stringify(values());
+        found = await get(route, values());
+      } while (!signal.aborted && isOutdated());
+      return found;
+    } finally {
+      isAsking = false;
+    }
+  }
+
   async function refresh() {
+    if (isAsking) return SHORTEST_WAIT;
     const began = performance.now();
     try {
-      const found = await get(route, values);
+      const found = await ask();
       if (signal.aborted) return Infinity;
       const isNews = JSON.stringify(found) !== summary;
-      [latest, summary] = [found, JSON.stringify(found)];
+      latest = found;
+      summary = JSON.stringify(found);
       const offer = h("button", { onclick: redraw }, "It has moved on. Refresh");
       if (isNews && !isInUse) redraw();
       else if (isNews && !news.querySelector("button")) fill(news, offer);
@@ -140,11 +167,14 @@ export function follow({ main, signal }, { route, values, draw, isFinal }) {
       summary = "";
       fill(latest ? news : content, notice(error));
     }
-    return Math.max(1500, 10 * (performance.now() - began));
+    return Math.max(SHORTEST_WAIT, 10 * (performance.now() - began));
   }
 
   poll(signal, refresh);
-  return redraw;
+  return () => {
+    redraw();
+    if (isOutdated()) refresh();
+  };
 }
 
 export const hasEnded = ({ status }) => ["done", "cancelled"].includes(status);
