@@ -167,8 +167,15 @@ class Calculator:
 
 def tools():
     session = ab.Session("Begin.")
-    function = seconds(lambda: [add.call(session, a=n, b=1) for n in range(1000)], 5)
-    method = seconds(lambda: [Calculator().add.call(session, a=n, b=1) for n in range(1000)], 5)
+
+    def calls(tool):
+        """In milliseconds each."""
+        spent = seconds(lambda: [tool().call(session, a=n, b=1) for n in range(200)], repeat=1)
+        return spent * 1000 / 200
+
+    # In turns, so that both meet the same load.
+    rounds = [(calls(lambda: add), calls(lambda: Calculator().add)) for _ in range(25)]
+    function, method = map(statistics.median, zip(*rounds, strict=True))
     print(f"{'A call of a tool':<48}function: {function:.3g} ms, method: {method:.3g} ms")
 
 
