@@ -48,7 +48,7 @@ cluster: $(VENV)/.dev  ## PostgreSQL, Temporal and two workers for FLOW=..., on 
 
 lock: $(BIN)/uv  ## Pins every dependency afresh.
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group dev pyproject.toml -o requirements.lock
+		--all-extras --group dev --group docs pyproject.toml -o requirements.lock
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,6 @@
 """Give an agent the tools of an MCP server: python examples/mcp_tools.py [QUESTION [COMMAND...]]
 
-The default server tells the time. It needs `pip install "anabranch[mcp]" mcp-server-time`.
+The default server tells the time. It needs the `mcp` extra and `pip install mcp-server-time`.
 """
 
 import sys

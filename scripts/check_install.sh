@@ -68,7 +68,7 @@ names() {
   local extra=$1
   shift
   if "$@" 2>error.txt; then exit 1; fi
-  grep -F "anabranch[$extra]" error.txt
+  grep -F "anabranch[$extra] @ $from_git" error.txt
 }
 
 install base "anabranch @ $from_git"

@@ -12,6 +12,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from anabranch._install import install_hint
 from anabranch.errors import StoreError
 
 
@@ -76,6 +77,6 @@ def edition(number: int) -> Edition:
     if number not in _EDITIONS:
         raise StoreError(
             f"This run began under edition {number}, and this Anabranch knows up to "
-            f"{NEWEST.number}. Upgrade Anabranch."
+            f"{NEWEST.number}. {install_hint()}"
         )
     return _EDITIONS[number]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from anabranch._install import install_hint
 from anabranch.errors import MissingExtra, UsageError
 
 
@@ -18,7 +19,7 @@ def extra(name: str, feature: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise MissingExtra(
             f'{feature} needs the "{name}" extra ({error.name} is not installed). '
-            f'Install it: pip install "anabranch[{name}]"'
+            + install_hint(name)
         ) from None
 
 

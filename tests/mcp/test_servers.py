@@ -368,7 +368,7 @@ try:
 except ab.MissingExtra as error:
     print(error)
 """
-    assert "anabranch[mcp]" in subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "[mcp]" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 def test_a_connected_server_copies_and_pickles():

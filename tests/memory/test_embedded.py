@@ -196,7 +196,7 @@ except ab.Error as error:
 """
     output = python(code, tmp_path).communicate()[0]
     assert output.startswith("1 0\n")
-    assert "anabranch[local]" in output
+    assert "[local]" in output
 
 
 @pytest.mark.parametrize("change", [{"salt": "other"}, {"size": 300}])

@@ -370,4 +370,4 @@ def test_a_failed_download_is_one_clear_error(tmp_path, offline):
 
 def test_a_missing_extra_is_named():
     out, _ = in_process("local", "import sys; sys.modules['onnxruntime'] = None").communicate()
-    assert out.startswith("MissingExtra") and "anabranch[local]" in out
+    assert out.startswith("MissingExtra") and "[local]" in out

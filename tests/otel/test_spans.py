@@ -167,7 +167,7 @@ def test_uninstrument(traces):
 def test_the_missing_extra_is_named():
     script = "import sys; sys.modules.update(opentelemetry=None); import anabranch.otel"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert 'pip install "anabranch[otel]"' in done.stderr
+    assert "[otel]" in done.stderr
 
 
 def test_a_checked_answer_is_in_its_span_only_if_it_passed():

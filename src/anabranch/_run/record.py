@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from anabranch import _objects
+from anabranch._install import install_hint
 from anabranch._objects import canonical
 from anabranch._run.states import Kind, Phase
 from anabranch._session.usage import NOTHING, Usage
@@ -211,7 +212,7 @@ def decode(data: bytes, kind: type[L]) -> L:
     if isinstance(item, State) and item.format > FORMAT:
         raise StoreError(
             f"This run has format {item.format}, and this Anabranch reads up to {FORMAT}. "
-            "Upgrade Anabranch."
+            + install_hint()
         )
     return item
 

@@ -20,6 +20,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import msgspec
 from msgspec.structs import replace
 
+from anabranch._install import install_hint
 from anabranch._net.blocking import RequestFailed, request_json
 from anabranch._net.urls import is_web_url
 from anabranch._secrets import hide_variable
@@ -153,7 +154,7 @@ class OpenVikingMemory:
         except msgspec.DecodeError as error:
             raise self._error(f"{uri} is damaged ({error})") from None
         if ledger.format != _FORMAT:
-            raise StoreError(f"{uri} has the newer format {ledger.format}. Upgrade Anabranch.")
+            raise StoreError(f"{uri} has the newer format {ledger.format}. {install_hint()}")
         return ledger, text
 
     def _change(self, scope: str, change: Callable[[_Ledger], T]) -> T:

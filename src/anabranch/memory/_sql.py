@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from msgspec.structs import replace
 
+from anabranch._install import install_hint
 from anabranch.errors import StoreError
 from anabranch.memory._embedder import Embedder, Vector
 from anabranch.memory._embeddings import Embeddings, embedder
@@ -60,7 +61,7 @@ def check_format(sql: Sql, where: str) -> None:
     if (version := sql("SELECT version FROM memory_format")[0][0]) != FORMAT:
         raise StoreError(
             f"The memory in {where} has format {version}, and this version of Anabranch reads "
-            f"format {FORMAT}. Upgrade Anabranch."
+            f"format {FORMAT}. {install_hint()}"
         )
 
 

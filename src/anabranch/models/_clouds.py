@@ -8,6 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from urllib.parse import SplitResult, quote
 
+from anabranch._install import install_hint
 from anabranch.errors import ModelError, UsageError
 
 CLOUDS = ("bedrock", "vertex")
@@ -21,7 +22,7 @@ def library(name: str, cloud: str) -> ModuleType:
         return import_module(name)
     except ImportError as error:
         raise UsageError(
-            f'{cloud}: models need an extra ({error}). Run: pip install "anabranch[{cloud}]"'
+            f'{cloud}: models need the "{cloud}" extra ({error}). {install_hint(cloud)}'
         ) from None
 
 

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable
 
+from anabranch._install import install_hint
 from anabranch._objects import TAG, digest
 from anabranch.errors import NotFound, RunBusy, StoreError, UsageError
 from anabranch.stores._index import terms_of
@@ -41,7 +42,7 @@ def check_version(found: int, url: str) -> None:
     if found > VERSION:
         raise StoreError(
             f"The store {url} has format {found}, and this Anabranch reads up to {VERSION}. "
-            "It was left as it is. Upgrade: pip install -U anabranch"
+            f"It was left as it is. {install_hint()}"
         )
 
 

@@ -20,6 +20,7 @@ from typing import Annotated, BinaryIO
 
 import msgspec
 
+from anabranch._install import install_hint
 from anabranch._objects import digest
 from anabranch._session.usage import Usage
 from anabranch.errors import NotFound, StoreError, UsageError
@@ -151,7 +152,7 @@ class _Pack:
         if version > VERSION:
             raise StoreError(
                 f"{path} has pack format {version}, and this Anabranch reads up to {VERSION}. "
-                "Upgrade: pip install -U anabranch"
+                + install_hint()
             )
         if self._size > max_bytes:
             raise StoreError(
