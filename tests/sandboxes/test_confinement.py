@@ -187,9 +187,11 @@ def test_all_this_holds_for_a_plain_user():
     need(os.path.exists("/usr/bin/setpriv"), "bubblewrap")
     # The interpreter and the project may be in root's home, so the user gets a view of just those.
     view, covered = ["bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL"], set()
-    for path in (Path(sys.base_prefix), Path(sys.prefix), ROOT):
+    # A folder that is bound keeps its mode, so the project's own is left out: it may be private.
+    project = [ROOT / name for name in ("src", "tests", "pyproject.toml")]
+    for path in (Path(sys.base_prefix), Path(sys.prefix), *project):
         for parent in reversed((path := path.resolve()).parents):
-            if not parent.stat().st_mode & 0o001 and parent not in covered:
+            if parent.stat().st_mode & 0o005 != 0o005 and parent not in covered:
                 covered.add(parent)
                 view += ["--tmpfs", parent]
             view += ["--dir", parent]
