@@ -3,19 +3,29 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints requirements.lock
 BIOME := $(or $(ANABRANCH_DEV_TOOLS),$(HOME)/.cache/anabranch-dev)/biome/biome
+QUICK := tests/session tests/context $(patsubst %,tests/%.py,files/test_merge files/test_diff \
+	files/test_tree flow/test_agent flow/test_workflow flow/test_team flow/test_middleware \
+	run/test_replay run/test_resume audit/test_answers)
 
 export UV_SYSTEM_CERTS := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests and benchmarks start many processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check check-page format services bench cluster lock
+.PHONY: demo quick test docs check check-page format services bench cluster lock
 
 demo: $(VENV)/.demo  ## The showcase, on the embedded model. FOLDER=... runs it on your own code.
 	$(BIN)/python examples/implement.py $(FOLDER)
 
+quick: $(VENV)/.dev  ## The core's tests, which need no service.
+	$(BIN)/pytest -q -n auto --dist loadfile $(QUICK)
+
 test: $(VENV)/.dev  ## All tests. Those that need a service skip until `make services`.
 	$(BIN)/pytest -q -ra -n auto --dist loadfile $(TESTS)
+
+docs: $(VENV)/.dev  ## The manual as a site, in site/.
+	$(BIN)/mkdocs build
+	@echo "To read and search it: $(BIN)/python -m http.server --bind 127.0.0.1 --directory site"
 
 check: $(VENV)/.dev check-page  ## Lint, format, types and the direction of imports.
 	$(BIN)/ruff check .
@@ -50,7 +60,10 @@ lock: $(BIN)/uv  ## Pins every dependency afresh.
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev --group docs pyproject.toml -o requirements.lock
 
+# The embedded model needs onnxruntime, which has no build for 3.15.
 $(BIN)/uv:
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit(\
+		"Use Python 3.11 to 3.14, as in: make $(MAKECMDGOALS) PYTHON=python3.14")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 

@@ -1,4 +1,4 @@
-"""Writes docs/api.md, and the promised names if asked: python scripts/api_reference.py [--promise]
+"""Prints the public names, or promises them: python scripts/api_reference.py [--promise]
 
 Signatures are read from the source, as they were written, so every Python gives the same text.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "src"
-REFERENCE, SURFACE = ROOT / "docs/api.md", ROOT / "tests/release/surface.txt"
+SURFACE = ROOT / "tests/release/surface.txt"
 FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 PROTOCOLS = {
     "__call__",
@@ -211,42 +211,8 @@ def surface() -> str:
     return "\n".join(lines) + "\n"
 
 
-def prose(doc: str, indent: str = "") -> str:
-    """A docstring as Markdown."""
-    doc = doc.replace("```python", "```")  # an excerpt, which the tests of the docs must not run
-    doc = re.sub(r"^(Args|Attributes):\n", "", doc, flags=re.M)
-    doc = re.sub(r"^    (\*{0,2}\w+): ", r"- `\1`: ", doc, flags=re.M)
-    doc = re.sub(r"(?<=\S)\n {8}(?=\S)", " ", doc)
-    return re.sub(r"\n(?=.)", f"\n{indent}", doc)
-
-
-def reference() -> str:
-    parts = [
-        "# API reference",
-        "Everything here is promised, and whatever is not here is private. A name with an `a` in "
-        "front is the async form. `scripts/api_reference.py` writes this page from the docstrings.",
-    ]
-    seen: dict[tuple[str, str], str] = {}
-    for module in filter(exported, modules()):
-        parts += f"## `{module}`", ast.get_docstring(parsed(module))
-        for home, entry in entries(module):
-            title = f"### `{entry.name}`" + " (not for import)" * (entry.kind == "unnamed")
-            if (first := seen.setdefault((home, entry.name), module)) != module:
-                parts += [title, f"See `{first}`."] * (entry.kind != "unnamed")
-                continue
-            code = "\n".join(entry.signatures)
-            parts += title, f"```\n{code}\n```", prose(entry.doc)
-            listed = [
-                "- "
-                + ", or ".join(f"`{line}`" for line in member.signatures)
-                + (f"  \n  {prose(member.doc, '  ')}" if member.doc else "")
-                for member in entry.members
-            ]
-            parts.append("Members:\n\n" * bool(listed) + "\n".join(listed))
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
 if __name__ == "__main__":
-    REFERENCE.write_text(reference())
     if "--promise" in sys.argv:  # apart, so that no change to a promise is made by accident
         SURFACE.write_text(surface())
+    else:
+        print(surface(), end="")

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -29,12 +30,15 @@ def simplest(schema, root):
 
 
 class Anything(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+    def message(self, request):
         _, typed, schema = str(request["messages"][0]["content"]).partition("of this schema: ")
         schema = typed and json.JSONDecoder().raw_decode(schema)[0]
         text = json.dumps(simplest(schema, schema)) if typed else "An answer."
-        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        return {"role": "assistant", "content": text}
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        choice = {"message": self.message(request), "finish_reason": "stop"}
         usage = {"prompt_tokens": 10, "completion_tokens": 3, "cost": 0.0001}
         body = json.dumps({"choices": [choice], "usage": usage}).encode()
         self.send_response(200)
@@ -47,15 +51,53 @@ class Anything(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(scope="module")
-def model_url():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Anything, bind_and_activate=False) as server:
+class Coder(Anything):
+    """Writes its task into a file that is named after the task's first word."""
+
+    def message(self, request):
+        last = request["messages"][-1]
+        if last["role"] == "tool":
+            return super().message(request)
+        arguments = json.dumps({"path": last["content"].split()[0], "content": last["content"]})
+        function = {"name": "write_file", "arguments": arguments}
+        call = {"id": "1", "type": "function", "function": function}
+        return {"role": "assistant", "tool_calls": [call]}
+
+
+@contextmanager
+def serving(model):
+    with ThreadingHTTPServer(("127.0.0.1", 0), model, bind_and_activate=False) as server:
         server.request_queue_size = 256
         server.server_bind()
         server.server_activate()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/v1"
         server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def model_url():
+    with serving(Anything) as url:
+        yield url
+
+
+def execute(code, model_url, folder):
+    """Returns what it prints."""
+    (folder / "page.py").write_text(code)
+    settings = {
+        "ANABRANCH_MODEL": "openai:any",
+        "OPENAI_BASE_URL": model_url,
+        "OPENAI_API_KEY": "x",
+    }
+    done = subprocess.run(
+        [sys.executable, "page.py"],
+        cwd=folder,
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.mark.parametrize(
@@ -68,20 +110,29 @@ def test_the_code_runs(page, model_url, tmp_path):
         # An excerpt of an example is run by that example's test.
         if excerpt := re.search(r'title="(examples/.*)"', block["title"]):
             assert block["code"] in (ROOT / excerpt[1]).read_text()
-    (tmp_path / "page.py").write_text("\n".join(b["code"] for b in blocks if not b["title"]))
-    settings = {
-        "ANABRANCH_MODEL": "openai:any",
-        "OPENAI_BASE_URL": model_url,
-        "OPENAI_API_KEY": "x",
-    }
-    done = subprocess.run(
-        [sys.executable, "page.py"],
-        cwd=tmp_path,
-        env=os.environ | settings,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    execute("\n".join(b["code"] for b in blocks if not b["title"]), model_url, tmp_path)
+
+
+def test_the_readme_opens_with_a_whole_short_program(model_url, tmp_path):
+    code = BLOCK.search(PAGES[0].read_text())["code"]
+    assert len(code.splitlines()) < 20
+    printed = execute(code, model_url, tmp_path)
+    assert "food.md" in printed and "games.md" in printed
+
+
+def test_the_readmes_coding_agents_commit_their_work(tmp_path):
+    def git(*args):
+        return subprocess.check_output(["git", *args], cwd=tmp_path, text=True)
+
+    git("init", "-q")
+    git("config", "user.name", "Ada")
+    git("config", "user.email", "ada@example.com")
+    git("commit", "-q", "--allow-empty", "-m", "Begin")
+    blocks = BLOCK.finditer(PAGES[0].read_text())
+    (code,) = [block["code"] for block in blocks if "git repository" in block["title"]]
+    with serving(Coder) as url:
+        execute(f"import anabranch as ab\n{code}", url, tmp_path)
+    assert git("diff", "--name-only", "HEAD", "agents").split() == ["Add", "Mend"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -23,8 +23,9 @@ def test_modules_names_and_signatures_are_as_promised(api):
     assert api.surface().splitlines() == api.SURFACE.read_text().splitlines()
 
 
-def test_the_reference_is_fresh(api):
-    assert api.REFERENCE.read_text() == api.reference(), "Run: python scripts/api_reference.py"
+def test_the_reference_lists_every_public_module(api):
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.M)
+    assert listed == [module for module in api.modules() if api.exported(module)]
 
 
 def test_every_name_is_there_and_no_class_has_more(api):
