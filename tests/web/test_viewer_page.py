@@ -164,6 +164,37 @@ def test_the_keyboard_and_the_themes(visit):
     expect(page.locator("body")).to_have_css("background-color", "rgb(247, 248, 250)")
 
 
+def test_the_graph_is_dragged_and_zoomed_about_the_pointer(visit):
+    page = visit(run="release")
+    shape = page.locator(".item.result .shape")
+
+    def where():
+        box = shape.bounding_box()
+        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, box["width"]
+
+    x, y, width = where()
+    page.mouse.move(x, y)
+    page.mouse.down()
+    page.mouse.move(x - 200, y + 30, steps=2)
+    page.mouse.up()
+    assert where() == pytest.approx((x - 200, y + 30, width), abs=1)
+    expect(page.locator(".item.selected")).to_have_count(0)
+
+    wheel = {"deltaY": -30, "ctrlKey": True, "clientX": x - 200, "clientY": y + 30}
+    page.locator(".stage").dispatch_event("wheel", wheel)
+    assert where() == pytest.approx((x - 200, y + 30, width * 1.284), abs=1)
+    page.locator(".stage").press("-")
+    assert where()[2] == pytest.approx(width * 1.284 / 1.25, abs=1)
+
+
+def test_a_bar_of_the_timeline_opens_its_call(visit, release):
+    first = audit.timeline(release).calls[0]
+    page = visit(run="release")
+    expect(page.locator(".timeline .keys")).to_contain_text("model")
+    page.locator("canvas").click(position={"x": 149, "y": 28})
+    expect(page.locator(".item.selected")).to_have_attribute("data-key", first.node)
+
+
 def test_a_wide_run_is_folded(visit, store, elsewhere):
     run = elsewhere.submit(audited.wide, store, 60, 6).result()
     page = visit(run="wide")

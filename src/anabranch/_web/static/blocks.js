@@ -295,7 +295,8 @@ export function omission(
   { how, by, branch: on, node, role, chunks, summary, calls },
   { withSummary = true, nodeOfCall = new Map() } = {},
 ) {
-  const [what, times] = [count(chunks.length, "chunk"), count(calls.length, "call")];
+  const what = count(chunks.length, "chunk");
+  const times = count(calls.length, "call");
   const title = {
     summarised: `${by} replaced ${what} by a summary`,
     merged: `A merge of answers left out ${what}`,

@@ -131,6 +131,11 @@ export function clipMiddle(text, width) {
   const head = Math.floor(width / 3);
   return `${text.slice(0, head)}…${text.slice(head + 1 - width)}`;
 }
+/** The least of 1, 2 or 5 times a power of ten that is no less than `least`. */
+export function roundStep(least) {
+  const power = 10 ** Math.floor(Math.log10(least));
+  return [1, 2, 5, 10].map((times) => times * power).find((step) => step >= least);
+}
 export const short = (id) => id.slice(0, 11);
 
 const DATES = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
@@ -139,9 +144,13 @@ export const when = (seconds) => DATES.format(seconds * 1000);
 export function duration(seconds) {
   if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
   if (seconds < 59.95) return `${+seconds.toFixed(1)} s`;
-  const [whole, large, small] =
-    seconds < 3600 ? [Math.round(seconds), "min", "s"] : [Math.round(seconds / 60), "h", "min"];
-  return `${Math.floor(whole / 60)} ${large}${whole % 60 ? ` ${whole % 60} ${small}` : ""}`;
+  return seconds < 3600 ? inSixties(seconds, "min", "s") : inSixties(seconds / 60, "h", "min");
+}
+
+function inSixties(amount, large, small) {
+  const whole = Math.round(amount);
+  const rest = whole % 60 ? ` ${whole % 60} ${small}` : "";
+  return `${Math.floor(whole / 60)} ${large}${rest}`;
 }
 
 export const status = (name) => h("span.status", { class: name }, name);

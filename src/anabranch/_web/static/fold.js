@@ -5,21 +5,31 @@ const SAMPLE = 8; // and how many are, if there are more
 const LONGEST = 8; // plain steps in a row that are all shown
 const ENDS = 2; // and how many are at each end, if there are more
 const PLAIN = new Set(["say", "call", "tool", "answer", "feedback", "write"]);
+const BRANCHING = new Set(["fork", "delegate", "aside"]);
+
+/** Claims to a lane, each beyond any depth that is added to the one before. */
+const CLAIMS = { none: 0, branch: 1, step: 1e9, unlitMerge: 2e9 };
 
 export const isLit = ({ role }) => role === "kept" || role === "earlier";
 
-/** How well a child continues its parent's lane; 0 if it may not. */
+/** How well a child continues its parent's lane. */
 function claim(child, parent) {
   const turnsOff = child.role !== parent.role && !isLit(child) && child.role !== "open";
-  if (turnsOff || !child.from.length) return 0;
+  if (turnsOff || !child.from.length) return CLAIMS.none;
   // Among branches that are still growing, depth would make lanes swap as the run goes on.
-  if (["fork", "delegate", "aside"].includes(child.op)) return 1 + (isLit(child) ? child.depth : 0);
-  return (child.op === "merge" && !isLit(child) ? 2e9 : 1e9) + child.depth;
+  if (BRANCHING.has(child.op)) return CLAIMS.branch + (isLit(child) ? child.depth : 0);
+  if (child.op === "merge" && !isLit(child)) return CLAIMS.unlitMerge + child.depth;
+  return CLAIMS.step + child.depth;
 }
 
 /**
- * Links the nodes, which come parents first. First parents make a tree: `above` and `below`.
- * A node's `heir` is the child that stays in its lane.
+ * Links the nodes, which come parents first, and gives them by their ids. Each gets:
+ *
+ * - `from`, its parents, and `uses`, how many nodes it is a parent of;
+ * - `above` and `below`, its place in the tree that first parents make;
+ * - `heir`, the child that stays in its lane;
+ * - `depth`, how far nodes of its role go on below it;
+ * - `troubled`, whether it or any node below it failed.
  */
 export function connect({ nodes, input }) {
   const byId = new Map();
@@ -27,99 +37,142 @@ export function connect({ nodes, input }) {
     node.from = node.parents.map((id) => byId.get(id));
     // A further root hangs from the input by no edge, so that many of them fold like a fan-out.
     node.above = node.from[0] ?? byId.get(input) ?? byId.get(nodes[0].id);
-    node.below = [];
-    node.uses = node.depth = 0;
     node.above?.below.push(node);
+    node.below = [];
+    node.uses = 0;
     for (const parent of node.from) parent.uses++;
     byId.set(node.id, node);
   }
   for (const node of nodes.toReversed()) {
-    let best = 0;
-    for (const child of node.below) {
-      const score = claim(child, node);
-      if (score > best) [best, node.heir] = [score, child];
-      if (child.role === node.role) node.depth = Math.max(node.depth, child.depth + 1);
-      node.troubled ||= child.troubled;
-    }
-    node.troubled ||= node.failed;
+    const alike = node.below.filter((child) => child.role === node.role);
+    node.depth = alike.reduce((deepest, child) => Math.max(deepest, child.depth + 1), 0);
+    node.troubled = node.failed || node.below.some((child) => child.troubled);
+    node.heir = heirOf(node);
   }
   return byId;
 }
 
-/** The branches from this node that are shown: a sample with both outcomes, and any asked for. */
-function sample(node, needed, extra) {
-  const branches = node.below.filter((child) => child !== node.heir);
-  if (branches.length <= WIDEST) return null;
-  const won = branches.filter(isLit);
-  const lost = branches.filter((child) => !isLit(child));
-  lost.sort((a, b) => Boolean(b.troubled) - Boolean(a.troubled));
-  const winners = Math.min(won.length, Math.max(SAMPLE / 2 + 1, SAMPLE - lost.length));
-  const more = (lit) => extra.get(`${node.id} ${lit}`) ?? 0;
-  return new Set([
-    node.heir,
-    ...branches.filter((child) => needed.has(child)),
-    ...won.slice(0, winners + more(true)),
-    ...lost.slice(0, SAMPLE - winners + more(false)),
-  ]);
+function heirOf(node) {
+  let heir;
+  let best = CLAIMS.none;
+  for (const child of node.below) {
+    const strength = claim(child, node);
+    if (strength > best) {
+      heir = child;
+      best = strength;
+    }
+  }
+  return heir;
 }
 
-/** The plain steps from this one on, if they are enough to fold. */
-function chain(first, wanted) {
-  const steps = [];
-  const plain = (node) =>
-    PLAIN.has(node.op) && node.from.length === 1 && node.uses <= 1 && !node.failed;
-  for (let node = first; node?.role === first.role; node = node.heir) {
-    if (!plain(node) || wanted.has(node.id) || node.below.length > 1) break;
-    steps.push(node);
+/** A fan-out has one fold for its lit branches, and one for the others. */
+const keyOfBranches = (fork, areLit) => `${fork.id} ${areLit}`;
+
+const isPlain = (node) =>
+  PLAIN.has(node.op) && node.from.length === 1 && node.uses <= 1 && !node.failed;
+
+class Folding {
+  items = [];
+  /** By node, the item that stands for it. */
+  itemOf = new Map();
+  /** The wanted nodes, and all that are above them. */
+  #needed = new Set();
+  /** By key. */
+  #folds = new Map();
+  /** By a node with too many branches, those that are shown. */
+  #samples = new Map();
+  /** By each step of a chain, the key of its fold, or null if it is shown. */
+  #chained = new Map();
+  #wanted;
+  #extra;
+
+  constructor(nodes, wanted, extra) {
+    this.#wanted = wanted;
+    this.#extra = extra;
+    for (const node of nodes.toReversed()) {
+      if (wanted.has(node.id) || this.#needed.has(node)) this.#needed.add(node).add(node.above);
+    }
+    for (const node of nodes) {
+      const item = this.#itemFor(node);
+      item.members.push(node);
+      this.itemOf.set(node, item);
+    }
   }
-  return steps;
+
+  #itemFor(node) {
+    const above = this.itemOf.get(node.above);
+    if (above?.branches) return above;
+
+    const sample = this.#samples.get(node.above);
+    if (sample && !sample.has(node)) {
+      const fold = this.#fold(keyOfBranches(node.above, isLit(node)), node, { branches: [] });
+      fold.branches.push(node);
+      return fold;
+    }
+
+    this.#sample(node);
+    if (!this.#chained.has(node)) this.#chain(node);
+    const key = this.#chained.get(node);
+    return key ? this.#fold(key, node, { steps: true }) : this.#add(node.id, node, { node });
+  }
+
+  #fold(key, first, fields) {
+    if (!this.#folds.has(key)) this.#folds.set(key, this.#add(key, first, fields));
+    return this.#folds.get(key);
+  }
+
+  #add(key, first, fields) {
+    const above = this.itemOf.get(first.above);
+    const from = fields.branches ? first.from.slice(0, 1) : first.from;
+    const parents = [...new Set(from.map((parent) => this.itemOf.get(parent)))];
+    const item = { key, role: first.role, above, parents, below: [], members: [], ...fields };
+    above?.below.push(item);
+    if (above && first.above.heir === first) above.heir = item;
+    this.items.push(item);
+    return item;
+  }
+
+  #unfolded(key) {
+    return this.#extra.get(key) ?? 0;
+  }
+
+  /** Chooses which of too many branches show: some of both outcomes, and any that are needed. */
+  #sample(fork) {
+    const branches = fork.below.filter((child) => child !== fork.heir);
+    if (branches.length <= WIDEST) return;
+    const won = branches.filter(isLit);
+    const lost = branches.filter((child) => !isLit(child));
+    lost.sort((a, b) => Boolean(b.troubled) - Boolean(a.troubled));
+    const roomForWinners = Math.max(SAMPLE / 2 + 1, SAMPLE - lost.length);
+    const winners = Math.min(won.length, roomForWinners);
+    const losers = SAMPLE - winners;
+    const shown = [
+      fork.heir,
+      ...branches.filter((child) => this.#needed.has(child)),
+      ...won.slice(0, winners + this.#unfolded(keyOfBranches(fork, true))),
+      ...lost.slice(0, losers + this.#unfolded(keyOfBranches(fork, false))),
+    ];
+    this.#samples.set(fork, new Set(shown));
+  }
+
+  /** Chooses which of the plain steps from this one on are folded. */
+  #chain(first) {
+    const steps = [];
+    for (let node = first; node?.role === first.role; node = node.heir) {
+      if (!isPlain(node) || this.#wanted.has(node.id) || node.below.length > 1) break;
+      steps.push(node);
+      this.#chained.set(node, null);
+    }
+    const key = `${first.id} steps`;
+    const middle = steps.slice(ENDS + this.#unfolded(key), -ENDS);
+    if (steps.length <= LONGEST || middle.length < 2) return;
+    for (const step of middle) this.#chained.set(step, key);
+  }
 }
 
 /**
- * The items, parents first. One stands for a node, or for folded `branches` or `steps`.
- * `wanted` holds the ids of nodes that must show, and `extra` how far each fold was opened.
+ * The `items`, parents first, and `itemOf` each node. One stands for a `node`, or for folded
+ * `branches` or `steps`. `wanted` holds the ids of nodes that must show, and `extra` how far each
+ * fold was opened.
  */
-export function fold(nodes, wanted, extra) {
-  const needed = new Set();
-  for (const node of nodes.toReversed()) {
-    if (wanted.has(node.id) || needed.has(node)) needed.add(node).add(node.above);
-  }
-  const [items, itemOf, folds, samples, hidden] = [[], new Map(), new Map(), new Map(), new Map()];
-  const add = (key, node, fields) => {
-    const above = itemOf.get(node.above);
-    const from = new Set(fields.branches ? node.from.slice(0, 1) : node.from);
-    const parents = [...new Set([...from].map((parent) => itemOf.get(parent)))];
-    const item = { key, role: node.role, above, parents, below: [], ...fields };
-    above?.below.push(item);
-    if (above && node.above.heir === node) above.heir = item;
-    items.push(item);
-    return item;
-  };
-  const foldOf = (key, node, fields) =>
-    folds.get(key) ?? folds.set(key, add(key, node, { members: [], ...fields })).get(key);
-
-  for (const node of nodes) {
-    let item = itemOf.get(node.above);
-    if (!item?.branches) {
-      if (samples.get(node.above)?.has(node) === false) {
-        item = foldOf(`${node.above.id} ${isLit(node)}`, node, { branches: [] });
-        item.branches.push(node);
-      } else {
-        if (!hidden.has(node)) {
-          const steps = chain(node, wanted);
-          const key = steps.length > LONGEST && `${node.id} steps`;
-          const from = ENDS + (extra.get(key) ?? 0);
-          const folded = (at) =>
-            at >= from && at < steps.length - ENDS && steps.length - from > ENDS + 1;
-          for (const [at, step] of steps.entries()) hidden.set(step, folded(at) && key);
-        }
-        const key = hidden.get(node);
-        item = key ? foldOf(key, node, { steps: true }) : add(node.id, node, { node, members: [] });
-        samples.set(node, sample(node, needed, extra));
-      }
-    }
-    item.members.push(node);
-    itemOf.set(node, item);
-  }
-  return { items, itemOf };
-}
+export const fold = (nodes, wanted, extra) => new Folding(nodes, wanted, extra);

@@ -1,7 +1,7 @@
 // How the graph's items look.
 
 import { link } from "./api.js";
-import { clip, clipMiddle, count, ICONS, spent, svg, visible } from "./dom.js";
+import { clip, clipMiddle, count, ICONS, number, spent, svg, visible } from "./dom.js";
 
 /** For each op: its icon, its colour, and what it is called. */
 const OPS = {
@@ -27,6 +27,11 @@ const OPS = {
 };
 const NAMED = new Set(["say", "call", "answer", "tool", "decision", "fork"]);
 const LABELS = { root: "input", delegate: "task", aside: "ask", to: "sandbox" };
+
+/** Widths, in pixels. */
+const NARROWEST = 42;
+const PILL_ENDS = 22;
+const PLUS_SIGN = 16;
 
 export function look(node) {
   const [icon, hue, title] = OPS[node.op] ?? ["message", "person", node.op];
@@ -54,25 +59,35 @@ function total(nodes) {
 
 /** Gives an item its `label`, `width` and, at the end of a lane that leads nowhere, `caption`. */
 export function dress(item) {
-  const { node, branches, members, role } = item;
+  item.label = labelOf(item);
+  item.pill = !item.node || item.node.op === "fork";
+  item.width = widthOf(item);
+  item.caption = item.role === "discarded" && total(wasted(item));
+}
+
+function labelOf({ node, branches, members, role }) {
   if (branches) {
     const outcome = { kept: "more merged", discarded: "more discarded" }[role] ?? "more";
-    item.label = `${branches.length.toLocaleString("en")} ${outcome}`;
-    if (role === "discarded") item.caption = total(members);
-  } else if (!node) item.label = count(members.length, "step");
-  else if (node.op === "fork")
-    item.label = clipMiddle(node.name.split("/").at(-1) || node.name, 24);
-  else item.label = clip(look(node).label, 14);
-  item.pill = !node || node.op === "fork";
-  item.width = item.pill
-    ? measure(item.label) + (node ? 22 : 38)
-    : Math.max(42, measure(item.label));
-  if (role === "discarded" && !branches && !members.at(-1).uses) {
-    const own = [];
-    for (let at = item; at?.role === role; at = at.above?.heir === at && at.above)
-      own.push(at.members);
-    item.caption = total(own.flat());
+    return `${number(branches.length)} ${outcome}`;
   }
+  if (!node) return count(members.length, "step");
+  if (node.op === "fork") return clipMiddle(node.name.split("/").at(-1) || node.name, 24);
+  return clip(look(node).label, 14);
+}
+
+function widthOf({ node, pill, label }) {
+  if (!pill) return Math.max(NARROWEST, measure(label));
+  return measure(label) + PILL_ENDS + (node ? 0 : PLUS_SIGN);
+}
+
+/** The nodes that a discarded item accounts for: its folded branches, or the lane that it ends. */
+function wasted(item) {
+  if (item.branches) return item.members;
+  if (item.members.at(-1).uses) return [];
+  const lane = [item];
+  const continues = (one) => one.above?.heir === one && one.above.role === one.role;
+  while (continues(lane.at(-1))) lane.push(lane.at(-1).above);
+  return lane.flatMap((one) => one.members);
 }
 
 export function describe(item) {

@@ -19,7 +19,7 @@ const DONE = {
 const field = (tag, label) => h(tag, { placeholder: label, "aria-label": label });
 
 /** In place of `text`, which shortens: the end of a command matters as much as its start. */
-const whole = (content, tag = "p.text") => content && h(tag, exact(content));
+const whole = (content, tag) => content && h(tag, exact(content));
 
 /** The names of the arguments that an edit takes away. */
 function leftOut(before, after) {
@@ -59,7 +59,8 @@ class Card {
       unknown: () => this.#unknown(),
     };
     const form = forms[item.kind]();
-    const content = [this.#title, whole(item.question), form, this.#problem];
+    const question = item.question && h("p.text", item.question);
+    const content = [this.#title, question, form, this.#problem];
     this.element = h("article.pending", { tabindex: "-1" }, content);
   }
 

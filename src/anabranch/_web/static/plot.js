@@ -1,9 +1,10 @@
 // An optimisation's attempts: the score of each, against what had been spent by its end.
 
-import { h, money, number, svg, tokens } from "./dom.js";
+import { h, money, number, roundStep, svg, tokens } from "./dom.js";
 import { here, score } from "./sheet.js";
 
-const [WIDTH, HEIGHT] = [520, 270];
+const WIDTH = 520;
+const HEIGHT = 270;
 const AREA = { left: 50, right: WIDTH - 24, top: 22, bottom: HEIGHT - 66 };
 /** Attempts that got no score stand in a row under the others. */
 const UNSCORED_Y = AREA.bottom + 20;
@@ -16,9 +17,7 @@ const DOLLARS = new Intl.NumberFormat("en", {
 
 /** Round values, of which the first and last enclose the range. */
 function ticks(low, high) {
-  const rough = (high - low || 1) / 5;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = [1, 2, 5, 10].map((times) => times * power).find((one) => one >= rough);
+  const step = roundStep((high - low || 1) / 5);
   const first = Math.floor(low / step);
   const length = Math.max(2, Math.ceil(high / step) - first + 1);
   return Array.from({ length }, (_, at) => +((first + at) * step).toPrecision(12));
@@ -51,7 +50,8 @@ export function plot(attempts, best, chosen) {
   const scores = scored.map((attempt) => attempt.score);
   const across = ticks(0, measure.of(attempts.at(-1).spent));
   const up = ticks(Math.min(0, ...scores), Math.max(...scores));
-  const [toX, y] = [scale(across, AREA.left, AREA.right), scale(up, AREA.bottom, AREA.top)];
+  const toX = scale(across, AREA.left, AREA.right);
+  const y = scale(up, AREA.bottom, AREA.top);
   const x = (attempt) => toX(measure.of(attempt.spent));
 
   const level = (at) => [
@@ -60,7 +60,8 @@ export function plot(attempts, best, chosen) {
   ];
   const mark = (at) => svg("text.tick", { x: toX(at), y: HEIGHT - 22 }, measure.tick(at));
   const point = (attempt) => {
-    const [cx, cy] = [x(attempt), attempt.score === null ? UNSCORED_Y : y(attempt.score)];
+    const cx = x(attempt);
+    const cy = attempt.score === null ? UNSCORED_Y : y(attempt.score);
     const cost = measure.spell(measure.of(attempt.spent));
     const label = `Attempt ${attempt.number}: score ${score(attempt.score)}, after ${cost}`;
     const isChosen = attempt === chosen;

@@ -15,8 +15,9 @@ export function marked(a, b) {
   const [old, fresh] = [a, b].map((text) => text.split(/(\s+)/));
   const most = Math.min(old.length, fresh.length);
   const agree = (at) => old.at(at) === fresh.at(at);
-  let [start, end] = [0, 0];
+  let start = 0;
   while (start < most && agree(start)) start++;
+  let end = 0;
   while (start + end < most && agree(-1 - end)) end++;
   const draw = (words, tag) => {
     const middle = words.slice(start, words.length - end).join("");
@@ -31,7 +32,8 @@ function rowsOf(diff) {
   const rows = [];
   let unmatched = [];
   for (const line of diff.replace(/\n$/, "").split("\n")) {
-    const [mark, words] = [line[0], line.slice(1)];
+    const mark = line[0];
+    const words = line.slice(1);
     if (mark === "-") {
       rows.push({ a: words, changed: true });
       unmatched.push(rows.at(-1));
