@@ -10,6 +10,7 @@ from support.provider import APIS, Raw, Say, sse
 
 import anabranch as ab
 from anabranch.models import Message, Request, _remote
+from anabranch.models._responses import Responses
 
 LONG = "A long shared brief. " * 400
 
@@ -85,7 +86,7 @@ def test_forks_share_openais_cache_key(provider):
 def test_only_newer_openai_models_get_a_breakpoint(name, marks):
     endpoint = replace(_remote.resolve(ab.Model("openai:m", api_key="k")), name=name)
     turns = [Message("user", "Shared."), Message("assistant", "Yes."), Message("user", "Mine.")]
-    body = _remote.Responses(endpoint, {}).body(Request("", turns, shared=2), True)
+    body = Responses(endpoint, {}).body(Request("", turns, shared=2), True)
     wire_rules.check_types("responses", json.loads(body))
     assert body.count(b'"Shared.","prompt_cache_breakpoint"') == marks
 
