@@ -674,7 +674,7 @@ def test_an_inserted_call_does_not_make_late_what_was_in_time(log):
 
     @ab.step
     def slow() -> None:
-        time.sleep(0.1)
+        time.sleep(1.2)
 
     def flow(before, seconds):
         @ab.workflow
@@ -690,7 +690,7 @@ def test_an_inserted_call_does_not_make_late_what_was_in_time(log):
         return ab.workflow(forward)
 
     settle(ab.run(flow(lambda: None, 60), GO, id="r"))
-    run = ab.run(new := flow(slow, 0.02), id="r", upgrade=True)
+    run = ab.run(new := flow(slow, 1), id="r", upgrade=True)
     assert (run.status, log, "pay done" in texts(run)) == ("done", ["pay 1"], True)
     assert ab.replay(new, "r").result == run.result
 

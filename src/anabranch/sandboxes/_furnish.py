@@ -18,7 +18,7 @@ from anabranch.sandboxes._git import Repository, repository_for
 from anabranch.sandboxes._manifests import manifests
 from anabranch.sandboxes._mirror import Mirror
 from anabranch.sandboxes._options import has_network
-from anabranch.sandboxes._protocol import Backend, Box, Command, Nearby
+from anabranch.sandboxes._protocol import Backend, Box, Command, Nearby, source_of
 from anabranch.sandboxes._setup import Layer, SetupFailed, key_for, layer_for
 
 _USES_GIT = re.compile(rb"\bgit\b")
@@ -65,7 +65,7 @@ class Furnisher:
             self.mirror.rewrite([*layer.scratch, *(has.layer.scratch if has.layer else ())])
             has.layer = layer
         # To send a history elsewhere is slow, so that waits for a command that names git.
-        wants_git = isinstance(box, Nearby) or _USES_GIT.search(self.command.source)
+        wants_git = isinstance(box, Nearby) or _USES_GIT.search(source_of(self.command))
         if wants_git and not has.was_offered_git:
             has.repository = self._add_git(box, [*layer.scratch, *layer.files] if layer else ())
             has.was_offered_git = True

@@ -22,7 +22,7 @@ from anabranch._session.graph import GitStash
 from anabranch._text import one_line
 from anabranch.sandboxes._moves import may_be_tracked
 from anabranch.sandboxes._output import Capture, Collected
-from anabranch.sandboxes._protocol import Box, Command
+from anabranch.sandboxes._protocol import Box, Command, source_of
 
 MAX_STASHES = 20
 MAX_PATCH_BYTES = 1 << 20
@@ -78,7 +78,7 @@ class SandboxGit:
 
     def stashes(self, before: tuple[GitStash, ...], notes: list[str]) -> tuple[GitStash, ...]:
         """Those that there are after the command, the latest first."""
-        if not (before or b"stash" in self.command.source):
+        if not (before or b"stash" in source_of(self.command)):
             return before
         listed = self._ask(f"git stash list -{MAX_STASHES} --format='%H %gs'")
         found = []
@@ -97,7 +97,7 @@ class SandboxGit:
 
     def left_behind(self) -> Iterator[str]:
         """Tells of the commits that the command has switched away from."""
-        if _SWITCHES.search(self.command.source):
+        if _SWITCHES.search(source_of(self.command)):
             for name in self._ask(_LEFT_BEHIND).decode(errors="replace").split():
                 yield (
                     f"The work on the git branch {name!r} is not in the files now. So it is not "
@@ -106,7 +106,7 @@ class SandboxGit:
 
     def tracked_beyond(self, tree: Tree, imported: Tree) -> set[str]:
         """Paths that git tracks and the tree lacks, as after `git add -f` or `git restore`."""
-        if not _BRINGS_FILES.search(self.command.source):
+        if not _BRINGS_FILES.search(source_of(self.command)):
             return set()
         forced = filter(may_be_tracked, self._paths("--ignored --exclude-standard"))
         found = {path for path in forced if tree.get(path) is None}

@@ -78,10 +78,10 @@ class Command:
     is_setup: bool = False
     """Whether it is the sandbox's `setup`, which has a box to itself."""
 
-    @property
-    def source(self) -> bytes:
-        """The text and the input, which may be a program: where to look for what it will do."""
-        return self.text.encode() + b" " + self.stdin
+
+def source_of(command: Command) -> bytes:
+    """The text and the input, which may be a program: where to look for what it will do."""
+    return command.text.encode() + b" " + command.stdin
 
 
 class Box(Protocol):
