@@ -137,7 +137,7 @@ export function mark(item, flag) {
     },
     svg("title", describe(item)),
     parts,
-    flag && svg("text.flag", { y: -24 }, flag),
+    flag && svg("text.flag", { y: -19 }, flag),
     item.caption &&
       svg("text.caption", { x: (item.pill ? width / 2 : 14) + 12, y: 4 }, item.caption),
   );
