@@ -47,5 +47,5 @@ WORKLOADS = (
     Workload("fanout", "fanout", 1000, history_size=50, best="langgraph"),
     Workload("fork", "fork", 1000, history_size=1000, best="openrath"),
     Workload("fork-durable", "fork", 1000, history_size=1000, durable=True, best="openrath"),
-    Workload("chat", "chat", 200, turns=20, durable=True, patience=10, best="langgraph openrath"),
+    Workload("chat", "chat", 200, turns=20, durable=True, patience=10, best="langgraph"),
 )
