@@ -26,6 +26,7 @@ plugins:
           options:
             docstring_options: {warnings: false}
             docstring_section_style: list
+            extensions: [unpack_typeddict]  # spells out **options
             filters: ["!^_", "!^test_", "^__call__$"]
             inherited_members: true
             merge_init_into_class: true
