@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.demo  ## The showcase, on the embedded model. FOLDER=... runs it on your own code.
 	$(BIN)/python examples/implement.py $(FOLDER)
 
-quick: $(VENV)/.dev  ## The core's tests, which need no service.
+quick: $(VENV)/.dev  ## The core's tests, which need no service: about a minute of CPU.
 	$(BIN)/pytest -q -n auto --dist loadfile $(QUICK)
 
 test: $(VENV)/.dev  ## All tests. Those that need a service skip until `make services`.

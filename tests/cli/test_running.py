@@ -229,7 +229,7 @@ def test_a_missing_extra(sh, args, extra):
     )
     script = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
     script += "from anabranch._cli import main; sys.exit(main())"
-    sh.child(*args, command=[sys.executable, "-c", script]).refused(1, f"[{extra}]")
+    sh.child(*args, command=[sys.executable, "-c", script]).refused(1, f'"{extra}" extra')
 
 
 def test_help_imports_nothing_heavy(sh):
