@@ -21,7 +21,7 @@ quick: $(VENV)/.dev  ## The core's tests, which need no service: about a minute 
 	$(BIN)/pytest -q -n auto --dist loadfile $(QUICK)
 
 test: $(VENV)/.dev  ## All tests. Those that need a service skip until `make services`.
-	$(BIN)/pytest -q -ra -n auto --dist loadfile $(TESTS)
+	$(BIN)/pytest -q -ra -n auto --dist loadfile --no-loadscope-reorder $(TESTS)
 
 docs: $(VENV)/.dev  ## The manual as a site, in site/.
 	$(BIN)/mkdocs build

@@ -30,6 +30,11 @@ if os.environ.get("UNDER_WINE"):
     lend_linux_git()
 
 
+def pytest_collection_modifyitems(items):
+    """The file that takes longest goes first, so that the others run beside it."""
+    items.sort(key=lambda item: item.path.name != "test_wine.py")
+
+
 @pytest.fixture(autouse=True)
 def default_store(tmp_path_factory, monkeypatch):
     """Each test has a default store of its own."""

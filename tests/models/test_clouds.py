@@ -262,7 +262,7 @@ async def test_what_is_missing_is_named(provider, monkeypatch, tmp_path, spec, v
 )
 async def test_a_missing_extra_is_named(provider, monkeypatch, spec, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ab.UsageError, match=rf"anabranch\[{spec.partition(':')[0]}\]"):
+    with pytest.raises(ab.UsageError, match=rf"pip install .*\[{spec.partition(':')[0]}\]"):
         await provider.model(spec, api_key=None).complete(asking())
 
 

@@ -331,10 +331,11 @@ def test_two_processes_convert_once(checkpoint, tmp_path):
     assert sum("Converting" in err for _, err in outputs) == 1
 
 
-async def test_a_converted_model_needs_no_network(tmp_path):
-    await ask("local", "Hi", output=record())
+def test_a_converted_model_needs_no_network(tmp_path):
+    assert in_process("local:135m").communicate()[0] == "{}\n"
     nowhere = f"http://127.0.0.1:{free_port()}"
-    process = in_process("local", HF_ENDPOINT=nowhere, HF_HOME=tmp_path, HF_HUB_CACHE=tmp_path)
+    empty = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE"], tmp_path)
+    process = in_process("local:135m", HF_ENDPOINT=nowhere, **empty)
     assert process.communicate() == ("{}\n", "")
 
 

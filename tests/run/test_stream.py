@@ -1,6 +1,7 @@
 import asyncio
 import json
 import traceback
+from itertools import groupby
 
 import pytest
 from support.core import using
@@ -26,11 +27,13 @@ def test_events_name_their_agent_and_branch():
         seen = [json.loads(event.to_json()) for event in events]
     assert [event["seq"] for event in seen] == list(range(len(seen)))
     inside = [(e["type"], e.get("text")) for e in seen if e["branch"] == "a[0]"]
-    assert [kind for kind, _ in inside] == [
+    # An end of text that could begin a secret, such as another test's, comes as a later piece.
+    assert [kind for kind, _ in groupby(kind for kind, _ in inside)] == [
         *("branch_start", "agent_start", "request", "usage", "tool_call", "tool_result"),
         *("request", "text", "usage", "agent_end", "branch_end", "pause"),
     ]
-    assert ("text", "done") in inside and ("pause", "Good?") in inside
+    assert "".join(text for kind, text in inside if kind == "text") == "done"
+    assert ("pause", "Good?") in inside
     assert (seen[-1]["name"], seen[-1]["usage"]["requests"]) == (events.run.status, 2)
 
 

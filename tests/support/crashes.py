@@ -184,7 +184,8 @@ class Part(ab.Workflow):
 
     def _race(self, session, label):
         winner = ab.race(session, [Part("file", f"{label}.{side}") for side in "ab"])
-        World.log(("known", label, ",".join(winner.files)))
+        # By a step: while a resume checks the code, `forward` may see a winner that is not kept.
+        announce(label, ",".join(winner.files))
         return session.say("Raced.")
 
 

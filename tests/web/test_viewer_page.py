@@ -172,6 +172,9 @@ def test_the_graph_is_dragged_and_zoomed_about_the_pointer(visit):
         box = shape.bounding_box()
         return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, box["width"]
 
+    # The graph is fitted again when the timeline takes its room.
+    expect(page.locator(".timeline .keys")).to_contain_text("model")
+    shape.hover()
     x, y, width = where()
     page.mouse.move(x, y)
     page.mouse.down()

@@ -1,6 +1,7 @@
 """Runs other tests with Windows' Python, under Wine."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import PureWindowsPath
@@ -42,6 +43,7 @@ def wine(tmp_path_factory):
     packages = prefix / "drive_c/python/Python311/site-packages"
     packages.mkdir(parents=True)
     (packages / "anabranch.pth").write_text(there(ROOT / "src"))
+    shutil.copy(ROOT / "tests/windows/usercustomize.py", packages)
     env = {name: os.environ[name] for name in ("PATH", "HOME", "USER", "CI") if name in os.environ}
     env |= {
         "LC_ALL": "C.UTF-8",
