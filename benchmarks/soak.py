@@ -28,7 +28,8 @@ from anabranch._run import order, verdicts
 from anabranch.sandboxes import confinement_available
 from anabranch.tools import shell, write_file
 
-SANDBOX = "local" if confinement_available() else "local:unconfined"
+# With more boxes allowed, how many are kept depends on when Python collects a finished branch.
+SANDBOX = ab.Sandbox("local" if confinement_available() else "local:unconfined", concurrency=1)
 
 
 async def complete(request):
