@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from support import wire_rules
-from support.provider import APIS, Raw, Say, sse
+from support.provider import APIS, Raw, Say, asking, sse
 
 import anabranch as ab
 from anabranch.models import Message, Request, _remote
@@ -112,6 +112,20 @@ def test_the_other_branches_go_on_if_the_first_fails(provider):
     provider.script = [Raw({"error": "No."}, 400)]
     results = fan_out(provider.model("messages"))
     assert [isinstance(result, ab.Failure) for result in results].count(True) == 1
+
+
+async def test_a_branch_that_is_cancelled_as_its_wait_ends_stays_cancelled(provider):
+    model = provider.model("messages")
+    for rounds in range(12):
+        request = asking(LONG, shared=1, shared_key=f"brief {rounds}")
+        first, second = (asyncio.ensure_future(model.complete(request)) for _ in range(2))
+        await asyncio.sleep(0)
+        first.cancel()
+        for _ in range(rounds):
+            await asyncio.sleep(0)
+        was_under_way = second.cancel()
+        await asyncio.wait([first, second])
+        assert second.cancelled() == was_under_way, rounds
 
 
 @pytest.mark.parametrize(

@@ -238,7 +238,8 @@ class Supervisor:
         deadline = time.monotonic() + grace
         while self._stints and time.monotonic() < deadline and not hurry.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(hurry.wait(), _TICK_SECONDS)
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await hurry.wait()
         await stop({stint.task for stint in self._stints.values()})
         self.relay.close()
 

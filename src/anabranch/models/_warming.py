@@ -51,7 +51,8 @@ class Prefixes:
                 return started
         if not started.done():
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.wrap_future(started), _WARMING_SECONDS)
+                async with asyncio.timeout(_WARMING_SECONDS):
+                    await asyncio.wrap_future(started)
         return None
 
     def release(self, key: str, started: Future[None], *, warm: bool) -> None:

@@ -206,7 +206,8 @@ class SandboxSuite:
         async def cancel_after(seconds: float) -> None:
             running = workspace.arun(f"touch began; setsid {_SLEEP} & {_SLEEP}")
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(running, seconds)
+                async with asyncio.timeout(seconds):
+                    await running
 
         # At every stage of starting, and at last in mid-command.
         for seconds in (0.002, 0.01, 0.05, 0.3, 2, 10):
