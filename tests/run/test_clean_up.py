@@ -1,6 +1,7 @@
 """A cancellation leaves nothing behind: no clean-up that is still going, and no lease."""
 
 import asyncio
+import sys
 import threading
 from contextlib import suppress
 
@@ -276,3 +277,45 @@ async def test_a_clean_up_awaits_a_shielded_call_after_the_stream_was_left(log):
             await began.wait()
 
     assert await ends(asyncio.ensure_future(leave()))
+
+
+async def within_timeout(call):
+    async with asyncio.timeout(60):
+        return await call
+
+
+async def within_wait_for(call):
+    return await asyncio.wait_for(call, 60)
+
+
+BEFORE_3_12 = pytest.mark.skipif(sys.version_info < (3, 12), reason="It can lose a cancellation.")
+
+
+@pytest.mark.parametrize(
+    "within", [within_timeout, pytest.param(within_wait_for, marks=BEFORE_3_12)]
+)
+async def test_a_run_that_is_cancelled_as_a_timed_call_returns_goes_no_further(log, within):
+    async def cancelled_after(rounds):
+        def count_down(left):
+            if left:
+                asyncio.get_running_loop().call_soon(count_down, left - 1)
+            else:
+                running.cancel()
+
+        @ab.workflow
+        async def quote(session):
+            count_down(rounds)
+            return session
+
+        @ab.workflow
+        async def order(session):
+            await within(quote.acall(session))
+            await asyncio.sleep(0.2)
+            return await effect(log).acall(session)
+
+        running = asyncio.ensure_future(ab.arun(order, GO))
+        await asyncio.wait([running])
+        return running.cancelled()
+
+    for rounds in range(20):
+        assert (await cancelled_after(rounds), log) == (True, []), rounds
