@@ -228,6 +228,33 @@ def test_clean_up_is_not_run_again_when_an_edit_moves_its_workflow(log, edit):
     assert ab.replay(edited, "r").status == "done"
 
 
+async def test_clean_up_is_not_run_again_when_its_workflow_moves_behind_a_gather(log):
+    release, bug = effect(log, "release"), broken()
+    idle = ab.workflow(lambda session: session)
+
+    @ab.workflow
+    def guarded(session):
+        try:
+            ab.step(bug)()
+        finally:
+            release.call(session)
+        return session
+
+    def flow(before):
+        async def forward(session):
+            await asyncio.gather(idle.acall(session), idle.acall(session))
+            for layer in [*before, guarded]:
+                session = await layer.acall(session)
+            return session
+
+        return ab.workflow(forward)
+
+    with pytest.raises(KeyError):
+        await ab.arun(flow([idle]), GO, id="r")
+    bug.mend()
+    assert ((await ab.arun(flow([]), id="r")).status, log) == ("done", ["release 1"])
+
+
 def test_an_edited_tool_that_finished_beside_the_failure_is_not_called_again(log):
     check, failed = broken(), threading.Event()
 

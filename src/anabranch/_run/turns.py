@@ -189,7 +189,7 @@ class Turns:
         if self._is_beyond_its_stop(child):
             await asyncio.get_running_loop().create_future()
         if task is not self._host and self.scope.place is not None:
-            self.scope.place.has_tasks = True
+            self.scope.place.tasks.add(child.position)
         call = _StandIn(child, self._recorded_end(child), self._failures)
         self._attended[child.position] = call
         self.scope.running.add(task)

@@ -164,8 +164,9 @@ class Leftovers:
         if place is None or place.called:
             return False
         assert place.parent is not None
-        is_earlier = positions(path)[: fork.count("/")] < positions(fork)
-        return not (is_earlier and place.parent.has_tasks)
+        below = positions(path.removeprefix(place.parent.path))
+        is_in_a_task = bool(below) and below[0] in place.parent.tasks
+        return not (is_in_a_task and below[0] < place.position)
 
 
 def _happened(trail: Trail) -> bool:

@@ -20,13 +20,13 @@ class Place:
         "called",
         "children",
         "end",
-        "has_tasks",
         "items",
         "last_position",
         "name",
         "parent",
         "path",
         "position",
+        "tasks",
         "trails",
     )
 
@@ -45,8 +45,8 @@ class Place:
         """Of its latest call that made effects."""
         self.called = False
         """Whether the running code has made this call."""
-        self.has_tasks = False
-        """Whether the running code has made a call here that it can go on beside."""
+        self.tasks: set[int] = set()
+        """The positions of the calls that the running code has made here, and can go on beside."""
 
     @property
     def is_empty(self) -> bool:
