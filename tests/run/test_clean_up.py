@@ -279,13 +279,13 @@ async def test_a_clean_up_awaits_a_shielded_call_after_the_stream_was_left(log):
     assert await ends(asyncio.ensure_future(leave()))
 
 
-async def within_timeout(call):
-    async with asyncio.timeout(60):
-        return await call
+async def within_timeout(flow, session):
+    async with ab.timeout(60):
+        return await flow.acall(session)
 
 
-async def within_wait_for(call):
-    return await asyncio.wait_for(call, 60)
+async def within_wait_for(flow, session):
+    return await asyncio.wait_for(flow.acall(session), 60)
 
 
 BEFORE_3_12 = pytest.mark.skipif(sys.version_info < (3, 12), reason="It can lose a cancellation.")
@@ -309,7 +309,7 @@ async def test_a_run_that_is_cancelled_as_a_timed_call_returns_goes_no_further(l
 
         @ab.workflow
         async def order(session):
-            await within(quote.acall(session))
+            await within(quote, session)
             await asyncio.sleep(0.2)
             return await effect(log).acall(session)
 

@@ -1,9 +1,11 @@
 """The service's own routes for threads, mounted under a prefix in a user's application."""
 
+import asyncio
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from starlette.testclient import TestClient
 from support import hosted, until
@@ -323,6 +325,33 @@ def test_a_test_client_works_with_and_without_a_lifespan(tmp_path):
         talk(client)
     talk(TestClient(app))
     assert len(ab.Thread("t", store=tmp_path).runs) == 4
+
+
+async def test_a_host_that_is_cancelled_lets_its_runs_end(tmp_path):
+    posted, began, is_cancelled = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    @ab.workflow
+    async def slow(session):
+        began.set()
+        await is_cancelled.wait()
+        await asyncio.sleep(0.3)
+        return session
+
+    app = web.app(slow, authenticate=None, tokens=[TOKEN], store=tmp_path, grace=200)
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), headers=AUTH)
+
+    async def host():
+        async with app.lifespan(), client:
+            await client.post("http://127.0.0.1/runs", json={"prompt": "Go."})
+            posted.set()
+            await asyncio.Event().wait()
+
+    hosting = asyncio.ensure_future(host())
+    await asyncio.gather(began.wait(), posted.wait())
+    hosting.cancel()
+    is_cancelled.set()
+    await asyncio.wait([hosting])
+    assert [run.status for run in ab.list_runs(store=tmp_path)] == ["done"]
 
 
 def test_a_paused_turn_gets_again_a_model_that_no_record_can_hold(tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -237,9 +236,7 @@ class Supervisor:
         self.stopping = True
         deadline = time.monotonic() + grace
         while self._stints and time.monotonic() < deadline and not hurry.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_TICK_SECONDS):
-                    await hurry.wait()
+            await asyncio.sleep(_TICK_SECONDS)
         await stop({stint.task for stint in self._stints.values()})
         self.relay.close()
 
