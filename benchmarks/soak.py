@@ -26,6 +26,7 @@ from aiohttp import web
 import anabranch as ab
 from anabranch._run import order, verdicts
 from anabranch.sandboxes import confinement_available
+from anabranch.sandboxes._local import stash
 from anabranch.tools import shell, write_file
 
 # With more boxes allowed, how many are kept depends on when Python collects a finished branch.
@@ -198,6 +199,7 @@ def held(loop, temporary):
         loop.run_until_complete(asyncio.sleep(0.1))
     empty_bounded_caches()
     gc.collect()
+    stash.empty_trash()  # as the next command would, for a branch that was collected only now
     files = Counter()
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
