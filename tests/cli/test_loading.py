@@ -154,4 +154,5 @@ def test_a_script_with_no_main_guard_spends_nothing_on_import(sh, script):
     refused = sh("run", "unguarded.py:flow", "hi")
     assert refused.code == 2 and "__main__" in refused.err
     assert not (sh.folder / "called").exists()
+    assert "anabranch resume" not in refused.err and not ab.list_runs()
     assert sh("run", "app/flows.py:Flow").out == "loaded\n"

@@ -119,17 +119,14 @@ def _locate(spec: str, what: str) -> tuple[str, ModuleType, str]:
 def _no_script(place: str) -> Iterator[None]:
     """Stops a file that does its work on import, before any model or tool is called for it."""
     way = 'when it is imported. Put its script under `if __name__ == "__main__":`.'
-
-    def refuse(event: events.Event) -> None:
-        raise UsageError(f"{place} runs a workflow {way}")
-
-    events.everywhere.append(refuse)
+    veto = events.Veto(f"{place} runs a workflow {way}")
+    events.everywhere.append(veto)
     try:
         yield
     except SystemExit:
         raise UsageError(f"{place} exits {way}") from None
     finally:
-        events.everywhere.remove(refuse)
+        events.everywhere.remove(veto)
 
 
 def flow_of(run: Run[Any], given: str | None, parameters: str | None = None) -> Workflow[Any]:

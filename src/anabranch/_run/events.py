@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from anabranch._session.usage import Usage
+from anabranch.errors import UsageError
 from anabranch.models._protocol import Reply
 
 EventType: TypeAlias = Literal[
@@ -92,8 +93,25 @@ class ReplyListener(ABC):
         """Comes before the `usage` event that ends the call."""
 
 
+class Veto:
+    """A listener under which nothing runs. A bare call fails at its first event."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def __call__(self, event: Event) -> None:
+        raise UsageError(self.reason)
+
+
 everywhere: list[Listener] = []
 """Listeners to every run of this process, bare calls included."""
+
+
+def check_no_veto() -> None:
+    """For a run, which is stored before its first event."""
+    for listener in everywhere:
+        if isinstance(listener, Veto):
+            raise UsageError(listener.reason)
 
 
 class Announcer:

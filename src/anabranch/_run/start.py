@@ -11,7 +11,7 @@ from anabranch._bridge import in_thread, wait
 from anabranch._run import divergence
 from anabranch._run.budget import Budget
 from anabranch._run.context import Context
-from anabranch._run.events import Announcer, Listener
+from anabranch._run.events import Announcer, Listener, check_no_veto
 from anabranch._run.execution import Execution
 from anabranch._run.journal.index import Journal
 from anabranch._run.journal.trails import read_entries
@@ -59,6 +59,7 @@ class Options(TurnOptions, total=False):
 
 
 def plan(flow: Runnable[Any], session: Session | None, options: Options) -> Order:
+    check_no_veto()
     check_flow(flow)
     if unknown := options.keys() - Options.__optional_keys__:
         known = ", ".join(Options.__annotations__)
