@@ -62,7 +62,7 @@ def test_a_paused_run_says_how_to_go_on(sh):
     sh("approve", "a", "--args", "[1]").refused(2, "JSON object")
     sh("answer", "a", "yes").refused(2, "approve or reject")
     assert sh("approve", "a", "--args", '{"to": "Bo"}', "--by", "Ada").code == 0
-    sh("approve", "a").refused(2, "waits for nobody")
+    sh("approve", "a").refused(2, "waits for nobody", "anabranch resume a")
     assert sh("resume", "a").out.endswith("Paid Bo 5.\n")
     assert "Ada" in sh("why", "a").out
 

@@ -72,7 +72,8 @@ def _chosen(args: Args, run: Run[Any], *, other: str) -> list[Pending]:
     """The items meant. `other` is the kind that this command cannot settle."""
     pending = run.pending
     if not pending:
-        raise NotFound(f"Run {run.id} is {run.status}, and waits for nobody.")
+        way = f" To go on: {spell(args, 'resume', run.id)}" if run.status == "paused" else ""
+        raise NotFound(f"Run {run.id} is {run.status}, and waits for nobody.{way}")
     if getattr(args, "all", False):
         if args.item is not None:
             raise UsageError("Give an ITEM or --all, not both.")
