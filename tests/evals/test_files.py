@@ -43,6 +43,7 @@ def test_a_file_gives_the_same_cases_however_it_was_saved(tmp_path, text, encodi
         (b"input,label\na,b\n", "no 'expected', only: 'input', 'label'.*expected="),
         (b"input,expected\na,b\nc, d,e\n", "line 3: there are 3 cells under 2 columns"),
         (b'input,expected\n"a,b\nc,d\n', "line 2: a cell starts with a quote"),
+        (b'input,expected\na,"\n', "line 2: a cell starts with a quote"),
         (b"input,expected\na,b\n,c\n", "line 3: 'input' is empty"),
         (b"input,expected\na,b\nSaved in May\n", "line 3: 'Saved in May' has no ','"),
         (b"Name,input\nAnn,a\nAnn,a\nAnn,b\n", "line 4: 'Ann' is already the name"),

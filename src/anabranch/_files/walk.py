@@ -33,9 +33,9 @@ _CLASSES = {
     "upper": "A-Z",
     "xdigit": "0-9a-fA-F",
 }
-_STAR = re.compile(r"\[\^/]\*((?:\\.|\[[^]]*](?![*+])|[^\\[/(])*+)(?=\[\^/]\*)")
+_STAR = re.compile(r"\[\^/]\*((?>\\.|\[[^]]*](?![*+])|[^\\[/(])*+)(?=\[\^/]\*)")
 """A star that another follows in one name. Its first fit is as good as any, and to try the rest
-would take exponential time."""
+would take exponential time. Its inner group is atomic, or `*+` goes wrong before Python 3.11.5."""
 
 
 class _Pattern(NamedTuple):

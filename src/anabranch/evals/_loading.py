@@ -240,5 +240,5 @@ def _numbered(name: str, text: str, separator: str, after: int) -> Iterator[tupl
 
 def _well_quoted_row(separator: str) -> re.Pattern[str]:
     mark = re.escape(separator)
-    cell = f' *+(?:"(?:[^"]|"")*+" *+|(?!")[^{mark}\\n]*+)'
-    return re.compile(f"{cell}(?:{mark}{cell})*+\\s*")
+    cell = f' *+(?:"(?>[^"]|"")*+" *+|(?!")[^{mark}\\n]*+)'
+    return re.compile(f"{cell}(?>{mark}{cell})*+\\s*")

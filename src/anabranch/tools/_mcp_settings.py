@@ -15,7 +15,7 @@ from anabranch.errors import UsageError
 from anabranch.tools._mcp_server import Server
 
 # Editors allow comments and trailing commas. Strings come first, so that theirs are left alone.
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING = r'"(?>[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|/\*(?s:.*?)(?:\*/|\Z))")
 _LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[\]}}])")
 _TRANSPORTS = {"stdio": False, "sse": True, "http": False, "streamablehttp": False}
