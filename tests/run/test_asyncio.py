@@ -23,7 +23,10 @@ async def grouped(*calls):
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(one) for one in calls]
-    except* Fraud as frauds:
+    except ExceptionGroup as failures:
+        frauds, others = failures.split(Fraud)
+        if others:
+            raise
         raise frauds.exceptions[0] from None
     return [task.result() for task in tasks]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import sys
 from collections.abc import Iterator
@@ -154,10 +155,15 @@ def causes(error: BaseException, *, stated_only: bool = False) -> Iterator[BaseE
         seen.add(id(item))
         yield item
         stack.append(item.__cause__)
-        if not stated_only:
+        if not stated_only or _is_an_expiry(item):
             stack.append(item.__context__)
         if isinstance(item, BaseExceptionGroup):
             stack += item.exceptions
+
+
+def _is_an_expiry(error: BaseException) -> bool:
+    """Before Python 3.11.3, `asyncio.timeout` does not state the cancellation as its cause."""
+    return type(error) is TimeoutError and isinstance(error.__context__, asyncio.CancelledError)
 
 
 def scrub_messages(error: BaseException) -> None:
