@@ -88,7 +88,7 @@ class Sandbox:
         settings = settings_of(self)
         try:
             plain = msgspec.json.encode(settings, enc_hook=_describe_secret, order="sorted")
-            _revive(msgspec.json.decode(plain))  # Python can write deeper than it reads
+            msgspec.json.decode(plain)  # Python can write deeper than it reads
         except (TypeError, RecursionError) as error:
             raise UsageError(f"A sandbox's settings must be JSON or ab.Secret: {error}") from None
         self._described: Json = [spec, plain.decode()] if settings else spec
