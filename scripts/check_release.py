@@ -4,11 +4,9 @@ The commit's own tests run them, from a copy of its tree that has no `src`, so `
 one in this environment. Arguments after COMMIT go to pytest.
 """
 
-import io
 import re
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -27,8 +25,7 @@ def copy_without_source(commit: str, folder: str) -> None:
     archived = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE)
     if archived.returncode:
         sys.exit(f"Git cannot read {commit}. In a shallow clone, run `git fetch --unshallow`.")
-    with tarfile.open(fileobj=io.BytesIO(archived.stdout)) as archive:
-        archive.extractall(folder, filter="data")
+    subprocess.run(["tar", "-xf", "-", "-C", folder], input=archived.stdout, check=True)
 
 
 def drop_private_patches(mock: Path) -> None:
