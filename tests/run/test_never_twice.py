@@ -203,10 +203,9 @@ def test_clean_up_that_may_be_the_same_call_waits_for_a_person(log, edit):
     assert (ab.run(flow, id=settle(run)).status, len(log)) == ("done", 3)
 
 
-@pytest.mark.parametrize("edit", ["inserted", "removed", "renamed"])
-def test_clean_up_is_not_run_again_when_an_edit_moves_its_workflow(log, edit):
+def failing_with_clean_up(log):
+    """A function of a Session that calls `release` in its `finally`, and the bug that fails it."""
     release, bug = effect(log, "release"), broken()
-    idle = ab.workflow(lambda session: session)
 
     def guarded(session):
         try:
@@ -214,6 +213,14 @@ def test_clean_up_is_not_run_again_when_an_edit_moves_its_workflow(log, edit):
         finally:
             release.call(session)
         return session
+
+    return guarded, bug
+
+
+@pytest.mark.parametrize("edit", ["inserted", "removed", "renamed"])
+def test_clean_up_is_not_run_again_when_an_edit_moves_its_workflow(log, edit):
+    guarded, bug = failing_with_clean_up(log)
+    idle = ab.workflow(lambda session: session)
 
     def flow(before, name):
         guarded.__name__ = name
@@ -229,21 +236,13 @@ def test_clean_up_is_not_run_again_when_an_edit_moves_its_workflow(log, edit):
 
 
 async def test_clean_up_is_not_run_again_when_its_workflow_moves_behind_a_gather(log):
-    release, bug = effect(log, "release"), broken()
+    guarded, bug = failing_with_clean_up(log)
     idle = ab.workflow(lambda session: session)
-
-    @ab.workflow
-    def guarded(session):
-        try:
-            ab.step(bug)()
-        finally:
-            release.call(session)
-        return session
 
     def flow(before):
         async def forward(session):
             await asyncio.gather(idle.acall(session), idle.acall(session))
-            for layer in [*before, guarded]:
+            for layer in [*before, ab.workflow(guarded)]:
                 session = await layer.acall(session)
             return session
 
