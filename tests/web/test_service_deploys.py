@@ -58,6 +58,7 @@ def test_without_upgrade_a_run_stays_paused_and_says_why(service):
     service.settle(id, second).raise_for_status()  # on which the server tries once more
     until(lambda: is_left_alone(service, id), 30)
     assert service.rest(id, "paused")["error"].startswith("Diverged: ")
+    assert is_left_alone(service, id)
     assert service.log.count(f"Run {id} was begun under other code, and needs --upgrade") == 1
     assert sorted(service.ledger) == ["emailed ada", "emailed bob"]
 
